@@ -1,0 +1,33 @@
+"""What is known about a loaded model, in plain values that can cross threads and sockets."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Backend = Literal["metal", "cuda", "cpu-native", "cpu-stock"]
+
+
+class DepthRange(BaseModel):
+    """The depths that a head supports. All are 0 for a model without a head."""
+
+    model_config = ConfigDict(frozen=True)
+
+    minimum: int = 0
+    default: int = 0
+    maximum: int = 0
+
+
+class ModelInfo(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    id: str
+    family: str
+    backend: Backend
+    quantization: str
+    head: str | None
+    # Changes whenever the trunk's or head's weights, or the quantization of either, change.
+    fingerprint: str
+    depths: DepthRange
+    context_length: int
+    vocab_size: int
+    weight_bytes: int

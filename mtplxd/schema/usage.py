@@ -1,0 +1,36 @@
+"""The `usage` and `timings` objects of a reply."""
+
+from pydantic import BaseModel, Field
+
+
+class PromptTokensDetails(BaseModel):
+    cached_tokens: int = 0
+
+
+class ContextDrafts(BaseModel):
+    """Drafts copied from the context, counted apart from the head's."""
+
+    drafted: int = 0
+    accepted: int = 0
+
+
+class Usage(BaseModel):
+    """Entry i of a list counts the head's drafts at depth i + 1."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    total_tokens: int = 0
+    prompt_tokens_details: PromptTokensDetails = Field(default_factory=PromptTokensDetails)
+    drafted_by_depth: list[int] = Field(default_factory=list)
+    accepted_by_depth: list[int] = Field(default_factory=list)
+    accepted_draft_tokens: int = 0
+    rejected_draft_tokens: int = 0
+    context_drafts: ContextDrafts = Field(default_factory=ContextDrafts)
+
+
+class Timings(BaseModel):
+    """Speeds leave out loading and warm-up."""
+
+    prefill_tokens_per_second: float = 0.0
+    decode_tokens_per_second: float = 0.0
+    time_to_first_token_seconds: float = 0.0

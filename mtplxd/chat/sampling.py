@@ -1,0 +1,55 @@
+"""Each sampling value: the request's, else the settings', else the model's, else OpenAI's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mtplxd.engine.messages import Sampling
+from mtplxd.errors import RequestError
+from mtplxd.schema.requests import GenerationRequest
+from mtplxd.settings import Settings
+
+_NEUTRAL = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
+
+
+def model_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of generation_config.json that a request could have given."""
+    defaults: dict[str, Any] = dict(_NEUTRAL)
+    for name in _NEUTRAL.keys() & generation_config.keys():
+        try:
+            value = getattr(GenerationRequest.parse({name: generation_config[name]}), name)
+        except RequestError:
+            continue
+        if value is not None:
+            defaults[name] = value
+    if generation_config.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults
+
+
+def choose_sampling(
+    body: GenerationRequest, settings: Settings, defaults: Mapping[str, Any], vocab_size: int
+) -> Sampling:
+    values = dict(defaults)
+    for source in (settings, body):
+        given = {name: getattr(source, name, None) for name in values}
+        values |= {name: value for name, value in given.items() if value is not None}
+    if not 0 < values["top_k"] < vocab_size:
+        values["top_k"] = 0
+    # Both leave only the likeliest token, and dividing by such a temperature would overflow.
+    if values["top_p"] < 1e-6 or values["temperature"] < 1e-5:
+        values |= {"temperature": 0.0, "top_p": 1.0}
+    if any(not 0 <= token < vocab_size for token in body.logit_bias):
+        raise RequestError(
+            f"logit_bias: this model's token ids run from 0 to {vocab_size - 1}.",
+            param="logit_bias",
+        )
+    seed = None if body.seed is None else body.seed % 2**64
+    return Sampling(**values, logit_bias=body.logit_bias, seed=seed)

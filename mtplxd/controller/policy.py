@@ -1,0 +1,170 @@
+"""One request's choices: each round, whatever is expected to give the most tokens a second."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import exp
+from typing import TYPE_CHECKING
+
+from mtplxd.controller.acceptance import Acceptance
+from mtplxd.controller.copying import COPY_WIDTHS, MAX_COPY_WIDTH, copy_classes
+from mtplxd.controller.costs import NEW_REQUEST, Curve
+from mtplxd.controller.value import accepted_share, break_even, expected_tokens
+
+if TYPE_CHECKING:
+    from mtplxd.controller.controller import DepthController
+
+START_ROUNDS = 4  # at the starting depth, before the estimates take over
+SWITCH_GAIN = 1.01  # a smaller gain is not worth a change of depth
+COPY_GAIN = 1.03
+OPTIMISM = 1.5  # standard deviations by which a probe is given the benefit of the doubt
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A change of depth, such as "D3 → D1: 31% accepted, break-even 42%". Probes are none."""
+
+    previous: int
+    depth: int
+    reason: str
+
+
+class Policy:
+    def __init__(self, controller: "DepthController", depth: int) -> None:
+        self.depth = depth
+        self.context_tokens = 0
+        self.head = Acceptance(controller.head_record)
+        self._copy = Acceptance(controller.copy_record)
+        self._controller = controller
+        self._rounds = 0
+        self._probe: int | None = None
+        self._last_kind: int | None = None
+        self._decision: Decision | None = None
+
+    def choose(self, context_tokens: int) -> int:
+        """The number of tokens that the head should draft in this round."""
+        controller = self._controller
+        depths = controller.depths(context_tokens)
+        if (scripted := self._scripted_depth(depths)) is not None:
+            return scripted
+        curve = controller.curve(context_tokens)
+        self._follow_best(depths, curve)
+        interval = controller.settings.adaptive_ev_exploration_interval
+        if self._probe is None and controller.probes.due(interval):
+            self._probe = controller.probes.pick(self._probe_losses(depths, curve))
+        if self._probe not in depths:
+            self._probe = None
+        return self.depth if self._probe is None else self._probe
+
+    def observe(self, *, depth: int, accepted: int, seconds: float, context_tokens: int) -> None:
+        """Note a round of the head, or a plain step. `seconds` is this round's time alone."""
+        last, head_kinds = self._last_kind, range(1, self._controller.max_depth + 1)
+        # The first round of plain steps is not pipelined, and the first to draft again pays for
+        # the head's catching up. Neither shows what its depth costs.
+        settled = last in head_kinds if depth else last == 0
+        self.head.observe(range(depth), accepted)
+        self._finish(depth, accepted, seconds if settled else None, context_tokens)
+        # From plain steps, only a probe can show that the text has turned easy: let it run on.
+        on_a_roll = self.depth == 0 and accepted == depth > 0 and self._could_pay(depth)
+        if depth != self._probe or (settled and not on_a_roll):
+            self._probe = None
+
+    def choose_copy(
+        self, *, context_tokens: int, head_depth: int, available: int, match_length: int
+    ) -> int:
+        """How many of `available` drafts from the context to use instead of the head's, or 0."""
+        controller = self._controller
+        seconds = controller.curve(context_tokens).seconds
+        chances = self._copy.chances()
+        most = controller.cap(context_tokens, min(available, MAX_COPY_WIDTH))
+        tokens = expected_tokens([chances[index] for index in copy_classes(match_length, most)])
+        head_tokens = expected_tokens(self.head.chances())[head_depth]
+        best, best_speed = 0, COPY_GAIN * head_tokens / seconds[head_depth]
+        for kind, width in enumerate(COPY_WIDTHS, controller.max_depth + 1):
+            if width <= most and tokens[width] / seconds[kind] > best_speed:
+                best, best_speed = width, tokens[width] / seconds[kind]
+        return best
+
+    def observe_copy(
+        self, *, drafted: int, accepted: int, seconds: float, match_length: int, context_tokens: int
+    ) -> None:
+        """Note a round whose drafts came from the context."""
+        self._copy.observe(copy_classes(match_length, drafted), accepted)
+        # A grammar or the end of the reply may have cut the copy to a width that has no price.
+        narrower = sum(width < drafted for width in COPY_WIDTHS[:-1])
+        timed = seconds if drafted in COPY_WIDTHS else None
+        self._finish(self._controller.max_depth + 1 + narrower, accepted, timed, context_tokens)
+
+    def observe_unused_copy(
+        self, *, proposed: Sequence[int], written: Sequence[int], match_length: int
+    ) -> None:
+        """Note how a copy that was turned down would have fared. This costs no probe."""
+        agrees = [guess == token for guess, token in zip(proposed, written, strict=False)]
+        accepted = [*agrees, False].index(False)
+        self._copy.observe(copy_classes(match_length, len(agrees)), accepted)
+
+    def take_decision(self) -> Decision | None:
+        """The latest change of depth, once."""
+        decision, self._decision = self._decision, None
+        return decision
+
+    def _scripted_depth(self, depths: Sequence[int]) -> int | None:
+        controller = self._controller
+        warmup = controller.settings.adaptive_ev_warmup_full_depth_cycles
+        if controller.adaptive and controller.rounds < warmup:
+            return depths[-1]
+        if controller.source == "setting":
+            starting = min(self._rounds, controller.rounds - warmup) < START_ROUNDS
+        else:
+            starting = not controller.resumed and controller.rounds - warmup < START_ROUNDS
+        if starting or not controller.adaptive:
+            self.depth = max(depth for depth in depths if depth <= controller.start_depth)
+            return self.depth
+        return None
+
+    def _follow_best(self, depths: Sequence[int], curve: Curve) -> None:
+        tokens, seconds = expected_tokens(self.head.chances()), curve.seconds
+        speeds = [count / cost for count, cost in zip(tokens, seconds, strict=False)]
+        best, old = max(depths, key=speeds.__getitem__), self.depth
+        if old in depths and speeds[best] < SWITCH_GAIN * speeds[old]:
+            return
+        judged = max(old, best)
+        share = accepted_share(tokens[judged], judged)
+        needed = break_even(seconds[judged] / seconds[0], judged)
+        why = f"{share:.0%} accepted, break-even {needed:.0%}"
+        if old not in depths:
+            why = "too little memory at this length of context"
+        elif best < old and share > needed:
+            why += f", but D{best} is {speeds[best] / speeds[old] - 1:.0%} faster"
+        self.depth, self._decision = best, Decision(old, best, f"D{old} → D{best}: {why}")
+
+    def _probe_losses(self, depths: Sequence[int], curve: Curve) -> dict[int, float]:
+        """The share of a round that each other depth loses, given the benefit of the doubt."""
+        tokens, seconds = expected_tokens(self.head.chances(OPTIMISM)), curve.seconds
+        speed = tokens[self.depth] / seconds[self.depth]
+        return {
+            depth: speed
+            * seconds[depth]
+            / exp(OPTIMISM * curve.doubt(depth, self.depth))
+            / tokens[depth]
+            - 1
+            for depth in depths
+            if depth != self.depth
+        }
+
+    def _could_pay(self, depth: int) -> bool:
+        seconds = self._controller.curve(self.context_tokens).seconds
+        return seconds[depth] < (depth + 1) * seconds[0]
+
+    def _finish(self, kind: int, accepted: int, seconds: float | None, context_tokens: int) -> None:
+        controller = self._controller
+        curve = controller.costs.at(context_tokens)
+        if not self._rounds:
+            curve.loosen(NEW_REQUEST)
+        if seconds is not None and seconds > 0:
+            curve.observe(kind, seconds)
+        self.head.advance(accepted + 1)
+        self._copy.advance(accepted + 1)
+        controller.probes.ran(kind, probing=kind == self._probe)
+        controller.rounds += 1
+        self._rounds += 1
+        self._last_kind, self.context_tokens = kind, context_tokens

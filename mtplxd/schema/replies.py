@@ -1,0 +1,130 @@
+"""The OpenAI-compatible replies. They are plain dictionaries, at both ends of the socket."""
+
+from typing import Annotated, Any, Literal, NotRequired
+
+from pydantic import GetPydanticSchema
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+
+from mtplxd.schema.usage import Timings, Usage
+
+VERSION_HEADER = "X-Mtplxd-Version"
+
+UsageObject = Annotated[dict[str, Any], GetPydanticSchema(lambda _, schema: schema(Usage))]
+TimingsObject = Annotated[dict[str, Any], GetPydanticSchema(lambda _, schema: schema(Timings))]
+
+
+class ErrorDetail(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorReply(TypedDict):
+    error: ErrorDetail
+
+
+class TopLogprob(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[TokenLogprob]
+
+
+class TextLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float]
+    top_logprobs: list[dict[str, float]]
+    text_offset: list[int]
+
+
+class Function(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class ToolCall(TypedDict):
+    """A whole call. In a stream it is a fragment: all have `index`, and the first has the rest."""
+
+    index: NotRequired[int]
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: Function
+
+
+class ReplyMessage(TypedDict, total=False):
+    """The assistant's message, or in a stream the next part of it."""
+
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: str
+    tool_calls: list[ToolCall]
+
+
+class ChatChoice(TypedDict):
+    index: int
+    message: ReplyMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: str
+
+
+class ChunkChoice(TypedDict):
+    index: int
+    delta: ReplyMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: str | None
+
+
+class TextChoice(TypedDict):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None
+    finish_reason: str | None
+
+
+class Envelope(TypedDict):
+    id: str
+    object: str
+    created: int
+    model: str
+
+
+class ChatCompletion(Envelope):
+    choices: list[ChatChoice]
+    usage: UsageObject
+    timings: TimingsObject
+
+
+class ChatChunk(Envelope):
+    choices: list[ChunkChoice]
+    usage: NotRequired[UsageObject]
+    timings: NotRequired[TimingsObject]
+
+
+class Completion(Envelope):
+    """A whole text completion, or one chunk of a streamed one."""
+
+    choices: list[TextChoice]
+    usage: NotRequired[UsageObject]
+    timings: NotRequired[TimingsObject]
+
+
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    context_length: int
+    max_model_len: int  # the same figure, under the name that clients of vLLM look for
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]

@@ -32,3 +32,18 @@ class BusyError(MtplxError):
 
 class UnavailableError(MtplxError):
     """The engine is not running, or is shutting down."""
+
+
+def printable(text: str) -> str:
+    """Text for one line of a terminal or a log, with control characters spelt out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def missing_backend_advice(error: BaseException) -> str | None:
+    """What to do, if this is how importing MLX fails on Linux with no back end installed."""
+    if not isinstance(error, ImportError) or "libmlx" not in str(error):
+        return None
+    return (
+        "MLX has no back end. Install mtplxd again with one of its extras: "
+        "mtplxd[cpu], or for an NVIDIA GPU mtplxd[cuda12] or mtplxd[cuda13]."
+    )

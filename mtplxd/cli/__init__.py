@@ -1,0 +1,89 @@
+"""The `mtplxd` command. Each subcommand is a module with `configure(parser)` and `run(args)`."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from mtplxd import __version__
+from mtplxd.cli.parser import Parser
+from mtplxd.errors import MtplxError, missing_backend_advice, printable
+
+# Only the chosen command's module is imported, which keeps `--help` instant.
+COMMANDS = {
+    "generate": "Write one reply, with no daemon",
+    "serve": "Run the daemon in the foreground (also: server start)",
+    "chat": "Talk to the running daemon",
+    "status": "Show the daemon's state, and where each setting came from",
+    "settings": "Show or change the daemon's live settings",
+    "tune": "Measure and store the best draft depth",
+    "bench": "Measure speed by depth, prefill, or the depth policies",
+    "inspect": "Say whether a checkpoint has a usable draft head",
+    "train-head": "Train a draft head for a model that has none",
+    "service": "Install and manage the launchd or systemd service",
+    "doctor": "Check the back end, kernels, paths, config and service",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        status = _run(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+        return status
+    except MtplxError as error:
+        return _fail(str(error), error.exit_status)
+    except ImportError as error:
+        if advice := missing_backend_advice(error):
+            return _fail(advice, 1)
+        raise
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        if error.filename is None:
+            raise
+        return _fail(f"{error.filename}: {error.strerror}.", 1)
+
+
+def _run(arguments: list[str]) -> int:
+    if arguments[:2] == ["server", "start"]:
+        arguments[:2] = ["serve"]
+    elif arguments[:1] == ["server"] and arguments[1:] in ([], ["-h"], ["--help"]):
+        arguments = ["serve", "--help"]
+    elif arguments[:1] == ["help"]:
+        arguments = [*arguments[1:], "--help"]
+    chosen = arguments[0].replace("_", "-") if arguments else "--help"
+    if chosen not in COMMANDS:
+        _overview().parse_args(arguments[:1] or ["--help"])  # Exits, with help or an error.
+
+    command = importlib.import_module(f"mtplxd.cli.{chosen.replace('-', '_')}")
+    parser = Parser(prog=f"mtplxd {chosen}", description=f"{COMMANDS[chosen]}.")
+    command.configure(parser)
+    args = parser.parse_args(arguments[1:])
+
+    from mtplxd.host.logs import configure_logging
+
+    configure_logging(daemon=chosen == "serve")
+    return int(command.run(args))
+
+
+def _overview() -> Parser:
+    parser = Parser(
+        prog="mtplxd",
+        description="Run a local language model faster, without changing what it writes.",
+        epilog="`mtplxd COMMAND --help` lists a command's flags.",
+    )
+    parser.add_argument("--version", action="version", version=f"mtplxd {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"mtplxd: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
+    return status

@@ -1,0 +1,5 @@
+import sys
+
+from mtplxd.cli import main
+
+sys.exit(main())

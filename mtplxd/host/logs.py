@@ -1,0 +1,108 @@
+"""Logs: readable on a terminal, JSON otherwise, and never on standard output."""
+
+import contextlib
+import logging
+import os
+import re
+import stat
+import sys
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+from typing import TextIO
+
+import structlog
+from structlog.typing import EventDict, Processor, WrappedLogger
+
+from mtplxd.errors import printable
+
+# The LaunchAgent sets this, because launchd never rotates the output that it captures.
+LOG_FILE_VARIABLE = "MTPLXD_LOG_FILE"
+MAX_LOG_BYTES = 5_000_000
+OLD_LOGS_KEPT = 2
+_MAX_FIELD_LENGTH = 2000
+# aiohttp quotes a malformed header line in its error, and that line may carry the API key.
+_CREDENTIALS = re.compile(r"(?i)\b(bearer\s|authorization\s*:|x-api-key\s*:)[^\n]*")
+
+
+def configure_logging(daemon: bool) -> None:
+    """Send structlog's and the libraries' records to one place. Safe to call again."""
+    shared: list[Processor] = [
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+        structlog.processors.format_exc_info,
+    ]
+    if daemon:
+        shared.append(structlog.processors.TimeStamper(fmt="iso"))
+    log_file = os.environ.get(LOG_FILE_VARIABLE) if daemon else None
+    as_json = daemon and (bool(log_file) or not sys.stderr.isatty())
+    handler = _bounded_file(Path(log_file)) if log_file else _StandardError()
+    handler.set_name("mtplxd")
+    handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(
+            foreign_pre_chain=shared,
+            processors=[
+                structlog.stdlib.ProcessorFormatter.remove_processors_meta,
+                _scrub,
+                structlog.processors.JSONRenderer(default=str) if as_json else _readable,
+            ],
+        )
+    )
+    root = logging.getLogger()
+    for previous in [h for h in root.handlers if h.name == handler.name]:
+        root.removeHandler(previous)
+        previous.close()
+    root.addHandler(handler)
+    # Libraries keep the root's level, so only their warnings and errors appear.
+    logger = logging.getLogger("mtplxd")
+    logger.setLevel(logging.INFO)
+    structlog.configure(
+        processors=[*shared, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        logger_factory=lambda *_: logger,
+    )
+
+
+class _StandardError(logging.StreamHandler[TextIO]):
+    """Follows `sys.stderr`, which a progress bar replaces while it is drawn."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.stream = sys.stderr
+        super().emit(record)
+
+    def flush(self) -> None:
+        with contextlib.suppress(ValueError):  # The last stream may have been closed since.
+            super().flush()
+
+
+def _bounded_file(path: Path) -> logging.Handler:
+    # Standard error is launchd's file of crash output, which each restart adds to.
+    with contextlib.suppress(OSError):
+        captured = os.fstat(sys.stderr.fileno())
+        if stat.S_ISREG(captured.st_mode) and captured.st_size > MAX_LOG_BYTES:
+            os.ftruncate(sys.stderr.fileno(), 0)
+            os.lseek(sys.stderr.fileno(), 0, os.SEEK_SET)
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return RotatingFileHandler(
+        path, maxBytes=MAX_LOG_BYTES, backupCount=OLD_LOGS_KEPT, encoding="utf-8"
+    )
+
+
+def _scrub(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
+    for key, value in event.items():
+        if key.lower() in ("api_key", "authorization"):
+            event[key] = "[hidden]"
+        elif isinstance(value, str):
+            text = _CREDENTIALS.sub(r"\1[hidden]", value)
+            too_long = len(text) > _MAX_FIELD_LENGTH and key != "exception"
+            event[key] = text[:_MAX_FIELD_LENGTH] + "..." if too_long else text
+    return event
+
+
+def _readable(_: WrappedLogger, __: str, event: EventDict) -> str:
+    level, traceback = event.pop("level"), event.pop("exception", "")
+    parts = [event.pop("timestamp", ""), "" if level == "info" else f"{level}:"]
+    parts.append(str(event.pop("event", "")))
+    parts += [f"{key}={value}" for key, value in event.items()]
+    lines = [" ".join(part for part in parts if part)]
+    lines += [f"  {line}" for line in traceback.splitlines()]
+    return "\n".join(printable(line) for line in lines)

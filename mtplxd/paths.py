@@ -1,0 +1,108 @@
+"""Where config, state, logs and the socket live, and how files are read and written."""
+
+import codecs
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Protocol
+
+from mtplxd.errors import MtplxError, UsageError
+
+
+class _HasSocket(Protocol):
+    @property
+    def socket(self) -> Path | None: ...
+
+
+def config_file() -> Path:
+    return _folder("XDG_CONFIG_HOME", ".config") / "config.toml"
+
+
+def state_dir() -> Path:
+    return _folder("XDG_STATE_HOME", ".local/state")
+
+
+def log_dir() -> Path:
+    if sys.platform == "darwin" and _chosen_home() is None:
+        return Path.home() / "Library/Logs/mtplxd"
+    return state_dir() / "logs"
+
+
+def socket_path(settings: _HasSocket) -> Path:
+    path = settings.socket or _folder("XDG_RUNTIME_DIR", None) / "mtplxd.sock"
+    limit = 103 if sys.platform == "darwin" else 107
+    if (length := len(os.fsencode(path))) > limit:
+        raise UsageError(
+            f"The socket path {path} has {length} bytes, and the system allows {limit}. "
+            "Choose a shorter one with --socket or MTPLX_SOCKET."
+        )
+    return path
+
+
+def xdg_dir(variable: str) -> Path | None:
+    """The folder in an XDG variable. The specification says to ignore a relative one."""
+    path = Path(os.environ.get(variable, ""))
+    return path if path.is_absolute() else None
+
+
+def _chosen_home() -> Path | None:
+    value = os.environ.get("MTPLX_HOME", "").strip()
+    return Path(os.path.expanduser(value)).absolute() if value else None  # noqa: PTH111
+
+
+def _folder(variable: str, under_home: str | None) -> Path:
+    if home := _chosen_home():
+        return home
+    if sys.platform == "darwin":
+        return Path.home() / "Library/Application Support/mtplxd"
+    if base := xdg_dir(variable):
+        return base / "mtplxd"
+    return Path.home() / under_home / "mtplxd" if under_home else state_dir()
+
+
+def write_atomically(path: Path, data: bytes | str, mode: int = 0o600) -> None:
+    """Replace a file in one step, so that a crash leaves the old content or the new."""
+    # Write through a symbolic link, since dotfile managers keep config files behind them.
+    target = Path(os.path.realpath(path))
+    try:
+        target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
+        temporary = Path(name)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(data.encode() if isinstance(data, str) else data)
+                file.flush()
+                os.fchmod(descriptor, mode)
+                os.fsync(descriptor)
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise MtplxError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def read_user_text(path: Path) -> str:
+    """A text file as an editor on any system may have saved it, with plain newlines."""
+    try:
+        return decode_user_text(path.read_bytes(), str(path))
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def decode_user_text(data: bytes, origin: str) -> str:
+    encoding = "utf-8-sig"
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{origin}, line {line}, is not UTF-8 text. Save it as UTF-8.") from error
+    if "\0" in text:
+        raise UsageError(
+            f"{origin} is binary, or UTF-16 with no byte order mark. Save it as UTF-8."
+        )
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,292 @@
+"""The settings, their bounds, and changes to them while the daemon runs."""
+
+import difflib
+import ipaddress
+import reprlib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PrivateAttr, ValidationError
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from mtplxd.errors import RequestError, UsageError
+from mtplxd.settings.values import AbsolutePath, ByteCount, Head, Key, Text, choice, words
+
+Source = Literal["live", "flag", "variable", "file", "default"]
+
+
+def _setting(default: object, takes: str, about: str, *, live: bool = False, **bounds: Any) -> Any:
+    """`takes` says the bounds in words, for errors, `--help` and the manual."""
+    extra = {"takes": takes, "live": live}
+    return Field(default, description=about, json_schema_extra=extra, **bounds)  # type: ignore[call-overload]
+
+
+class Settings(BaseSettings):
+    """Values in force. `Settings(...)` reads only its arguments; see `load_settings`."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="MTPLX_",
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        hide_input_in_errors=True,
+    )
+
+    model: Text | None = _setting(
+        None, "a hub id or a folder", "The model. The default depends on the back end."
+    )
+    head: Head = _setting(
+        None, "auto, none, a hub id or a folder", "The draft head; auto finds the model's own."
+    )
+    quantize: Annotated[Literal["auto", "none", "8", "4"], choice(off="none")] = _setting(
+        "auto",
+        "auto, none, 8 or 4",
+        "Bits for unquantized weights; auto quantizes the head, and on a CPU the trunk to 8.",
+    )
+    draft_lm_head: Annotated[Literal["auto", "full"], choice()] = _setting(
+        "auto", "auto or full", "The drafter's output layer; auto is quantized or reduced."
+    )
+    trust_remote_code: Annotated[bool, words()] = _setting(
+        False, "on or off", "Let a checkpoint run the Python code that it ships."
+    )
+
+    draft_block_size: Annotated[int | None, words(auto=None, off=0)] = _setting(
+        None,
+        "auto, or a whole number from 0",
+        "Drafts per round, cut to the model's maximum; 0 decodes plainly, auto asks the policy.",
+        live=True,
+        ge=0,
+    )
+    draft_top_p: Annotated[float, words()] = _setting(
+        1.0,
+        "a number above 0, up to 1",
+        "Top-p of the drafter. It changes acceptance, never the text.",
+        live=True,
+        gt=0,
+        le=1,
+    )
+    context_drafts: Annotated[bool, words()] = _setting(
+        True, "on or off", "Also draft by copying from the context.", live=True
+    )
+
+    # None means that the user has not chosen, which the controller treats as expected_value.
+    adaptive_policy: Annotated[
+        Literal["expected_value", "none"] | None, choice(auto=None, off="none")
+    ] = _setting(
+        None,
+        "auto, expected_value or none",
+        "How depth is chosen; auto is expected_value, and none stays at the starting depth.",
+        live=True,
+    )
+    adaptive_ev_base_depth: Annotated[int | None, words(auto=None)] = _setting(
+        None,
+        "auto, or a whole number from 0",
+        "The starting depth; auto is the tuned one, else the hardware table's, else the model's.",
+        live=True,
+        ge=0,
+    )
+    adaptive_ev_warmup_full_depth_cycles: Annotated[int, words(off=0)] = _setting(
+        4,
+        "a whole number from 0 to 10000",
+        "Rounds at the maximum depth after loading.",
+        ge=0,
+        le=10_000,
+    )
+    adaptive_ev_exploration_interval: Annotated[int, words()] = _setting(
+        16,
+        "a whole number from 1 to 1000000",
+        "The least number of rounds between probes of another depth.",
+        live=True,
+        ge=1,
+        le=1_000_000,
+    )
+    adaptive_verify_cost_feedback: Annotated[bool, words()] = _setting(
+        True,
+        "on or off",
+        "Learn what each depth costs; off keeps the tuned or tabled costs.",
+        live=True,
+    )
+    long_context_mtp_depth_policy: Annotated[Literal["auto", "off"], choice(none="off")] = _setting(
+        "auto",
+        "auto or off",
+        "Take the starting depth and the cap from the hardware and the context length.",
+    )
+
+    temperature: Annotated[float | None, words(auto=None)] = _setting(
+        None,
+        "auto, or a number from 0 to 2",
+        "Temperature for requests that give none; 0 is greedy, auto is the model's.",
+        live=True,
+        ge=0,
+        le=2,
+    )
+    top_p: Annotated[float | None, words(auto=None, off=1)] = _setting(
+        None,
+        "auto, or a number above 0, up to 1",
+        "Top-p for requests that give none; auto is the model's.",
+        live=True,
+        gt=0,
+        le=1,
+    )
+    top_k: Annotated[int | None, words(auto=None, off=0)] = _setting(
+        None,
+        "auto, or a whole number from 0 to 1000000",
+        "Top-k for requests that give none; 0 keeps every token, auto is the model's.",
+        live=True,
+        ge=0,
+        le=1_000_000,
+    )
+    min_p: Annotated[float | None, words(auto=None, off=0)] = _setting(
+        None,
+        "auto, or a number from 0 to 1",
+        "Min-p for requests that give none; auto is the model's.",
+        live=True,
+        ge=0,
+        le=1,
+    )
+    thinking: Annotated[bool | None, words(auto=None)] = _setting(
+        None,
+        "auto, on or off",
+        "Whether a reasoning model thinks first; auto leaves it to the chat template.",
+        live=True,
+    )
+
+    prefix_cache_bytes: Annotated[ByteCount | None, words(auto=None, off=0)] = _setting(
+        None,
+        "auto, or a size such as 0, 500MB or 2GiB",
+        "The prefix cache's budget; 0 turns it off, auto is a share of the machine's memory.",
+        live=True,
+        ge=0,
+        le=2**50,
+    )
+    idle_unload_seconds: Annotated[float | None, words(off=None)] = _setting(
+        None,
+        "off, or seconds above 0, up to 31536000",
+        "Free the model after this long without a request, and load it again on the next.",
+        live=True,
+        gt=0,
+        le=365 * 24 * 3600,
+    )
+
+    socket: AbsolutePath | None = _setting(None, "a path", "The daemon's Unix socket.")
+    host: Text = _setting(
+        "127.0.0.1", "an address", "Where TCP listens. Anything but loopback requires api_key."
+    )
+    port: Annotated[int | None, words(off=None)] = _setting(
+        None,
+        "off, or a whole number from 0 to 65535",
+        "Also listen on this TCP port; 0 picks a free one.",
+        ge=0,
+        le=65535,
+    )
+    api_key: Key | None = _setting(
+        None, "ASCII text with no spaces", "The bearer token that TCP clients must send."
+    )
+    api_key_file: AbsolutePath | None = _setting(
+        None, "a path", "A file that holds api_key, which keeps it out of the process list."
+    )
+
+    _sources: dict[str, Source] = PrivateAttr(default_factory=dict)
+    # For each live change, the value that undoing it brings back.
+    _before_live: dict[str, object] = PrivateAttr(default_factory=dict)
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        *others: PydanticBaseSettingsSource,
+        **named: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # load_settings reads each source by itself, so that it can say where a value came from.
+        return (init_settings,)
+
+    @classmethod
+    def from_layers(cls, layers: Mapping[Source, Mapping[str, object]]) -> Self:
+        """Merge values that have been through `parse_value`. Later layers win."""
+        merged: dict[str, Any] = {k: v for layer in layers.values() for k, v in layer.items()}
+        settings = cls(**merged)
+        settings._sources = {name: source for source, layer in layers.items() for name in layer}
+        return settings
+
+    def source(self, name: str) -> Source:
+        """Where the value in force came from."""
+        if name in self._before_live:
+            return "live"
+        return self._sources.get(name, "default")
+
+    def shown(self) -> dict[str, Any]:
+        """Every value, ready for JSON, with the API key masked."""
+        return self.model_dump(mode="json")
+
+    def with_changes(self, changes: Mapping[str, object]) -> Self:
+        """A copy with all of the live changes, or RequestError. None undoes a live change."""
+        values, before = {}, dict(self._before_live)
+        for key, value in changes.items():
+            name = setting_name(key)
+            if name not in LIVE_SETTINGS:
+                raise RequestError(
+                    f"{name} cannot change while the daemon runs. "
+                    "Set it in config.toml or as a flag, and restart the daemon.",
+                    param=name,
+                )
+            if value is not None:
+                values[name] = parse_value(name, value)
+                before.setdefault(name, getattr(self, name))
+            elif name in before:
+                values[name] = before.pop(name)
+        changed = self.model_copy(update=values)
+        changed._before_live = before
+        return changed
+
+    def check_listening(self) -> None:
+        """Refuse a TCP set-up that is unsafe or would do nothing. Only a server needs this."""
+        if not is_loopback(self.host) and self.api_key is None:
+            raise UsageError(
+                f"host {self.host} can be reached from other machines, so it requires api_key. "
+                "Set MTPLX_API_KEY or --api-key-file, or leave host out."
+            )
+        if not is_loopback(self.host) and self.port is None:
+            raise UsageError(f"host {self.host} has no effect without a port. Add --port.")
+
+
+def _note(name: str, key: str) -> object:
+    extra = Settings.model_fields[name].json_schema_extra
+    assert isinstance(extra, dict)
+    return extra[key]
+
+
+LIVE_SETTINGS = tuple(name for name in Settings.model_fields if _note(name, "live"))
+
+
+def allowed_values(name: str) -> str:
+    return str(_note(name, "takes"))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def setting_name(key: str) -> str:
+    """The setting that a key names, in any letter case and with `-` for `_`."""
+    name = key.strip().lower().replace("-", "_")
+    if name in Settings.model_fields:
+        return name
+    known = {setting: setting for setting in Settings.model_fields} | {"depth": "draft_block_size"}
+    nearest = difflib.get_close_matches(name[:80].removeprefix("mtplx_"), known, n=1, cutoff=0.5)
+    advice = f"Did you mean {known[nearest[0]]}?" if nearest else "See `mtplxd serve --help`."
+    raise RequestError(f"There is no setting {key[:80]!r}. {advice}", param=key[:80])
+
+
+def parse_value(name: str, value: object, label: str | None = None) -> object:
+    """One setting's value in its own type. `label` is the name as the user wrote it."""
+    given: dict[str, Any] = {name: value}
+    try:
+        return getattr(Settings(**given), name)
+    except (ValidationError, OverflowError):
+        wrong = "" if name == "api_key" else f", not {reprlib.repr(value)}"
+        message = f"{label or name} must be {allowed_values(name)}{wrong}."
+        raise RequestError(message, param=name) from None

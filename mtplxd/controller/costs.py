@@ -41,10 +41,11 @@ class Curve:
         self._kind = 0
         self._batch: list[float] = []
 
-    def doubt(self, kind: int, other: int) -> float:
-        """The standard deviation of the log of the ratio between two costs."""
+    def at_best(self, kind: int, other: int, sigmas: float) -> float:
+        """A cost, lowered by `sigmas` standard deviations of its ratio to another."""
         mine, theirs = self._covariance[kind], self._covariance[other]
-        return sqrt(max(0.0, mine[kind] + theirs[other] - 2 * mine[other]))
+        variance = max(0.0, mine[kind] + theirs[other] - 2 * mine[other])
+        return self.seconds[kind] * exp(-sigmas * sqrt(variance))
 
     def observe(self, kind: int, seconds: float) -> None:
         if kind != self._kind:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import exp
 from typing import TYPE_CHECKING
 
 from mtplxd.controller.acceptance import Acceptance
@@ -14,9 +13,11 @@ if TYPE_CHECKING:
     from mtplxd.controller.controller import DepthController
 
 START_ROUNDS = 4  # at the starting depth, before the estimates take over
+PROBE_ROUNDS = 8  # at most; a probe usually ends with its first timed round
 SWITCH_GAIN = 1.01  # a smaller gain is not worth a change of depth
 COPY_GAIN = 1.03
 OPTIMISM = 1.5  # standard deviations by which a probe is given the benefit of the doubt
+COPY_OPTIMISM = 0.5
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Policy:
         self._controller = controller
         self._rounds = 0
         self._probe: int | None = None
+        self._probe_ends = 0
         self._last_kind: int | None = None
         self._decision: Decision | None = None
 
@@ -51,21 +53,24 @@ class Policy:
         interval = controller.settings.adaptive_ev_exploration_interval
         if self._probe is None and controller.probes.due(interval):
             self._probe = controller.probes.pick(self._probe_losses(depths, curve))
-        if self._probe not in depths:
+            self._probe_ends = self._rounds + PROBE_ROUNDS
+        if self._probe not in depths or self._rounds >= self._probe_ends:
             self._probe = None
         return self.depth if self._probe is None else self._probe
 
-    def observe(self, *, depth: int, accepted: int, seconds: float, context_tokens: int) -> None:
-        """Note a round of the head, or a plain step. `seconds` is this round's time alone."""
+    def observe(
+        self, *, depth: int, accepted: int, seconds: float | None, context_tokens: int
+    ) -> None:
+        """Note a round of the head, or a plain step. `seconds` is its own time, if that is known."""
         last, head_kinds = self._last_kind, range(1, self._controller.max_depth + 1)
         # The first round of plain steps is not pipelined, and the first to draft again pays for
         # the head's catching up. Neither shows what its depth costs.
-        settled = last in head_kinds if depth else last == 0
+        timed = seconds is not None and (last in head_kinds if depth else last == 0)
         self.head.observe(range(depth), accepted)
-        self._finish(depth, accepted, seconds if settled else None, context_tokens)
+        self._finish(depth, accepted, seconds if timed else None, context_tokens)
         # From plain steps, only a probe can show that the text has turned easy: let it run on.
         on_a_roll = self.depth == 0 and accepted == depth > 0 and self._could_pay(depth)
-        if depth != self._probe or (settled and not on_a_roll):
+        if depth == self._probe and timed and not on_a_roll:
             self._probe = None
 
     def choose_copy(
@@ -73,19 +78,29 @@ class Policy:
     ) -> int:
         """How many of `available` drafts from the context to use instead of the head's, or 0."""
         controller = self._controller
-        seconds = controller.curve(context_tokens).seconds
+        curve = controller.curve(context_tokens)
         chances = self._copy.chances()
         most = controller.cap(context_tokens, min(available, MAX_COPY_WIDTH))
         tokens = expected_tokens([chances[index] for index in copy_classes(match_length, most)])
         head_tokens = expected_tokens(self.head.chances())[head_depth]
-        best, best_speed = 0, COPY_GAIN * head_tokens / seconds[head_depth]
+        best, best_speed = 0, COPY_GAIN * head_tokens / curve.seconds[head_depth]
         for kind, width in enumerate(COPY_WIDTHS, controller.max_depth + 1):
-            if width <= most and tokens[width] / seconds[kind] > best_speed:
-                best, best_speed = width, tokens[width] / seconds[kind]
+            if width > most:
+                break
+            # Copies cannot be probed at will, so a width with a doubtful price gets its chance.
+            speed = tokens[width] / curve.at_best(kind, head_depth, COPY_OPTIMISM)
+            if speed > best_speed:
+                best, best_speed = width, speed
         return best
 
     def observe_copy(
-        self, *, drafted: int, accepted: int, seconds: float, match_length: int, context_tokens: int
+        self,
+        *,
+        drafted: int,
+        accepted: int,
+        seconds: float | None,
+        match_length: int,
+        context_tokens: int,
     ) -> None:
         """Note a round whose drafts came from the context."""
         self._copy.observe(copy_classes(match_length, drafted), accepted)
@@ -140,13 +155,9 @@ class Policy:
     def _probe_losses(self, depths: Sequence[int], curve: Curve) -> dict[int, float]:
         """The share of a round that each other depth loses, given the benefit of the doubt."""
         tokens, seconds = expected_tokens(self.head.chances(OPTIMISM)), curve.seconds
-        speed = tokens[self.depth] / seconds[self.depth]
+        pace = seconds[self.depth] / tokens[self.depth]
         return {
-            depth: speed
-            * seconds[depth]
-            / exp(OPTIMISM * curve.doubt(depth, self.depth))
-            / tokens[depth]
-            - 1
+            depth: curve.at_best(depth, self.depth, OPTIMISM) / tokens[depth] / pace - 1
             for depth in depths
             if depth != self.depth
         }

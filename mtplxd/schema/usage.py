@@ -27,6 +27,21 @@ class Usage(BaseModel):
     rejected_draft_tokens: int = 0
     context_drafts: ContextDrafts = Field(default_factory=ContextDrafts)
 
+    def count_round(self, source: str, depth: int, accepted: int) -> None:
+        if source == "context":
+            self.context_drafts.drafted += depth
+            self.context_drafts.accepted += accepted
+        elif source == "head":
+            for counts, reached in (
+                (self.drafted_by_depth, depth),
+                (self.accepted_by_depth, accepted),
+            ):
+                counts += [0] * (depth - len(counts))
+                for index in range(reached):
+                    counts[index] += 1
+            self.accepted_draft_tokens += accepted
+            self.rejected_draft_tokens += depth - accepted
+
 
 class Timings(BaseModel):
     """Speeds leave out loading and warm-up."""

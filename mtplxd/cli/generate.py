@@ -1,0 +1,109 @@
+"""`mtplxd generate`: one reply from an engine in this process."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mtplxd.cli.options import DAEMON_SETTINGS, add_json_flag, add_settings_flags, flags_from
+from mtplxd.errors import UsageError
+from mtplxd.paths import decode_user_text
+
+if TYPE_CHECKING:
+    from mtplxd.generation import Generation
+
+# Far more than any context holds, so that an endless pipe is refused.
+_MOST_INPUT_BYTES = 16 * 2**20
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("prompt", metavar="PROMPT", help="The prompt, or - to read it from standard input.")
+    add("--max-tokens", type=int, metavar="N", help="Default: the context that remains.")
+    add("--seed", type=int, metavar="N", help="One seed gives one text, at every depth.")
+    add("--stop", action="append", default=[], metavar="TEXT", help="End before this text.")
+    add("--raw", action="store_true", help="Continue the prompt, with no chat template.")
+    add("--ignore-eos", action="store_true", help="Write on past the model's end token.")
+    add("--trace", type=Path, metavar="FILE", help="Write one line of JSON for each round.")
+    add_json_flag(parser)
+    add_settings_flags(parser, without=(*DAEMON_SETTINGS, "prefix_cache_bytes"))
+
+
+def run(args: argparse.Namespace) -> int:
+    flags: dict[str, Any] = flags_from(args)
+    prompt = _read_stdin() if args.prompt == "-" else args.prompt
+    if not prompt or not (args.raw or prompt.strip()):
+        raise UsageError("The prompt is empty. Give some text, or - to read standard input.")
+    if args.trace:
+        _write_trace(args.trace, "", mode="a")  # fails now rather than after the reply
+
+    from mtplxd.chat import Content, Delta, Reasoning
+    from mtplxd.generation import generate
+
+    def show(delta: Delta) -> None:
+        if isinstance(delta, Content | Reasoning):
+            stream = sys.stdout if isinstance(delta, Content) else sys.stderr
+            print(delta.text, end="", file=stream, flush=True)
+
+    result = generate(
+        prompt,
+        max_tokens=args.max_tokens,
+        seed=args.seed,
+        stop=args.stop,
+        raw=args.raw,
+        ignore_eos=args.ignore_eos,
+        on_delta=None if args.json else show,
+        **flags,
+    )
+    if args.trace:
+        lines = [json.dumps(dataclasses.asdict(round)) + "\n" for round in result.rounds]
+        _write_trace(args.trace, "".join(lines), mode="w")
+    if args.json:
+        print(json.dumps(result.model_dump()))
+    else:
+        print(flush=True)
+        print(_summary(result), file=sys.stderr)
+    return 0
+
+
+def _read_stdin() -> str:
+    data = sys.stdin.buffer.read(_MOST_INPUT_BYTES + 1)
+    if len(data) > _MOST_INPUT_BYTES:
+        raise UsageError(f"The prompt is over {_MOST_INPUT_BYTES >> 20} MiB. Shorten it.")
+    return decode_user_text(data, "Standard input")
+
+
+def _write_trace(path: Path, text: str, mode: str) -> None:
+    # Not replaced atomically, since the trace may be a pipe or a device.
+    try:
+        with path.open(mode) as file:
+            file.write(text)
+    except OSError as error:
+        raise UsageError(f"Cannot write the trace to {path}: {error.strerror}.") from error
+
+
+def _summary(result: "Generation") -> str:
+    usage, timings = result.usage, result.timings
+    ending = " (cut off at the token limit)" if result.finish_reason == "length" else ""
+    lines = [
+        f"prompt: {usage.prompt_tokens} tokens, {timings.prefill_tokens_per_second:.0f} t/s, "
+        f"first token after {timings.time_to_first_token_seconds:.2f} s",
+        f"reply:  {usage.completion_tokens} tokens{ending}, "
+        f"{timings.decode_tokens_per_second:.1f} t/s on {result.backend}",
+    ]
+    counts = zip(usage.accepted_by_depth, usage.drafted_by_depth, strict=True)
+    shares = [f"D{depth} {_share(*count)}" for depth, count in enumerate(counts, 1)]
+    if usage.context_drafts.drafted:
+        copied = usage.context_drafts
+        shares.append(f"from the context {_share(copied.accepted, copied.drafted)}")
+    if shares:
+        lines.append(f"drafts accepted: {', '.join(shares)}")
+    if result.head is None:
+        lines.append("no draft head is loaded, so decoding was plain apart from any copies")
+    return "\n".join(lines)
+
+
+def _share(accepted: int, drafted: int) -> str:
+    return f"{accepted / drafted:.0%} ({accepted}/{drafted})"

@@ -1,0 +1,95 @@
+"""The one decode loop: draft, verify in one pass, accept, repair. Depth 0 is plain decoding."""
+
+from time import perf_counter
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mtplxd.engine.messages import Round, Token
+from mtplxd.engine.planner import PLAIN, Plan, Planner
+from mtplxd.engine.reply import Picks, Reply, to_ints
+from mtplxd.engine.state import ModelState
+from mtplxd.models.protocols import LoadedModel
+from mtplxd.settings import Settings
+
+# Where Python can build one graph while the device runs another. A CPU has no core to spare.
+OVERLAPPING_BACKENDS = ("metal", "cuda")
+
+
+class _Pass(NamedTuple):
+    """A trunk pass that has been started."""
+
+    plan: Plan
+    tokens: mx.array  # the last token, then the drafts
+    hidden: mx.array
+    picks: Picks
+
+
+class Decoder:
+    def __init__(
+        self, model: LoadedModel, state: ModelState, reply: Reply, planner: Planner
+    ) -> None:
+        self._trunk = model.trunk
+        self._state = state
+        self._reply = reply
+        self._planner = planner
+        self._overlaps = model.info.backend in OVERLAPPING_BACKENDS
+        self._ahead: _Pass | None = None  # a plain step started during the round before
+        self._ended = 0.0
+
+    def round(self, settings: Settings, alone: bool) -> tuple[list[Token], Round]:
+        """Run one round. `alone` says that no other request will run before the next."""
+        reply, context = self._reply, len(self._reply.text)
+        pipelines = self._overlaps and alone and not reply.request.grammar
+
+        # Draft and verify, lazily.
+        current, was_ahead, started = self._ahead, self._ahead is not None, self._ended
+        if current is None:
+            started = perf_counter()
+            plan = self._planner.plan(settings)
+            current = self._verify(plan, *self._draft(plan, settings))
+        plan = current.plan
+        self._ahead = None
+        if pipelines and plan is PLAIN and self._planner.next_is_plain(settings):
+            self._ahead = self._verify(PLAIN, current.picks.ids, current.picks.ids)
+
+        # The round's one host sync.
+        mx.eval(current.tokens, current.picks.arrays())
+        drafts, picks = to_ints(current.tokens)[1:], current.picks.tokens()
+
+        # Accept the drafts that the trunk picked too. Only its own picks are ever committed.
+        agrees = [draft == pick.id for draft, pick in zip(drafts, picks, strict=False)]
+        accepted = [*agrees, False].index(False)
+        sent = reply.commit(picks[: accepted + 1])
+
+        # Repair: the caches drop the rows of the drafts that were not committed.
+        if drafts:
+            self._state.keep(current.tokens, current.hidden, rows=len(reply.text) - context)
+
+        self._ended = perf_counter()
+        seconds = self._ended - started
+        # The first and last step of a pipeline do not show what plain decoding costs.
+        typical = was_ahead == (self._ahead is not None)
+        self._planner.observe(plan, accepted, seconds if typical else None, context)
+        return sent, Round(plan.source, plan.depth, tuple(drafts), accepted, seconds)
+
+    def _draft(self, plan: Plan, settings: Settings) -> tuple[mx.array, mx.array | None]:
+        """The tokens for the trunk to read, and those of them that are drafts."""
+        tokens = mx.array([self._reply.text[-1], *plan.copied], mx.int32)
+        if plan.source != "head":
+            return tokens, mx.array(plan.copied, mx.int32) if plan.copied else None
+        assert self._state.head
+        pick = self._reply.sampler.drafter(settings.draft_top_p)
+        drafts = self._state.head.draft(tokens, plan.depth, pick, self._state.cache)
+        if self._overlaps:
+            mx.async_eval(drafts)  # the head runs while the trunk's graph is built
+        return mx.concatenate([tokens, drafts]), drafts
+
+    def _verify(self, plan: Plan, tokens: mx.array, pending: mx.array | None) -> _Pass:
+        """Start the trunk on `tokens`, of which `pending` are not committed yet."""
+        hidden = self._trunk.forward(tokens, self._state.cache, reversible=plan.depth > 0)
+        if not plan.depth:
+            self._state.observe(tokens, hidden)
+        picks = self._reply.pick(self._trunk.logits(hidden), pending)
+        mx.async_eval(picks.arrays(), self._state.arrays())
+        return _Pass(plan, tokens, hidden, picks)

@@ -1,0 +1,68 @@
+"""Reading the prompt, one chunk at a time, from where the prefix cache leaves off."""
+
+from collections import deque
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from mtplxd.engine.messages import Request
+from mtplxd.engine.prefix_cache import PrefixCache
+from mtplxd.engine.state import ModelState
+from mtplxd.models.protocols import LoadedModel
+
+# A chunk cannot be interrupted, so its size bounds the wait of other requests and of a cancel.
+CHUNK_TOKENS = {"metal": 2048, "cuda": 2048, "cpu-native": 256, "cpu-stock": 64}
+# The next turn of a conversation branches off at one of the last few messages.
+_RECENT_BOUNDARIES = 3
+
+
+class Prefill:
+    def __init__(self, model: LoadedModel, request: Request, prefixes: PrefixCache) -> None:
+        self._trunk = model.trunk
+        self._prompt = request.prompt
+        self._prefixes = prefixes
+        self._chunk = CHUNK_TOKENS[model.info.backend]
+        cached, shared = prefixes.lookup(request.prompt)
+        self.state = cached or ModelState.empty(model)
+        self.cached_tokens = self.state.length
+        self._checkpoints: deque[int] = deque()
+        if not self.state.cache.can_cut:
+            self._checkpoints.extend(
+                length
+                for length in _checkpoints(
+                    len(self._prompt), request.boundaries, shared, self._chunk
+                )
+                if length > self.cached_tokens
+                and prefixes.has_room_for(self._trunk.cache_bytes(length))
+            )
+
+    def read_chunk(self) -> mx.array | None:
+        """Read one chunk. After the last, return the final token's hidden state [1, H]."""
+        start = self.state.length
+        stop = self._checkpoints[0] if self._checkpoints else len(self._prompt)
+        end = min(start + self._chunk, stop)
+        tokens = mx.array(list(self._prompt[start:end]), mx.int32)
+        hidden = self._trunk.forward(tokens, self.state.cache)
+        self.state.observe(tokens, hidden)
+        mx.eval(self.state.arrays())
+        if end == len(self._prompt):
+            return hidden[-1:]
+        if end == stop:
+            self._checkpoints.popleft()
+            self._prefixes.store(self._prompt, self.state.copy())
+        return None
+
+
+def _checkpoints(
+    prompt_length: int, boundaries: Sequence[int], shared: int, chunk: int
+) -> list[int]:
+    """Where to copy a cache that cannot be cut back. Copies are large, so they are few."""
+    inner = sorted(length for length in boundaries if 0 < length < prompt_length)
+    lengths = {
+        *inner[:1],  # the system prompt, which other conversations share
+        *inner[-_RECENT_BOUNDARIES:],
+        shared,  # where an earlier text branched off, a later one may too
+        prompt_length - 1,  # for a retry
+        *(chunk << doublings for doublings in range(prompt_length.bit_length())),
+    }
+    return sorted(length for length in lengths if length < prompt_length)

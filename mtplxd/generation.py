@@ -1,0 +1,92 @@
+"""One reply from an engine in this process, for scripts and for `mtplxd generate`."""
+
+from collections.abc import Callable, Sequence
+
+import structlog
+from pydantic import BaseModel, Field
+
+from mtplxd.chat import Chat, Delta, collect
+from mtplxd.engine.messages import Round, Token
+from mtplxd.engine.worker import Engine
+from mtplxd.host.logs import configure_logging
+from mtplxd.schema.model import Backend
+from mtplxd.schema.requests import ChatRequest, CompletionRequest
+from mtplxd.schema.usage import Timings, Usage
+from mtplxd.settings import load_settings
+from mtplxd.tuning.startup import make_controller
+
+
+class Generation(BaseModel):
+    text: str
+    reasoning: str
+    token_ids: list[int]
+    finish_reason: str
+    model: str
+    head: str | None
+    backend: Backend
+    usage: Usage
+    timings: Timings
+    rounds: list[Round] = Field(exclude=True, repr=False)
+
+
+def generate(
+    prompt: str,
+    *,
+    max_tokens: int | None = None,
+    seed: int | None = None,
+    stop: str | Sequence[str] = (),
+    raw: bool = False,
+    ignore_eos: bool = False,
+    on_delta: Callable[[Delta], None] | None = None,
+    **settings: object,
+) -> Generation:
+    """Load a model, write one reply, and free the model. Raises the errors in `mtplxd.errors`.
+
+    `raw` skips the chat template. `on_delta` gets each piece of the reply as it is written. Any
+    other keyword is a setting, such as `model`, `temperature` or `draft_block_size`; the rest
+    come from the variables, the config file and the tuned profile, as they do for the daemon.
+    """
+    if not structlog.is_configured():
+        configure_logging(daemon=False)  # or the log would go to standard output
+    # One request has no use for the prefix cache.
+    in_force = load_settings(**{**settings, "prefix_cache_bytes": 0})
+    fields = {
+        "max_tokens": max_tokens,
+        "seed": seed,
+        "stop": stop if isinstance(stop, str) else list(stop),
+        "ignore_eos": ignore_eos,
+    }
+    body = (
+        CompletionRequest.parse({**fields, "prompt": prompt})
+        if raw
+        else ChatRequest.parse({**fields, "messages": [{"role": "user", "content": prompt}]})
+    )
+    deltas: list[Delta] = []
+
+    def take(new: list[Delta]) -> None:
+        deltas.extend(new)
+        if on_delta:
+            for delta in new:
+                on_delta(delta)
+
+    def parse(tokens: Sequence[Token], round: Round | None) -> None:
+        take(prepared.parser.feed(tokens))
+
+    with Engine(in_force, make_controller) as engine:
+        chat = Chat(engine.tokenizer, engine.info, engine.eos_tokens, engine.generation_config)
+        prepared = chat.prepare(body, in_force, "generate")
+        tokens, rounds, outcome = engine.run(prepared.request, parse)
+    take(prepared.parser.finish(outcome))
+    reply = collect(deltas)
+    return Generation(
+        text=reply.content,
+        reasoning=reply.reasoning,
+        token_ids=tokens,
+        finish_reason=outcome.finish_reason,
+        model=engine.info.id,
+        head=engine.info.head,
+        backend=engine.info.backend,
+        usage=outcome.usage,
+        timings=outcome.timings,
+        rounds=rounds,
+    )

@@ -1,0 +1,209 @@
+"""A model that writes what it is told to, for tests of everything above the model.
+
+    model = ScriptedModel("Hello there", head="good")
+    with running(model) as engine: ...            # or Engine(..., load=model.load)
+
+Its tokenizer has one token a byte (ids 0 to 255), then the special tokens. After each prompt it
+writes the reply and an end token. Its attributes can be changed between requests.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from mtplxd.controller import DepthController
+from mtplxd.engine.worker import Engine
+from mtplxd.models.protocols import LoadedModel
+from mtplxd.schema.model import DepthRange, ModelInfo
+from mtplxd.settings import Settings
+
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+EOS = 256
+BYTES_PER_TOKEN = 1024
+
+Script = str | Sequence[int]
+
+
+def byte_tokenizer(template: str | None = TEMPLATE, added_tokens: Sequence[str] = ()):
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    vocabulary = {chr(byte): byte for byte in printable}
+    vocabulary |= {chr(256 + index): byte for index, byte in enumerate(others)}
+    inner = Tokenizer(models.BPE(vocabulary, []))
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    inner.decoder = decoders.ByteLevel()
+    inner.add_special_tokens(["<|im_end|>", "<|im_start|>"])
+    inner.add_tokens(list(added_tokens))
+    fast = PreTrainedTokenizerFast(
+        tokenizer_object=inner, eos_token="<|im_end|>", chat_template=template
+    )
+    return TokenizerWrapper(fast, eos_token_ids=[EOS])
+
+
+class ScriptedModel:
+    """`reply` is text, token ids, or a function from the prompt's text to either.
+
+    `head` is None, "good" (always right), "bad" (always wrong) or "adversarial" (wrong from a
+    different draft in each round). `delay` is slept in each trunk pass, and `before_pass` is
+    called with the pass's tokens, to block or to raise. `prompts` has the text of each prompt.
+
+    A reply starts where logits are first asked for, so two equal prompts get equal replies.
+    """
+
+    def __init__(
+        self,
+        reply: Script | Callable[[str], Script] = "Hello from the script.",
+        *,
+        head: str | None = "good",
+        template: str | None = TEMPLATE,
+        added_tokens: Sequence[str] = (),
+        family: str = "llama",
+        context_length: int = 32768,
+        max_depth: int = 4,
+        generation_config: dict | None = None,
+    ):
+        self.reply = reply
+        self.head = head
+        self.delay = 0.0
+        self.before_pass: Callable[[list[int]], None] | None = None
+        self.prompts: list[str] = []
+        self.loads = 0
+        self.tokenizer = byte_tokenizer(template, added_tokens)
+        self.generation_config = generation_config or {}
+        self.info = ModelInfo(
+            id="scripted",
+            family=family,
+            backend="cpu-native",
+            quantization="none",
+            head=head and f"{head} script",
+            fingerprint="scripted",
+            depths=DepthRange(minimum=1, default=2, maximum=max_depth) if head else DepthRange(),
+            context_length=context_length,
+            vocab_size=EOS + 2 + len(added_tokens),
+            weight_bytes=1,
+        )
+        self._latest: _Cache | None = None
+
+    def load(self, settings=None) -> LoadedModel:
+        self.loads += 1
+        head = self if self.head else None
+        return LoadedModel(
+            self.info, self, head, self.tokenizer, frozenset({EOS}), self.generation_config
+        )
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def new_cache(self):
+        return _Cache([])
+
+    def new_state(self):
+        return _HeadState(self)
+
+    def cache_bytes(self, tokens):
+        return tokens * BYTES_PER_TOKEN
+
+    def forward(self, tokens, cache, *, reversible=False):
+        ids, start = tokens.tolist(), cache.offset
+        cache.tokens += ids
+        if not cache.warming_up:
+            if self.before_pass:
+                self.before_pass(ids)
+            time.sleep(self.delay)
+        self._latest = cache
+        # A row's hidden state is its position.
+        return mx.arange(start, cache.offset)[:, None]
+
+    def logits(self, hidden):
+        cache = self._latest
+        if cache.script is None:
+            cache.script = cache.tokens + ([] if cache.warming_up else self._reply_to(cache.tokens))
+        return self.certain([cache.scripted(position + 1) for position in hidden[:, 0].tolist()])
+
+    def certain(self, tokens):
+        logits = np.zeros((len(tokens), self.info.vocab_size), np.float32)
+        logits[range(len(tokens)), tokens] = 50.0
+        return mx.array(logits)
+
+    def _reply_to(self, prompt):
+        self.prompts.append(self.tokenizer.decode(prompt))
+        reply = self.reply(self.prompts[-1]) if callable(self.reply) else self.reply
+        return self.encode(reply) if isinstance(reply, str) else list(reply)
+
+
+class _Cache:
+    can_cut = True
+
+    def __init__(self, tokens):
+        self.tokens = tokens
+        self.script = None
+
+    @property
+    def offset(self):
+        return len(self.tokens)
+
+    @property
+    def nbytes(self):
+        return self.offset * BYTES_PER_TOKEN
+
+    @property
+    def warming_up(self):
+        return self.tokens[:2] == [0, 1]
+
+    def scripted(self, position):
+        return self.script[position] if position < len(self.script) else EOS
+
+    def rollback(self, rows):
+        del self.tokens[self.offset - rows :]
+
+    def arrays(self):
+        return []
+
+    def copy(self, length=None):
+        return _Cache(self.tokens[:length])
+
+
+class _HeadState:
+    nbytes = 0
+
+    def __init__(self, model):
+        self._model = model
+        self._rounds = 0
+
+    def draft(self, last_token, depth, pick, cache):
+        right = {"good": depth, "bad": 0, "adversarial": self._rounds % (depth + 1)}
+        self._rounds += 1
+        drafts = []
+        for index in range(depth):
+            token = cache.scripted(cache.offset + 1 + index)
+            if index >= right[self._model.head]:
+                token = (token + 1) % EOS
+            drafts.append(pick(index, self._model.certain([token])))
+        return mx.concatenate(drafts)
+
+    def observe(self, tokens, hidden):
+        pass
+
+    def arrays(self):
+        return []
+
+    def copy(self, length=None):
+        return _HeadState(self._model)
+
+
+def fresh_controller(info, settings):
+    """A controller that knows nothing and stores nothing."""
+    return DepthController(info.depths.maximum)
+
+
+def running(model, *, telemetry=None, limits=None, **settings) -> Engine:
+    """An engine around anything with `load`, to be used in a `with`."""
+    return Engine(Settings(**settings), fresh_controller, telemetry, model.load, **(limits or {}))

@@ -1,0 +1,65 @@
+"""What this machine computes on, and how much memory it has."""
+
+import platform
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from mtplxd.schema.model import Backend
+
+
+@dataclass(frozen=True)
+class Hardware:
+    backend: Backend
+    chip: str  # such as "Apple M4 Pro" or "NVIDIA H100"
+    memory_bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.chip}, {self.memory_bytes / 2**30:.0f} GiB, {self.backend}"
+
+
+def detect(backend: Backend) -> Hardware:
+    if backend in ("metal", "cuda"):
+        import mlx.core as mx
+
+        device = mx.device_info()
+        memory = device.get("memory_size") or device.get("total_memory") or total_memory()
+        return Hardware(backend, str(device.get("device_name", "unknown GPU")), int(memory))
+    return Hardware(backend, f"{_processor()} with {_cores()} cores", total_memory())
+
+
+def total_memory(root: Path = Path("/")) -> int:
+    """The machine's memory in bytes, or its container's or service's limit if that is lower."""
+    return min([psutil.virtual_memory().total, *_cgroup_limits(root)])
+
+
+def _cgroup_limits(root: Path) -> list[int]:
+    mount = root / "sys/fs/cgroup"
+    files = [mount / "memory.max", mount / "memory/memory.limit_in_bytes"]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            if line.startswith("0::/"):
+                group = Path(line.removeprefix("0::/"))
+                files += [mount / folder / "memory.max" for folder in (group, *group.parents)]
+    limits = []
+    for file in files:
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            limits.append(int(file.read_text()))
+    return limits
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return " ".join(line.partition(":")[2].split())
+    return platform.machine()
+
+
+def _cores() -> int:
+    process = psutil.Process()
+    if hasattr(process, "cpu_affinity"):  # macOS has none
+        return len(process.cpu_affinity())
+    return psutil.cpu_count() or 1

@@ -1,0 +1,1 @@
+"""Finding, checking and loading models and their heads."""

@@ -1,0 +1,90 @@
+"""Finds, in any mlx-lm model, where the hidden states end and the logits begin.
+
+mlx-lm's models name their parts as they please, and many scale or cap their logits. So the parts
+are found by watching one pass being built (it is never evaluated), and the model's own code runs
+on both sides of the cut.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.cache import make_prompt_cache
+
+_EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
+_MATRICES = (nn.Linear, nn.QuantizedLinear, *_EMBEDDINGS)
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """Parts are given by path, because quantizing and accelerating replace the modules."""
+
+    body: str  # The last module to finish before the projection. It returns the hidden states.
+    embedding: str | None
+    projection: str | None  # The embedding again, if the two are tied.
+    dtype: mx.Dtype  # Of the hidden states, as the model is stored.
+    vocab_size: int
+
+
+class _Call(NamedTuple):
+    path: str
+    module: nn.Module
+    output: mx.array
+
+
+def dissect(model: nn.Module) -> Anatomy:
+    calls = _trace(model)
+    logits = calls[-1].output
+    projection = None
+    while projection is None and calls[-1].output.shape == logits.shape:
+        call = calls.pop()
+        if isinstance(call.module, _MATRICES):
+            projection = call.path
+    embedding = next((call.path for call in calls if isinstance(call.module, _EMBEDDINGS)), None)
+    body = calls[-1]
+    return Anatomy(body.path, embedding, projection, body.output.dtype, logits.shape[-1])
+
+
+def part(model: nn.Module, path: str) -> Any:
+    for name in path.split("."):
+        model = model[int(name) if isinstance(model, list) else name]
+    return model
+
+
+def intercept(module: nn.Module, handler: Callable[..., Any]) -> None:
+    """Send calls of this one module to `handler(method, *args, **kwargs)`."""
+    base = type(module)
+
+    def route(name: str) -> Callable[..., Any]:
+        method = getattr(base, name)
+        return lambda self, *args, **kwargs: handler(method.__get__(self), *args, **kwargs)
+
+    names = [name for name in ("__call__", "as_linear") if name in dir(base)]
+    module.__class__ = type(base.__name__, (base,), {name: route(name) for name in names})
+
+
+def _trace(model: nn.Module) -> list[_Call]:
+    """The calls of one pass that return a row for each token, in the order of their return."""
+    calls: list[_Call] = []
+    tokens = mx.zeros((1, 3), mx.int32)
+
+    def watch(path: str, module: nn.Module) -> None:
+        def record(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            output = method(*args, **kwargs)
+            if isinstance(output, mx.array) and output.shape[:-1] == tokens.shape:
+                calls.append(_Call(path, module, output))
+            return output
+
+        intercept(module, record)
+
+    modules = {id(module): (path, module, type(module)) for path, module in model.named_modules()}
+    try:
+        for path, module, _ in modules.values():
+            watch(path, module)
+        model(tokens, cache=make_prompt_cache(model))
+    finally:
+        for _, module, original in modules.values():
+            module.__class__ = original
+    return calls

@@ -1,0 +1,200 @@
+"""Finds a trunk's head: where the user says, in the checkpoint, in the package or on the hub."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import mlx.nn as nn
+
+from mtplxd.errors import ModelError
+from mtplxd.models import checkpoint, hub, trained, weights
+from mtplxd.models.checkpoint import Tensors
+from mtplxd.models.families import FAMILIES, family_of, name_in_head
+from mtplxd.models.family import Config, StoredHead
+
+SHIPPED_HEADS = Path(__file__).parent / "heads"
+
+# Trunks whose head is published apart. Any quantization of a trunk takes the same head.
+_PACKING = r"(?:-MLX)?(?:-(?:\dbit|bf16|mxfp\d|nvfp4))?"
+_KNOWN_PAIRS = (
+    (
+        rf"(?:mlx|lmstudio)-community/(Qwen3\.5-4B|Qwen3\.5-9B|Qwen3\.[68]-27B){_PACKING}",
+        "mlx-community/{}-MTP-4bit",
+    ),
+    (
+        rf"(?:google|mlx-community)/gemma-4-(E2B|E4B|12B|26B-A4B|31B)-it{_PACKING}",
+        "google/gemma-4-{}-it-assistant",
+    ),
+)
+# What an MTPLX pack may say of its head, for the head to be the one that Qwen defines.
+_USUAL_CONTRACT = {
+    "base_hidden_variant": "post_norm",
+    "hidden_variant": "post_norm",
+    "concat_order": "embedding_hidden",
+}
+
+
+@dataclass(frozen=True)
+class StoredTrunk:
+    name: str
+    folder: Path
+    config: Config
+    tensors: Tensors  # Of its shards, so with the head's if they lie there.
+
+    @classmethod
+    def read(cls, name: str, folder: Path) -> "StoredTrunk":
+        config = checkpoint.read_config(folder)
+        kind = config["model_type"]
+        if any(kind in family.head_types for family in (*FAMILIES, trained.FAMILY)):
+            raise ModelError(
+                f"{name} is a head, not a model. Pass it as --head, and its trunk as --model."
+            )
+        return cls(name, folder, config, checkpoint.read_headers(checkpoint.trunk_files(folder)))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return checkpoint.fingerprint(self.tensors)
+
+
+def find_head(trunk: StoredTrunk, named: str | None) -> StoredHead | None:
+    """The head that the user named, else the one that can be found."""
+    if named is None and (head := local_head(trunk)):
+        return head
+    name = named or known_head(trunk.name)
+    if name is None:
+        return None
+    folder = hub.locate_head(name, lambda config, tensor: bool(name_in_head(config, tensor)))
+    return _read_head(name, folder, trunk)
+
+
+def local_head(trunk: StoredTrunk) -> StoredHead | None:
+    """A head that needs no download."""
+    if head := _head_beside(trunk.name, trunk.folder, trunk.config):
+        return head
+    for path in sorted(SHIPPED_HEADS.glob("*/config.json")):
+        if checkpoint.read_json(path)["trunk"]["fingerprint"] == trunk.fingerprint:
+            return _read_head(f"shipped:{path.parent.name}", path.parent, trunk)
+    return None
+
+
+def known_head(model: str) -> str | None:
+    # A folder of the Hugging Face cache spells out its repository.
+    if cached := re.search(r"/models--([^/]+?)--([^/]+)/snapshots/", model):
+        model = "/".join(cached.groups())
+    for pattern, head in _KNOWN_PAIRS:
+        if match := re.fullmatch(pattern, model, re.IGNORECASE):
+            return head.format(match[1].upper().replace("QWEN", "Qwen"))
+    return None
+
+
+def build_head(head: StoredHead, model: nn.Module) -> nn.Module:
+    """A head's layers, checked against the trunk. Of its weights only the norms are read."""
+    stored = weights.read(head.tensors)
+    if not head.in_own_folder:
+        stored = {head.family.name_in_head(head.config, k) or k: v for k, v in stored.items()}
+    with blamed_on(head.name):
+        return head.family.build(model, head.config, stored)
+
+
+def advice_without_head(name: str, config: Config) -> str:
+    """Why a trunk has no head, and how to get one."""
+    family = family_of(config)
+    if family is None:
+        return (
+            "This model has no MTP head. If it is a dense attention model, train one with "
+            f"`mtplxd train-head --model {name} --out DIR`, then pass --head DIR."
+        )
+    if "gemma4_assistant" in family.head_types:
+        return (
+            f"{family.name}'s head is published apart. Pass --head with the assistant of the "
+            "same size, such as google/gemma-4-E4B-it-assistant."
+        )
+    other = ", or its -MTP- conversion" if family.head_types else ""
+    return (
+        f"The MTP head was stripped from this {family.name} checkpoint, as mlx-lm's conversion "
+        f"does. Pass --head with the original Hugging Face repository{other}; only the head's "
+        "shards are downloaded."
+    )
+
+
+@contextmanager
+def blamed_on(head: str) -> Iterator[None]:
+    """Make a sentence of the reason for which a head is refused."""
+    try:
+        yield
+    except (ModelError, LookupError, ValueError, TypeError, ArithmeticError) as error:
+        damage = f"it is incomplete or damaged ({type(error).__name__}: {error})"
+        reason = str(error) if isinstance(error, ModelError) else damage
+        raise ModelError(
+            f"Cannot use the head in {head}: {reason}. Pass this model's own head as --head, "
+            "or --head none."
+        ) from error
+
+
+def _read_head(name: str, folder: Path, trunk: StoredTrunk) -> StoredHead:
+    config, family = checkpoint.read_config(folder), family_of(trunk.config)
+    kind, layout = config["model_type"], "separate folder"
+    with blamed_on(name):
+        if kind == trained.MODEL_TYPE:
+            trained.check_trunk(config, trunk.fingerprint)
+            family, layout = trained.FAMILY, "train-head"
+        elif family is None or kind not in (*family.head_types, *family.trunk_types):
+            raise ModelError(
+                f"it is a {kind}, which cannot draft for a {trunk.config['model_type']} trunk"
+            )
+    if kind in family.head_types:
+        tensors = checkpoint.read_headers(checkpoint.trunk_files(folder))
+        return StoredHead(name, layout, family, config, tensors, in_own_folder=True)
+    head = _head_beside(name, folder, config)
+    with blamed_on(name):
+        if head is None:
+            raise ModelError("that checkpoint is a trunk with no head in it")
+    return head
+
+
+def _head_beside(name: str, folder: Path, config: Config) -> StoredHead | None:
+    """The head of a whole checkpoint, of which only the head's shards need be there."""
+    family = family_of(config)
+    if family is None:
+        return None
+
+    def of_head(files: list[Path]) -> Tensors:
+        tensors = checkpoint.read_headers(files)
+        return {key: tensor for key, tensor in tensors.items() if name_in_head(config, key)}
+
+    sidecars = checkpoint.sidecar_names(config)
+    for sidecar in sidecars:
+        if (folder / sidecar).is_file() and (tensors := of_head([folder / sidecar])):
+            _check_contract(name, folder)
+            return StoredHead(name, sidecar, family, config, tensors, in_own_folder=False)
+    index = checkpoint.read_index(folder)
+    shards = {file for key, file in index.items() if name_in_head(config, key)}
+    checkpoint.require_files(
+        folder, shards | (set(sidecars[:1]) if _names_sidecar(config) else set())
+    )
+    # An index may leave the head out, so look into every shard that is at hand.
+    tensors = of_head(
+        sorted({*(folder / file for file in shards), *folder.glob("model*.safetensors")})
+    )
+    if not tensors:
+        return None
+    return StoredHead(name, "the trunk's shards", family, config, tensors, in_own_folder=False)
+
+
+def _names_sidecar(config: Config) -> bool:
+    return len(checkpoint.sidecar_names(config)) > len(checkpoint.SIDECARS)
+
+
+def _check_contract(name: str, folder: Path) -> None:
+    runtime = checkpoint.read_json(folder / "mtplx_runtime.json")
+    with blamed_on(name):
+        contract = dict(runtime.get("mtp_contract") or {})
+        for key, usual in _USUAL_CONTRACT.items():
+            if contract.get(key, usual) != usual:
+                raise ModelError(
+                    f"its mtplx_runtime.json asks for {key} {contract[key]!r}, "
+                    f"and only {usual!r} is supported"
+                )

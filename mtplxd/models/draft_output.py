@@ -1,0 +1,97 @@
+"""The draft LM head: a cheaper copy of the trunk's output matrix, which only drafts go through."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mtplxd.models import weights
+from mtplxd.models.family import Host
+from mtplxd.models.trunk import projection
+
+Output = Callable[[mx.array], mx.array]
+
+_DRAFT_BITS = 4
+# On a CPU, the rows of a large vocabulary cost several times as much as the rest of a draft.
+# Tokenizers number their merges from the most frequent on, and put special tokens last.
+_COMMON_FIRST, _COMMON_LAST = 40_960, 1024
+# Text in which this share of the last tokens is rare (most scripts but Latin) gets all rows back.
+_RARE_LIMIT, _RARE_HORIZON = 0.15, 64
+
+
+@dataclass(frozen=True)
+class DraftOutput:
+    """Hidden states [1, H] to float32 logits [1, V], which are -inf for tokens left out."""
+
+    usual: Output
+    whole: Output
+    rare: range = range(0)
+    nbytes: int = 0
+
+    def for_share(self, rare_share: float) -> Output:
+        return self.whole if rare_share > _RARE_LIMIT else self.usual
+
+    def rare_share(self, before: float, tokens: mx.array) -> float:
+        """The recent share of rare tokens, after these."""
+        if not self.rare:
+            return 0.0
+        for token in memoryview(tokens[-4 * _RARE_HORIZON :]).tolist():
+            before += ((token in self.rare) - before) / _RARE_HORIZON
+        return before
+
+
+def draft_output(host: Host, vocabulary: mx.array | None) -> DraftOutput:
+    """`vocabulary` lists the only tokens that the head has learned to draft, if it has a list."""
+    project = projection(host.model, host.anatomy)
+
+    def whole(hidden: mx.array) -> mx.array:
+        return project(hidden).astype(mx.float32)
+
+    matrix, size, rare = host.stored_output, host.anatomy.vocab_size, range(0)
+    if matrix is None or host.settings.draft_lm_head == "full":
+        return DraftOutput(whole, whole)
+    if vocabulary is None and host.backend.startswith("cpu") and size > 2 * _COMMON_FIRST:
+        rare = range(_COMMON_FIRST, size - _COMMON_LAST)
+        vocabulary = mx.concatenate([mx.arange(rare.start), mx.arange(rare.stop, size)])
+    requantize = host.settings.quantize != "none" and getattr(matrix, "bits", 16) > _DRAFT_BITS
+    if vocabulary is None and not requantize:
+        return DraftOutput(whole, whole)
+    rows = _Rows(matrix, vocabulary, requantize)
+    nbytes = weights.materialize(rows)
+    weights.adapt(rows, host.backend)
+    return DraftOutput(
+        rows if vocabulary is None else _spread(rows, vocabulary, size), whole, rare, nbytes
+    )
+
+
+class _Rows(nn.Module):
+    def __init__(self, matrix: nn.Module, vocabulary: mx.array | None, requantize: bool) -> None:
+        super().__init__()
+        rows = {
+            name: array if vocabulary is None else array[vocabulary]
+            for name, array in matrix.parameters().items()
+        }
+        dense, packing = rows["weight"], None
+        if "scales" in rows:
+            packing = {"group_size": matrix.group_size, "bits": matrix.bits, "mode": matrix.mode}
+            dense = mx.dequantize(dense, rows["scales"], rows.get("biases"), **packing)
+        self.linear = nn.Linear(dense.shape[1], dense.shape[0], bias="bias" in rows)
+        self.linear.weight = dense
+        if "bias" in rows:
+            self.linear.bias = rows["bias"]
+        if requantize:
+            weights.quantize(self, _DRAFT_BITS)
+        elif packing:
+            self.linear = self.linear.to_quantized(**packing)
+            self.linear.update(rows)
+
+    def __call__(self, hidden: mx.array) -> mx.array:
+        logits: mx.array = self.linear(hidden)
+        return logits.astype(mx.float32)
+
+
+def _spread(rows: Output, vocabulary: mx.array, size: int) -> Output:
+    excluded, columns = mx.full((1, size), -mx.inf, mx.float32), vocabulary[None]
+    mx.eval(excluded, columns)
+    return lambda hidden: mx.put_along_axis(excluded, columns, rows(hidden), axis=1)

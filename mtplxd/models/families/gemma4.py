@@ -1,0 +1,146 @@
+"""Gemma 4's assistant: a small model that attends to the trunk's keys and values.
+
+It has no cache of its own, so all that it remembers of a sequence is the last hidden state.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models import gemma4_text
+
+from mtplxd.errors import ModelError
+from mtplxd.models import weights
+from mtplxd.models.cache import LayerCaches, newest
+from mtplxd.models.family import Config, Family, Host
+from mtplxd.models.protocols import Head, Pick, TrunkCache
+from mtplxd.schema.model import Backend, DepthRange
+
+
+class _Layers(nn.Module):
+    def __init__(self, config: Config, trunk_width: int) -> None:
+        super().__init__()
+        args = gemma4_text.ModelArgs.from_dict(config["text_config"])
+        args.num_kv_shared_layers = args.num_hidden_layers
+        self.pre_projection = nn.Linear(2 * trunk_width, args.hidden_size, bias=False)
+        self.post_projection = nn.Linear(args.hidden_size, trunk_width, bias=False)
+        self.embed_tokens = nn.Embedding(args.vocab_size, args.hidden_size)
+        self.layers = [gemma4_text.DecoderLayer(args, i) for i in range(args.num_hidden_layers)]
+        self.norm = nn.RMSNorm(args.hidden_size, eps=args.rms_norm_eps)
+        self.vocab_size = args.vocab_size
+        if config.get("use_ordered_embeddings"):
+            self.centroids = nn.Linear(args.hidden_size, config["num_centroids"], bias=False)
+            self.top_clusters = config["centroid_intermediate_top_k"]
+
+    def logits(self, y: mx.array) -> mx.array:
+        """With ordered embeddings, only the tokens of the likeliest clusters compete."""
+        if "centroids" not in self:
+            logits: mx.array = self.embed_tokens.as_linear(y)
+            return logits.astype(mx.float32)
+        best = mx.argpartition(-self.centroids(y)[0], self.top_clusters - 1)[: self.top_clusters]
+        tokens = self._clusters[best].flatten()
+        scores = (y @ self.embed_tokens(tokens).T).astype(mx.float32)
+        return mx.put_along_axis(mx.full((1, self.vocab_size), -mx.inf), tokens[None], scores, 1)
+
+
+def _text_model(model: nn.Module) -> Any:
+    return getattr(model, "language_model", model).model
+
+
+def _owners(trunk: Any) -> dict[str, int]:
+    """The last layer of each kind that has keys and values of its own."""
+    return {layer.layer_type: i for i, layer in enumerate(trunk.layers) if layer.self_attn.has_kv}
+
+
+def _build(model: nn.Module, config: Config, stored: weights.Weights) -> nn.Module:
+    trunk = _text_model(model)
+    head = _Layers(config, trunk.config.hidden_size)
+    stored = {
+        name.removeprefix("model.").removeprefix("masked_embedding."): array
+        for name, array in stored.items()
+        if name != "lm_head.weight"  # Tied to the embedding.
+    }
+    ordering = stored.pop("token_ordering", None)
+    if "centroids" in head:
+        if ordering is None or ordering.size != head.vocab_size:
+            raise ModelError("it lacks a masked_embedding.token_ordering of all its tokens")
+        # The underscore keeps it out of the parameters.
+        head._clusters = ordering.astype(mx.int32).reshape(config["num_centroids"], -1)
+    weights.fill(head, stored)
+    owners = _owners(trunk)
+    for layer in head.layers:
+        ours, theirs = layer.self_attn, trunk.layers[owners[layer.layer_type]].self_attn
+        if (ours.head_dim, ours.n_kv_heads) != (theirs.head_dim, theirs.n_kv_heads):
+            raise ModelError("its attention has the wrong shape, so it was made for another model")
+    if head.vocab_size != trunk.vocab_size:
+        raise ModelError("its vocabulary has the wrong size, so it was made for another model")
+    return head
+
+
+@dataclass(frozen=True)
+class _Assistant:
+    layers: _Layers
+    trunk: Any
+    owners: dict[str, int]
+    backend: Backend
+
+    def new_state(self) -> "_State":
+        return _State(self)
+
+    def draft(
+        self, token: mx.array, hidden: mx.array, depth: int, pick: Pick, cache: LayerCaches
+    ) -> mx.array:
+        layers, trunk, drafts = self.layers, self.trunk, []
+        shared = {kind: newest(cache.layers[index]) for kind, index in self.owners.items()}
+        for index in range(depth):
+            embedded = trunk.embed_tokens(token) * trunk.embed_scale
+            x = layers.pre_projection(mx.concatenate([embedded, hidden], axis=-1))[None]
+            with weights.operations(self.backend):
+                for layer in layers.layers:
+                    # Every draft of a round asks from the same position.
+                    x, _, _ = layer(x, shared_kv=shared[layer.layer_type], offset=cache.offset)
+            y = layers.norm(x[0])
+            token, hidden = pick(index, layers.logits(y)), layers.post_projection(y)
+            drafts.append(token)
+        return mx.concatenate(drafts)
+
+
+@dataclass
+class _State:
+    assistant: _Assistant
+    hidden: mx.array | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays())
+
+    def arrays(self) -> list[mx.array]:
+        return [] if self.hidden is None else [self.hidden]
+
+    def observe(self, tokens: mx.array, hidden: mx.array) -> None:
+        self.hidden = mx.contiguous(hidden[-1:])
+
+    def draft(self, last_token: mx.array, depth: int, pick: Pick, cache: TrunkCache) -> mx.array:
+        assert self.hidden is not None and isinstance(cache, LayerCaches)
+        return self.assistant.draft(last_token, self.hidden, depth, pick, cache)
+
+    def copy(self, length: int | None = None) -> "_State":
+        # After a cut the hidden state is stale, but the next `observe` replaces it.
+        return replace(self)
+
+
+def _attach(layers: _Layers, host: Host) -> tuple[Head, int]:
+    weights.adapt(layers, host.backend)
+    trunk = _text_model(host.model)
+    return _Assistant(layers, trunk, _owners(trunk), host.backend), 0
+
+
+GEMMA4 = Family(
+    name="Gemma 4",
+    depths=DepthRange(minimum=1, default=3, maximum=6),
+    trunk_types=("gemma4", "gemma4_text", "gemma4_unified"),
+    head_types=("gemma4_assistant", "gemma4_unified_assistant"),
+    build=_build,
+    attach=_attach,
+)

@@ -1,0 +1,128 @@
+"""Turns the name of a model into a folder, downloading from Hugging Face only when it must."""
+
+import errno
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from glob import escape
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from mtplxd.errors import ModelError
+from mtplxd.models.backend import backend
+from mtplxd.models.checkpoint import SIDECARS, read_config, read_index, sidecar_names
+
+CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPU_MODEL = "mlx-community/Qwen3.5-4B-MLX-4bit"
+
+_DESCRIPTIONS = ("config.json", "model.safetensors.index.json", "mtplx_runtime.json")
+_TOKENIZER = ("*.json", "*.jinja", "*.txt", "*.tiktoken", "tokenizer.model", "tiktoken.model")
+_WEIGHTS = "model*.safetensors"
+_REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+log = structlog.get_logger()
+
+
+def default_model() -> str:
+    return CPU_MODEL if backend().startswith("cpu") else GPU_MODEL
+
+
+def local_folder(name: str) -> Path | None:
+    """The folder that `name` stands for, or None if it is a Hugging Face id."""
+    try:
+        path = Path(name).expanduser()
+        if name and path.is_dir():
+            return path.resolve()
+        is_file = path.is_file()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ModelError(f"Cannot open {name!r}: {error}.") from error
+    if is_file:
+        raise ModelError(
+            f"{name} is a file. Name the folder that holds config.json and the .safetensors files."
+        )
+    if not _REPOSITORY.fullmatch(name):
+        raise ModelError(
+            f"There is no folder {name!r}. Name a folder, or a Hugging Face id such as {CPU_MODEL}."
+        )
+    return None
+
+
+def locate(name: str, *, with_code: bool = False) -> Path:
+    """The folder of a whole model. Once it is downloaded, the network is left alone."""
+    if folder := local_folder(name):
+        return folder
+    patterns = [*_TOKENIZER, _WEIGHTS, *SIDECARS, *(["*.py"] if with_code else [])]
+    folder = _fetch(name, patterns, _has_weights)
+    named = [file for file in sidecar_names(read_config(folder)) if file not in SIDECARS]
+    return _fetch(name, [escape(file) for file in named]) if named else folder
+
+
+def locate_head(name: str, in_head: Callable[[dict[str, Any], str], bool]) -> Path:
+    """The folder of a head. Only shards with a tensor that `in_head` accepts are downloaded."""
+    if folder := local_folder(name):
+        return folder
+    folder = locate_description(name)
+    config = read_config(folder)
+    sidecars = [escape(file) for file in sidecar_names(config)]
+    if index := read_index(folder):
+        shards = {file for tensor, file in index.items() if in_head(config, tensor)}
+        patterns = [*map(escape, shards), *sidecars]
+        return _fetch(name, patterns, lambda at: all((at / file).exists() for file in shards))
+    return _fetch(name, [_WEIGHTS, *sidecars], _has_weights)
+
+
+def locate_description(name: str) -> Path:
+    """The folder of a repository's config and index, without its weights."""
+    return _fetch(name, _DESCRIPTIONS, lambda folder: (folder / "config.json").exists())
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Turn whatever a transfer raises into one line."""
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise ModelError(
+            f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ModelError(
+            f"{name} is neither a folder nor a model on Hugging Face. "
+            "Check the spelling, or run `hf auth login` if it is private."
+        ) from error
+    except Exception as error:  # The HTTP and Xet clients share no base class.
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+            advice = "Make room in the Hugging Face cache, or point HF_HOME at another folder."
+        else:
+            advice = "Check the name and the network, then try again; finished files are kept."
+        cause = error.__cause__ or error
+        reason = (str(cause).strip() or type(cause).__name__).splitlines()[0].rstrip(".")
+        raise ModelError(f"Could not download {name}: {reason}. {advice}") from error
+
+
+def _has_weights(folder: Path) -> bool:
+    shards = set(read_index(folder).values())
+    return any(folder.glob(_WEIGHTS)) and all((folder / file).exists() for file in shards)
+
+
+def _fetch(
+    name: str, patterns: Sequence[str], complete: Callable[[Path], bool] = lambda folder: True
+) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    with explained(name):
+        try:
+            cached = Path(
+                snapshot_download(name, allow_patterns=list(patterns), local_files_only=True)
+            )
+        except errors.LocalEntryNotFoundError:
+            cached = None
+    if cached and complete(cached):
+        return cached
+    log.info("downloading", model=name)
+    with explained(name):
+        return Path(snapshot_download(name, allow_patterns=list(patterns)))

@@ -1,0 +1,98 @@
+"""Opens a checkpoint's trunk and tokenizer with mlx-lm, and words what goes wrong."""
+
+from typing import Any
+
+import mlx.nn as nn
+from mlx_lm import utils
+
+from mtplxd.errors import ModelError
+from mtplxd.models.checkpoint import read_json
+from mtplxd.models.discovery import StoredTrunk
+from mtplxd.models.families import name_in_head
+from mtplxd.models.weights import Weights
+
+_OPT_IN = "Pass --trust-remote-code if you have read that code and trust it."
+
+
+def open_model(trunk: StoredTrunk, *, trust_remote_code: bool) -> nn.Module:
+    """mlx-lm's model, with its weights still on disk."""
+    if trunk.config.get("model_file") is not None and not trust_remote_code:
+        raise ModelError(f"{trunk.name} needs to run Python code of its own. {_OPT_IN}")
+
+    def classes(config: dict[str, Any]) -> tuple[Any, Any]:
+        model_class, args_class = model_classes(trunk.name, config)
+
+        def without_head(args: Any) -> nn.Module:
+            # mlx-lm drops a head's tensors from some checkpoints only, and fails on the others.
+            model = model_class(args)
+            sanitize = getattr(model, "sanitize", dict)
+
+            def sanitize_trunk(stored: Weights) -> Any:
+                del model.sanitize
+                return sanitize({k: v for k, v in stored.items() if not name_in_head(config, k)})
+
+            model.sanitize = sanitize_trunk
+            return model
+
+        return without_head, args_class
+
+    try:
+        model, _ = utils.load_model(
+            trunk.folder, lazy=True, get_model_classes=classes, trust_remote_code=trust_remote_code
+        )
+    except ModelError:
+        raise
+    except Exception as error:  # A config's values go unchecked into each model's own code.
+        raise ModelError(
+            f"Cannot load {trunk.name}: its config and weights do not make a "
+            f"{trunk.config['model_type']} model ({_brief(error)}). Download or convert it again."
+        ) from error
+    return model
+
+
+def model_classes(name: str, config: dict[str, Any]) -> tuple[Any, Any]:
+    try:
+        model_class, args_class = utils._get_classes(config)
+    except (ValueError, AttributeError) as error:
+        raise ModelError(
+            f"{name} is a {config['model_type']} model, which mlx-lm cannot run. "
+            "Choose a text model that it supports."
+        ) from error
+    return model_class, args_class
+
+
+def open_tokenizer(trunk: StoredTrunk, *, trust_remote_code: bool) -> Any:
+    try:
+        # Left unset, transformers would ask on stdin whether to run the checkpoint's code.
+        return utils.load_tokenizer(
+            trunk.folder,
+            {"trust_remote_code": trust_remote_code},
+            eos_token_ids=_end_tokens(trunk) or None,
+        )
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        if "trust_remote_code" in str(error):
+            raise ModelError(
+                f"The tokenizer of {trunk.name} needs to run Python code of its own. {_OPT_IN}"
+            ) from error
+        raise ModelError(
+            f"Cannot load the tokenizer of {trunk.name} ({_brief(error)}). "
+            "Download or copy its tokenizer files again."
+        ) from error
+
+
+def generation_config(trunk: StoredTrunk) -> dict[str, Any]:
+    return read_json(trunk.folder / "generation_config.json")
+
+
+def _end_tokens(trunk: StoredTrunk) -> list[int]:
+    """Publishers list them in any of three places, and often not all in one."""
+    tokens = []
+    for config in (generation_config(trunk), trunk.config, trunk.config.get("text_config") or {}):
+        listed = config.get("eos_token_id")
+        tokens += listed if isinstance(listed, list) else [listed]
+    return [token for token in tokens if isinstance(token, int)]
+
+
+def _brief(error: Exception) -> str:
+    text = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    return text if len(text) <= 160 else f"{text[:160]}..."

@@ -1,0 +1,146 @@
+"""Puts stored tensors into modules, and modules into the form in which they will run."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten, tree_unflatten
+from mlx_lm.models.switch_layers import SwitchLinear
+from mlx_lm.utils import infer_quant_config
+
+from mtplxd import cpu
+from mtplxd.errors import ModelError
+from mtplxd.models.checkpoint import Tensors
+from mtplxd.schema.model import Backend
+
+Weights = dict[str, mx.array]
+
+# Errors here pick the wrong experts or reach every later layer, and the matrices are small.
+_SENSITIVE = ("gate", "shared_expert_gate", "router.proj", "fc", "centroids")
+
+
+def read(tensors: Tensors) -> Weights:
+    """These tensors and no others, each read from disk when it is first used."""
+    weights = {}
+    for file in {tensor.file for tensor in tensors.values()}:
+        stored: Any = mx.load(str(file), format="safetensors")
+        weights |= {name: stored[name] for name in stored if name in tensors}
+    return weights
+
+
+def fill(module: nn.Module, weights: Weights) -> None:
+    """Give a head its weights, quantized or not, or name the first that does not fit."""
+
+    def packing(path: str, leaf: nn.Module) -> Any:
+        if not all(f"{path}.{name}" in weights for name in ("weight", "scales")):
+            return False
+        found = infer_quant_config(path, leaf, weights)
+        if found["group_size"] not in (16, 32, 64, 128) or found["bits"] not in (2, 3, 4, 5, 6, 8):
+            raise _wrong_shape(f"{path}.weight", weights[f"{path}.weight"], leaf.weight)
+        return found
+
+    nn.quantize(module, class_predicate=packing)
+    expected = dict(tree_flatten(module.parameters()))
+    for name, parameter in expected.items():
+        if name not in weights:
+            raise ModelError(f"it lacks the tensor {name}")
+        if weights[name].shape != parameter.shape:
+            raise _wrong_shape(name, weights[name], parameter)
+    if extra := sorted(weights.keys() - expected.keys()):
+        raise ModelError(f"it has the tensor {extra[0]}, for which this model's head has no place")
+    module.load_weights(list(weights.items()))
+    module.eval()
+
+
+def _wrong_shape(name: str, found: mx.array, expected: mx.array) -> ModelError:
+    return ModelError(
+        f"it has the wrong shape: {name} is {list(found.shape)} where this model needs "
+        f"{list(expected.shape)}, so it was made for another model"
+    )
+
+
+def group_size(width: int) -> int | None:
+    return next((size for size in (64, 32) if width % size == 0), None)
+
+
+def quantize(module: nn.Module, bits: int) -> None:
+    """Quantize, lazily, every matrix that is not quantized yet and whose width allows it."""
+    allowed = getattr(module, "quant_predicate", None) or (lambda path, leaf: True)
+
+    def packing(path: str, leaf: nn.Module) -> Any:
+        if not hasattr(leaf, "to_quantized") or "weight" not in leaf or not allowed(path, leaf):
+            return False
+        size = group_size(leaf.weight.shape[-1])
+        sensitive = f".{path}".endswith(tuple(f".{name}" for name in _SENSITIVE))
+        return size is not None and {"group_size": size, "bits": 8 if sensitive else bits}
+
+    nn.quantize(module, class_predicate=packing)
+
+
+def cast(module: nn.Module, dtype: mx.Dtype) -> None:
+    """Convert floating-point weights, except the experts' score biases, which need float32."""
+    converted = [
+        (name, array.astype(dtype))
+        for name, array in tree_flatten(module.parameters())
+        if mx.issubdtype(array.dtype, mx.floating) and not name.endswith("correction_bias")
+    ]
+    module.update(tree_unflatten(converted))
+
+
+def materialize(module: nn.Module) -> int:
+    """Read the weights a layer at a time, so that few unquantized ones are in memory at once.
+
+    Returns their size in bytes.
+    """
+    total = 0
+    for each in module.modules():
+        arrays = [value for value in each.values() if isinstance(value, mx.array)]
+        mx.eval(arrays)
+        total += sum(array.nbytes for array in arrays)
+    return total
+
+
+def adapt(module: nn.Module, backend: Backend) -> None:
+    """Swap in the layers that this back end needs. Nothing may read the weights afterwards."""
+    if backend == "cpu-native":
+        cpu.accelerate(module)
+    elif backend == "cpu-stock":
+        experts = [
+            (path, _Float32Experts(each))
+            for path, each in module.named_modules()
+            if isinstance(each, SwitchLinear)
+        ]
+        if experts:
+            module.update_modules(tree_unflatten(experts))
+
+
+def operations(backend: Backend) -> AbstractContextManager[object]:
+    """The context in which adapted modules are called."""
+    return cpu.operations() if backend == "cpu-native" else nullcontext()
+
+
+def describe_quantization(config: Mapping[str, Any]) -> str | None:
+    """How a checkpoint is quantized on disk, or None if it is not."""
+    packing = config.get("quantization") or config.get("quantization_config")
+    if not isinstance(packing, dict):
+        return None
+    if "bits" not in packing:
+        return str(packing.get("quant_method", "quantized"))
+    mode = packing.get("mode", "affine")
+    return f"{packing['bits']}-bit" if mode == "affine" else str(mode)
+
+
+class _Float32Experts(nn.Module):
+    """Stock MLX multiplies unquantized experts on a CPU in float32 only."""
+
+    def __init__(self, experts: SwitchLinear) -> None:
+        super().__init__()
+        experts.set_dtype(mx.float32)
+        mx.eval(experts.parameters())
+        self.experts = experts
+
+    def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+        output: mx.array = self.experts(x.astype(mx.float32), *args, **kwargs)
+        return output.astype(x.dtype)

@@ -1,0 +1,84 @@
+"""Every family and layout, through the real loader, against values from PyTorch."""
+
+import mlx.core as mx
+import pytest
+
+from mtplxd import cpu
+from mtplxd.models.loading import load_model
+from tests.support.models import CASES, golden, golden_case, golden_copy, golden_tensors
+from tests.support.rounds import Sequence, assert_close
+
+
+@pytest.fixture(scope="module", params=CASES)
+def exact(request, tmp_path_factory):
+    """A case in float32 on MLX's own operations, and its expected values."""
+    settings = golden_copy(request.param, tmp_path_factory.mktemp("case"), dtype=mx.float32)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu, "active", lambda: False)
+        return load_model(settings), golden_case(request.param), golden_tensors(request.param)
+
+
+def test_trunk_logits(exact):
+    model, case, expected = exact
+    tokens = mx.array(case["input_ids"] + case["greedy_tokens"][:-1])
+    hidden = model.trunk.forward(tokens, model.trunk.new_cache())
+    assert_close(hidden, expected["trunk_hidden"])
+    assert_close(model.trunk.logits(hidden), expected["trunk_logits"])
+
+
+def test_drafts_and_their_logits_in_every_round(exact):
+    model, case, expected = exact
+    sequence = Sequence(model, case["input_ids"])
+    for index, accepted in enumerate(case["round_accepted"]):
+        position = sequence.cache.offset
+        drafts, logits = sequence.draft(3)
+        assert drafts == case["round_drafts"][index]
+        assert_close(logits, expected["round_logits"][index])
+        assert_close(logits[0], expected["draft_logits"][position - 1])
+        assert sequence.verify(drafts) == accepted
+    assert sequence.tokens[:24] == case["greedy_tokens"]
+
+
+def test_a_rejection_at_each_position_leaves_no_trace(exact):
+    model, case, expected = exact
+    truth, start = case["greedy_tokens"], len(case["input_ids"])
+    sequence = Sequence(model, case["input_ids"])
+    for wrong in (0, 1, 2, 3, 2, 1, 0, 3):
+        done = len(sequence.tokens)
+        drafts = [token ^ (i == wrong) for i, token in enumerate(truth[done : done + 3])]
+        assert sequence.verify(drafts) == wrong
+        assert_close(sequence.logits, expected["trunk_logits"][start + done - 1 :][: wrong + 1])
+    assert sequence.tokens == truth[:21]
+
+
+def assert_same_rounds(model, case):
+    sequence = Sequence(model, case["input_ids"])
+    for expected in case["round_drafts"]:
+        drafts, _ = sequence.draft(3)
+        assert drafts == expected
+        sequence.verify(drafts)
+    assert sequence.tokens[:24] == case["greedy_tokens"]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_bfloat16(name, stock_kernels):
+    model = load_model(golden(name))
+    assert model.trunk.forward(mx.array([1]), model.trunk.new_cache()).dtype == mx.bfloat16
+    assert_same_rounds(model, golden_case(name))
+
+
+@pytest.mark.skipif(not cpu.active(), reason="needs the native CPU kernels")
+@pytest.mark.parametrize("name", CASES)
+def test_native_kernels(name):
+    model = load_model(golden(name))
+    assert model.info.backend == "cpu-native"
+    assert_same_rounds(model, golden_case(name))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "qwen3_next", "gemma4_centroid", "deepseek_v3"])
+def test_a_head_quantized_at_load_still_drafts_well(name):
+    case = golden_case(name)
+    model = load_model(golden(name, quantize="auto"))
+    sequence = Sequence(model, case["input_ids"])
+    assert sum(sequence.verify(sequence.draft(3)[0]) for _ in range(6)) >= 5
+    assert model.info.weight_bytes < load_model(golden(name)).info.weight_bytes

@@ -1,0 +1,55 @@
+"""The bare steps of greedy decoding, to drive a trunk and head without the engine."""
+
+import mlx.core as mx
+
+
+class Sequence:
+    def __init__(self, model, prompt):
+        self.model = model
+        self.cache = model.trunk.new_cache()
+        self.state = model.head.new_state() if model.head else None
+        self.tokens = [self.read(prompt)]
+
+    def read(self, tokens) -> int:
+        """Read tokens for good, and return the pick after them."""
+        tokens = mx.array(tokens)
+        hidden = self.model.trunk.forward(tokens, self.cache)
+        if self.state:
+            self.state.observe(tokens, hidden)
+        self.logits = self.model.trunk.logits(hidden[-1:])
+        return self.logits.argmax().item()
+
+    def step(self) -> int:
+        self.tokens.append(self.read(self.tokens[-1:]))
+        return self.tokens[-1]
+
+    def draft(self, depth) -> tuple[list[int], mx.array]:
+        seen = []
+
+        def pick(index, logits):
+            seen.append(logits)
+            return logits.argmax(axis=-1).astype(mx.int32)
+
+        drafts = self.state.draft(mx.array(self.tokens[-1:]), depth, pick, self.cache)
+        return drafts.tolist(), mx.concatenate(seen)
+
+    def verify(self, drafts) -> int:
+        """One round. Returns the number accepted, and leaves the logits of the rows that stay."""
+        block = mx.array([self.tokens[-1], *drafts])
+        hidden = self.model.trunk.forward(block, self.cache, reversible=True)
+        logits = self.model.trunk.logits(hidden)
+        picks = logits.argmax(axis=-1).tolist()
+        accepted = next((i for i, draft in enumerate(drafts) if draft != picks[i]), len(drafts))
+        self.cache.rollback(len(drafts) - accepted)
+        if self.state:
+            self.state.observe(block[: accepted + 1], hidden[: accepted + 1])
+        self.tokens += picks[: accepted + 1]
+        self.logits = logits[: accepted + 1]
+        return accepted
+
+
+def assert_close(found, expected, tolerance=1e-3):
+    """Equal within `tolerance`, with -inf in the same places."""
+    assert found.shape == expected.shape
+    error = mx.where(found == expected, 0, mx.abs(found - expected)).max().item()
+    assert error <= tolerance

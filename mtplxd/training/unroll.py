@@ -1,0 +1,67 @@
+"""Draft several tokens from every position of a batch at once, exactly as decoding would."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import mlx.core as mx
+
+
+def ahead(rows: mx.array, by: int) -> mx.array:
+    """Column i of the result is column i + by of `rows`, and zero past the end."""
+    return mx.concatenate([rows[:, by:], mx.zeros_like(rows[:, :by])], axis=1)
+
+
+def unroll(head: Any, embeddings: mx.array, states: mx.array, depth: int) -> Iterator[mx.array]:
+    """Yield the head's output [B, L, H] for each draft of a round that starts at each position.
+
+    Draft k from position i is fed token i+1+k and guesses token i+2+k. It attends to the rows fed
+    by the trunk up to i, and to the drafts of its own round.
+    """
+    block = head.layers[0]
+    attention = block.self_attn
+    batch, length, _ = states.shape
+    groups, width = attention.n_kv_heads, attention.head_dim
+    positions = mx.arange(length)
+    causal = mx.where(positions[:, None] >= positions, 0.0, -1e9).astype(states.dtype)
+    keys, values = [], []
+
+    def heads(x: mx.array) -> mx.array:
+        return x.reshape(batch, length, -1, width).transpose(0, 2, 1, 3)
+
+    for step in range(depth):
+        embedded = head.pre_fc_norm_embedding(ahead(embeddings, step + 1))
+        x = head.fc(mx.concatenate([embedded, head.pre_fc_norm_hidden(states)], axis=-1))
+        normed = block.input_layernorm(x)
+        queries = attention.rope(heads(attention.q_proj(normed)), offset=step) * attention.scale
+        keys.append(attention.rope(heads(attention.k_proj(normed)), offset=step))
+        values.append(heads(attention.v_proj(normed)))
+        attended = _attend(queries.reshape(batch, groups, -1, length, width), keys, values, causal)
+        attended = attended.reshape(batch, -1, length, width).transpose(0, 2, 1, 3)
+        x = x + attention.o_proj(attended.reshape(batch, length, -1))
+        states = head.norm(x + block.mlp(block.post_attention_layernorm(x)))
+        yield states
+
+
+def _attend(
+    queries: mx.array, keys: list[mx.array], values: list[mx.array], causal: mx.array
+) -> mx.array:
+    """Causal attention to the first keys, joined with each position's own entry in the later ones.
+
+    Queries are [B, groups, heads in a group, L, D]; keys and values are [B, groups, L, D].
+    """
+    batch, groups, _, length, _ = queries.shape
+    scores = queries.flatten(2, 3) @ keys[0].swapaxes(-1, -2)
+    scores = scores.reshape(batch, groups, -1, length, length) + causal
+    weights = mx.softmax(scores, axis=-1, precise=True)
+    context = (weights.flatten(2, 3) @ values[0]).reshape(queries.shape)
+    if len(keys) == 1:
+        return context
+    # The whole context competes with the round's own rows as one entry.
+    entries = [mx.logsumexp(scores, axis=-1, keepdims=True)]
+    entries += [(queries * key[:, :, None]).sum(axis=-1, keepdims=True) for key in keys[1:]]
+    shares = mx.softmax(mx.concatenate(entries, axis=-1), axis=-1, precise=True)
+    first, *later = mx.split(shares, len(keys), axis=-1)
+    attended = first * context
+    for share, value in zip(later, values[1:], strict=True):
+        attended = attended + share * value[:, :, None]
+    return attended

@@ -1,0 +1,132 @@
+"""The files of an unfinished run, kept inside its output folder."""
+
+import fcntl
+import io
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mtplxd.errors import UsageError
+from mtplxd.paths import write_atomically
+from mtplxd.training.corpus import Corpus
+
+_FORMAT_VERSION = 1
+_NAME = "unfinished"
+
+
+class Workspace:
+    def __init__(self, out: Path) -> None:
+        self._out = out
+        self._folder = out / _NAME
+        self._run = self._folder / "run.json"
+        self._checkpoint = self._folder / "checkpoint.safetensors"
+
+    def check(self) -> None:
+        """Refuse an output folder that holds anything but an unfinished run."""
+        try:
+            if not self._out.exists() or self._run.is_file():
+                return
+            # A run that died before its first file leaves only folders and hidden files.
+            found = (path for path in self._out.rglob("*") if not path.name.startswith("."))
+            if self._out.is_dir() and all(path == self._folder for path in found):
+                return
+        except OSError as error:
+            raise UsageError(f"Cannot use {self._out}: {error.strerror}.") from error
+        raise UsageError(
+            f"{self._out} already holds a finished head or other files. "
+            "Choose a new or empty folder for --out."
+        )
+
+    @contextmanager
+    def claim(self, identity: Mapping[str, Any]) -> Iterator[None]:
+        """Start a run or take up the same one again. Its files go once the block succeeds."""
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            lock = os.open(self._folder, os.O_RDONLY)
+        except OSError as error:
+            raise UsageError(f"Cannot use {self._out}: {error.strerror}.") from error
+        try:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UsageError(
+                    f"Another train-head is using {self._out}. Wait, or choose another folder."
+                ) from None
+            run = {"format_version": _FORMAT_VERSION, **identity}
+            if any(self._folder.glob("*.safetensors")):
+                self._compare(run)
+            else:
+                write_atomically(self._run, json.dumps(run))
+            yield
+            shutil.rmtree(self._folder)
+        finally:
+            os.close(lock)
+
+    def _compare(self, run: Mapping[str, Any]) -> None:
+        with self._reading(self._run):
+            earlier = dict(json.loads(self._run.read_text()))
+        for name, value in run.items():
+            if earlier.get(name) != value:
+                raise UsageError(
+                    f"{self._out} holds an unfinished run whose {name} was {earlier.get(name)}, "
+                    f"not {value}. Repeat that run's command, or delete {self._folder}."
+                )
+
+    def add_text(self, index: int, rows: Corpus, seconds: float) -> None:
+        arrays = {name: mx.array(array) for name, array in vars(rows).items() if array.size}
+        self._save(self._text(index), arrays, {"seconds": seconds, "shape": rows.states.shape})
+
+    def texts(self) -> Iterator[tuple[Corpus, float]]:
+        """The batches written so far, each with the seconds that had been spent by its end."""
+        for index in range(len(list(self._folder.glob("text-*.safetensors")))):
+            with self._reading(self._text(index)):
+                arrays, notes = self._load(self._text(index))
+                rows, length, _ = notes["shape"]
+                # safetensors cannot hold empty arrays.
+                fields: dict[str, Any] = {
+                    "tokens": np.zeros((rows, length), np.int32),
+                    "counted": np.zeros((rows, length), np.bool_),
+                    "held_out": np.zeros(rows, np.bool_),
+                    "states": np.zeros(notes["shape"], np.float16),
+                }
+                corpus = Corpus(**fields | {name: np.array(a) for name, a in arrays.items()})
+            yield corpus, notes["seconds"]
+
+    def save_checkpoint(self, state: dict[str, mx.array], step: int, seconds: float) -> None:
+        self._save(self._checkpoint, state, {"step": step, "seconds": seconds})
+
+    def checkpoint(self) -> tuple[dict[str, mx.array], int, float] | None:
+        if not self._checkpoint.exists():
+            return None
+        with self._reading(self._checkpoint):
+            state, notes = self._load(self._checkpoint)
+            return state, notes["step"], notes["seconds"]
+
+    def _text(self, index: int) -> Path:
+        return self._folder / f"text-{index:05}.safetensors"
+
+    @staticmethod
+    def _save(path: Path, arrays: dict[str, mx.array], notes: Mapping[str, Any]) -> None:
+        content = io.BytesIO()
+        mx.save_safetensors(content, arrays, {"notes": json.dumps(notes)})
+        write_atomically(path, content.getvalue())
+
+    @staticmethod
+    def _load(path: Path) -> tuple[dict[str, mx.array], dict[str, Any]]:
+        loaded: Any = mx.load(str(path), return_metadata=True)
+        mx.eval(loaded[0])
+        return loaded[0], json.loads(loaded[1]["notes"])
+
+    @contextmanager
+    def _reading(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError, ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{path} is damaged. Delete {self._folder} to start again.") from error

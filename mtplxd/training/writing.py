@@ -1,0 +1,129 @@
+"""The model writes its own training text, many conversations in step.
+
+Each row follows a script of template and prompt tokens with gaps. The model fills a gap until it
+ends the turn, and the script goes on with the next turn, so no row waits for another. The script
+is followed on the device: every step has the same shape and needs no mask.
+"""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from jinja2 import TemplateError
+from numpy.typing import NDArray
+
+from mtplxd import cpu
+from mtplxd.errors import ModelError
+from mtplxd.training.corpus import Corpus
+from mtplxd.training.prompts import GAP, Prompts
+from mtplxd.training.teacher import Teacher
+
+_GREEDY = 1e-7
+_REPLY_TEMPERATURES = (_GREEDY, _GREEDY, _GREEDY, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
+_PROMPT_TEMPERATURE = 0.8
+_PROMPT_TOKENS = 64
+_REPLY_TOKENS = 400
+
+
+def write_rows(
+    teacher: Teacher,
+    *,
+    rows: int,
+    length: int,
+    seed: int,
+    keep_states: bool,
+    go_on: Callable[[int], bool],
+) -> Corpus:
+    """Write one batch. `go_on` hears the tokens written so far, and can end it early."""
+    held_out = np.arange(rows) < min(max(rows // 12, 2), 16)
+    script, temperatures = map(mx.array, _scripts(teacher, held_out, length, random.Random(seed)))
+    ends_turn = mx.array([n in teacher.tokenizer.eos_token_ids for n in range(teacher.vocab_size)])
+    cache, key = teacher.new_cache(length), mx.random.key(seed)
+    place = mx.ones((rows, 1), mx.int32)  # in the script
+    filled = mx.zeros((rows, 1), mx.int32)  # of the current gap
+    token = script[:, :1]
+
+    tokens, counted = np.zeros((rows, length), np.int32), np.zeros((rows, length), np.bool_)
+    states = np.zeros((rows, length, teacher.hidden_size if keep_states else 0), np.float16)
+    results: list[mx.array] = []
+    tokens[:, :1] = np.array(token)
+    for position in range(length):
+        state = teacher.states(token, cache)[:, 0]
+        key, subkey = mx.random.split(key)
+        logits = teacher.logits(state) / mx.take_along_axis(temperatures, place, axis=1)
+        sampled = _sample(logits, subkey)[:, None]
+
+        entry = mx.take_along_axis(script, place, axis=1)
+        in_gap = entry < 0
+        stays = in_gap & ~ends_turn[sampled] & (filled < -entry)
+        place = place + (in_gap & ~stays)
+        token = mx.where(stays, sampled, mx.take_along_axis(script, place, axis=1))
+        place, filled = place + ~stays, (filled + 1) * stays
+
+        # Read the previous step only now, so that the device ran it while this one was built.
+        if results:
+            tokens[:, position] = np.array(results[0])[:, 0]
+            counted[:, position] = np.array(results[1])[:, 0]
+        results = [token, in_gap & (token == sampled)]
+        mx.async_eval(results, place, filled)
+        if keep_states:
+            states[:, position] = np.array(state.astype(mx.float16))
+        if not go_on(rows * (position + 1)):
+            break
+    mx.eval(results)
+    return Corpus(tokens, counted, held_out, states).without_loops()
+
+
+def _sample(logits: mx.array, key: mx.array) -> mx.array:
+    if cpu.active():
+        keys = mx.random.randint(0, 2**31 - 1, (len(logits),), key=key).astype(mx.uint32)
+        return cpu.sample(logits, keys, 1.0, 0, 1.0, 0.0)
+    return mx.random.categorical(logits, key=key).astype(mx.int32)
+
+
+def _scripts(
+    teacher: Teacher, held_out: NDArray[np.bool_], length: int, rng: random.Random
+) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    """Each row's token ids, with -n for a gap of up to n tokens, and each gap's temperature."""
+    prompts, tokenizer = Prompts(rng), teacher.tokenizer
+    conversations = [prompts.conversation(bool(held)) for held in held_out]
+    texts = [render(tokenizer, messages).split(GAP) for messages in conversations]
+    pieces = [piece for text in texts for piece in text]
+    encoded = iter(tokenizer._tokenizer(pieces, add_special_tokens=False)["input_ids"])
+
+    # A step uses two entries at most: a gap that ends, and the token after it.
+    width = 2 * length + 2
+    script = np.full((len(texts), width), min(tokenizer.eos_token_ids, default=0), np.int32)
+    temperatures = np.ones(script.shape, np.float32)
+    for row, (messages, text) in enumerate(zip(conversations, texts, strict=True)):
+        # Held-out replies are greedy, so that the report is what greedy decoding will see.
+        reply = _GREEDY if held_out[row] else rng.choice(_REPLY_TEMPERATURES)
+        roles = iter([m["role"] for m in messages for _ in range(m["content"].count(GAP))])
+        entries = list(next(encoded))
+        for _ in text[1:]:
+            is_reply, following = next(roles, "assistant") == "assistant", next(encoded)
+            if following and len(entries) < width:
+                temperatures[row, len(entries)] = reply if is_reply else _PROMPT_TEMPERATURE
+                entries += [-(_REPLY_TOKENS if is_reply else _PROMPT_TOKENS), *following]
+        script[row, : len(entries)] = entries[:width]
+    return script, temperatures
+
+
+def render(tokenizer: Any, messages: list[dict[str, Any]]) -> str:
+    """A conversation as the model would read it."""
+    if not tokenizer.has_chat_template:
+        ends = {"assistant": tokenizer.eos_token or "\n\n"}
+        return "".join(m["content"] + ends.get(m["role"], "\n\n") for m in messages)
+    try:
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, enable_thinking=False))
+    except TemplateError as error:
+        if (
+            len(messages) > 1 and messages[0]["role"] == "system"
+        ):  # some templates have no such role
+            return render(tokenizer, messages[1:])
+        raise ModelError(
+            f"The model's chat template refuses a conversation: {error}. "
+            "Pass plain text with --data."
+        ) from error

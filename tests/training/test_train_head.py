@@ -1,0 +1,178 @@
+import json
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm import convert
+from mlx_lm.models.cache import KVCache
+
+from mtplxd.cli import main
+from mtplxd.errors import ModelError, UsageError
+from mtplxd.models.discovery import StoredTrunk
+from mtplxd.models.loading import load_model
+from mtplxd.models.trained import save_head, trunk_fingerprint
+from mtplxd.training import run
+from mtplxd.training.learner import Learner, new_head
+from mtplxd.training.recipe import Recipe
+from mtplxd.training.teacher import Teacher, on_gpu
+from mtplxd.training.unroll import unroll
+from mtplxd.training.workspace import Workspace
+from mtplxd.training.writing import write_rows
+from tests.support.models import GOLDEN, Tiny, tiny_model
+
+SMALL = Recipe(tokens=1536, steps=4, batch_size=1, row_length=192, rows_at_once=4, unrolled=2)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    return tiny_model(folder, num_hidden_layers=1, max_position_embeddings=256)
+
+
+@pytest.fixture(scope="module")
+def teacher(tiny):
+    return Teacher(StoredTrunk.read("tiny", tiny.folder))
+
+
+@pytest.fixture(scope="module")
+def corpus(teacher):
+    return write_rows(teacher, rows=12, length=192, seed=1, keep_states=True, go_on=lambda _: True)
+
+
+def train(tiny, out, recipe=SMALL, progress=lambda *_: None):
+    return run.train_head(tiny.settings(), out, recipe, None, progress)
+
+
+def interrupt_at(stage, call):
+    calls = iter(range(1, 10**6))
+
+    def progress(current, *_):
+        if current == stage and next(calls) == call:
+            raise KeyboardInterrupt
+
+    return progress
+
+
+@pytest.mark.skipif(on_gpu(), reason="needs float32")
+def test_written_rows_hold_the_models_own_text_and_states(teacher, corpus):
+    states = teacher.states(mx.array(corpus.tokens))
+    np.testing.assert_allclose(corpus.states, np.array(states), atol=0.01)
+    follows = np.array(teacher.logits(states).argmax(axis=-1))[:, :-1] == corpus.tokens[:, 1:]
+    greedy = corpus.counted[:, 1:] & corpus.held_out[:, None]
+    assert greedy.sum() > 20
+    assert follows[greedy].all()
+    assert not follows[corpus.counted[:, 1:]].all()
+    assert teacher.tokenizer.decode(corpus.tokens[0].tolist()).startswith("<|im_start|>")
+
+
+def test_unrolling_equals_drafting_one_row_at_a_time(teacher):
+    mx.random.seed(0)
+    head = new_head(teacher, wide=False)
+    attention = head.layers[0].self_attn
+    attention.q_proj.weight *= 8  # so that positions matter
+    embeddings, states = mx.random.normal((2, 2, 12, 64))
+    outputs = list(unroll(head, embeddings, states, 4))
+    for origin in (0, 3, 7):
+        cache = KVCache()
+        output = head(embeddings[:, 1 : origin + 2], states[:, : origin + 1], "causal", cache)
+        for step, unrolled in enumerate(outputs):
+            assert mx.allclose(output[:, -1], unrolled[:, origin], atol=1e-2 if on_gpu() else 1e-4)
+            if step < 3:
+                output = head(embeddings[:, origin + step + 2, None], output[:, -1:], None, cache)
+
+
+def test_training_raises_acceptance_and_the_saved_head_drafts_as_predicted(
+    tiny, teacher, corpus, tmp_path
+):
+    mx.random.seed(0)
+    vocabulary = corpus.vocabulary(teacher.vocab_size)
+    learner = Learner(teacher, new_head(teacher, wide=False), vocabulary)
+    training, held_out = corpus[~corpus.held_out], corpus[corpus.held_out]
+    before = learner.acceptance(held_out, 2)
+    for step in range(40):
+        learner.step(run.batch_at(training, SMALL, step, 256), 2, 2 - step / 20).item()
+    after = learner.acceptance(held_out, 2)
+    assert after[0] > before[0] + 0.25
+    assert after[1] > before[1] + 0.1
+
+    trunk = {"id": "tiny", "fingerprint": trunk_fingerprint(tiny.folder)}
+    save_head(tmp_path, learner.head, vocabulary.tolist(), trunk, {}, after)
+    model = load_model(Tiny(tiny.folder, tmp_path).settings())
+    tokens = mx.array(held_out.tokens[:1])
+    predicted = mx.stack(learner.drafts(tokens, teacher.states(tokens), 3), axis=-1)[0].tolist()
+    text, cache, state = tokens[0], model.trunk.new_cache(), model.head.new_state()
+    drafted = []
+
+    def follow_the_text(index, logits):
+        drafted.append(logits.argmax().item())
+        return text[position + index + 2, None]
+
+    for position in range(60):
+        state.observe(text[position, None], model.trunk.forward(text[position, None], cache))
+        state.draft(text[position + 1, None], 3, follow_the_text, cache)
+    # The file has 8 bits, which may turn a near tie.
+    assert np.mean(np.ravel(predicted[:60]) == drafted) > 0.9
+
+
+@pytest.mark.skipif(on_gpu(), reason="needs repeatable arithmetic")
+def test_an_interrupted_run_resumes_to_the_same_head(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "_CHECKPOINT_SECONDS", 0)
+    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
+    train(tiny, whole)
+    for stage, call in (("Writing", 200), ("Training", 2)):
+        with pytest.raises(KeyboardInterrupt):
+            train(tiny, resumed, progress=interrupt_at(stage, call))
+    with pytest.raises(UsageError, match="seed was 0, not 5"):
+        train(tiny, resumed, replace(SMALL, seed=5))
+
+    heard = []
+    train(tiny, resumed, progress=lambda stage, share, _: heard.append((stage, share)))
+    assert heard[0] == ("Training", 0.5)
+    assert sorted(path.name for path in resumed.iterdir()) == ["config.json", "model.safetensors"]
+    for name in ("config.json", "model.safetensors"):
+        assert (resumed / name).read_bytes() == (whole / name).read_bytes()
+
+
+def test_the_clock_ends_training(tiny, tmp_path):
+    report = train(tiny, tmp_path, replace(SMALL, tokens=768, steps=10**6, train_minutes=0.001))
+    assert 0 < report.steps < 1000
+
+
+def test_other_files_and_running_runs_are_left_alone(tiny, tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    for out in (tmp_path, tmp_path / "config.json"):
+        with pytest.raises(UsageError, match="new or empty folder"):
+            train(tiny, out)
+    assert (tmp_path / "config.json").read_text() == "mine"
+    with Workspace(tmp_path / "busy").claim({}), pytest.raises(UsageError, match="Another"):
+        train(tiny, tmp_path / "busy")
+
+
+def test_a_damaged_checkpoint_is_named(tmp_path):
+    (tmp_path / "unfinished").mkdir()
+    (tmp_path / "unfinished/checkpoint.safetensors").write_bytes(b"torn")
+    with pytest.raises(UsageError, match=r"checkpoint\.safetensors is damaged"):
+        Workspace(tmp_path).checkpoint()
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_hf", "glm4_moe"])
+def test_recurrent_and_expert_models_are_refused(case):
+    with pytest.raises(ModelError, match="dense attention model"):
+        Teacher(StoredTrunk.read(case, GOLDEN / case / "target"))
+
+
+def test_the_command_trains_a_quantized_model_on_a_file(tmp_path, capsys):
+    plain = tiny_model(tmp_path, model_type="qwen3", tie_word_embeddings=True)
+    model, out, data = tmp_path / "8bit", tmp_path / "out", tmp_path / "data.jsonl"
+    convert(str(plain.folder), str(model), quantize=True, q_bits=8)
+    data.write_text("\n".join(json.dumps({"text": f"{n} squared is {n * n}."}) for n in range(60)))
+    capsys.readouterr()
+    flags = ["--model", model, "--out", out, "--data", data, "--steps", 1, "--batch-size", 1]
+    assert main(["train-head", "--json", *map(str, flags)]) == 0
+    printed = capsys.readouterr()
+    assert "Training" in printed.err
+    config = json.loads((out / "config.json").read_text())
+    assert json.loads(printed.out)["acceptance"] == config["acceptance"]
+    assert config["recipe"]["trained_steps"] == 1
+    assert load_model(Tiny(model, out).settings()).head is not None

@@ -1,0 +1,63 @@
+"""Loads the native extension, proves that it works, and sizes its thread pool."""
+
+import importlib
+import sys
+from functools import cache
+from typing import Any
+
+import mlx.core as mx  # first: it loads the library that the extension links against
+
+from mtplxd.host.cores import usable_cores
+
+# Decoding is bound by memory, which this many threads saturate; more only add hand-offs.
+_MOST_THREADS = 16
+_REBUILD = (
+    "Install a C++20 compiler and Python's headers (on Debian: apt install g++ python3-dev), then "
+    "reinstall mtplxd without the cache (in a clone: uv sync --no-cache --reinstall-package mtplxd)."
+)
+
+
+@cache
+def native() -> Any:
+    """The extension. Call it only when `unavailable_reason()` is None."""
+    module = importlib.import_module("mtplxd.cpu._native")
+    module.configure(module.variants()[0], threads())
+    # A mismatched nanobind imports well, and fails on the first array.
+    mx.eval(module.silu(mx.array([1.0])))
+    return module
+
+
+def threads() -> int:
+    return min(usable_cores(), _MOST_THREADS)
+
+
+@cache
+def unavailable_reason() -> str | None:
+    """Why the native kernels cannot run and how to fix it, or None if they can."""
+    if sys.platform != "linux":
+        return "The native CPU kernels are built on Linux alone."
+    try:
+        native()
+    except ModuleNotFoundError:
+        return f"The native CPU kernels were not built when mtplxd was installed. {_REBUILD}"
+    except (ImportError, TypeError) as error:
+        cause = str(error).splitlines()[0]
+        return f"The native CPU kernels do not fit this MLX ({cause}). {_REBUILD}"
+    return None
+
+
+def active() -> bool:
+    return mx.default_device().type == mx.DeviceType.cpu and unavailable_reason() is None
+
+
+def describe() -> str:
+    return unavailable_reason() or f"{native().variants()[0]}, {threads()} threads"
+
+
+def sample(
+    logits: mx.array, keys: mx.array, temperature: float, top_k: int, top_p: float, min_p: float
+) -> mx.array:
+    """Logits [R, V] and noise keys [R] to tokens [R], as the engine's own sampler picks them."""
+    top_k = min(top_k, logits.shape[-1])
+    tokens: mx.array = native().sample(logits, keys, temperature, top_k, top_p, min_p)
+    return tokens

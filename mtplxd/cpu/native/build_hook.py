@@ -1,0 +1,77 @@
+"""Builds the native kernels on Linux. Without a working compiler the install goes on without."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import distribution
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+SOURCES = Path(__file__).parent
+LIBRARY = f"_native{sysconfig.get_config_var('EXT_SUFFIX')}"
+# Contraction is off because it could differ between kernels for different numbers of rows.
+FLAGS = "-std=c++20 -fPIC -fvisibility=hidden -fno-strict-aliasing -ffp-contract=off -DNDEBUG"
+AVX2 = "-mavx2 -mfma -mf16c"
+X86_VARIANTS = {
+    "avx2": AVX2,
+    "avx512": f"{AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni",
+}
+
+
+def build(folder: Path) -> Path:
+    """Compile the extension in `folder`. The processor's variant is chosen at run time."""
+    mlx = Path(str(distribution("mlx-cpu").locate_file("mlx")))
+    nanobind = Path(str(distribution("nanobind").locate_file("nanobind")))
+    compiler = shlex.split(os.environ.get("CXX") or shutil.which("c++") or "g++")
+    includes = [mlx / "include", nanobind / "include", nanobind / "ext/robin_map/include"]
+    includes.append(Path(sysconfig.get_path("include")))
+    common = [*compiler, *FLAGS.split(), "-DNB_DOMAIN=mlx", *(f"-I{path}" for path in includes)]
+
+    variants = {"portable": ""} | (X86_VARIANTS if platform.machine() == "x86_64" else {})
+    units = {name: [SOURCES / f"{name}.cpp", "-O3"] for name in ("module", "ops", "blocks")}
+    units["weights"] = [SOURCES / "weights.cpp", "-O2"]
+    units["nanobind"] = [nanobind / "src/nb_combined.cpp", "-O1"]
+    for name, flags in variants.items():
+        units[name] = [SOURCES / "kernels.cpp", "-O3", f"-DVARIANT={name}", *flags.split()]
+
+    def run(*arguments: object) -> None:
+        subprocess.run([*common, *map(str, arguments)], check=True, capture_output=True, text=True)
+
+    objects = {name: folder / f"{name}.o" for name in units}
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(lambda name: run(*units[name], "-c", "-o", objects[name]), units))
+    link = [f"-L{mlx / 'lib'}", "-lmlx", "-pthread", "-Wl,-rpath,$ORIGIN/../../mlx/lib"]
+    run("-shared", *objects.values(), *link, "-o", folder / LIBRARY)
+    return folder / LIBRARY
+
+
+class NativeKernels(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        self.scratch = tempfile.TemporaryDirectory()
+        if sys.platform != "linux":
+            return
+        in_checkout = SOURCES.parent / LIBRARY
+        if version == "editable":
+            in_checkout.unlink(missing_ok=True)
+        try:
+            library = build(Path(self.scratch.name))
+        except (OSError, subprocess.CalledProcessError) as error:
+            detail = getattr(error, "stderr", None) or error
+            self.app.display_warning(f"mtplxd will run without its native CPU kernels: {detail}")
+            return
+        if version == "editable":
+            shutil.copy(library, in_checkout)
+        else:
+            build_data["force_include"][str(library)] = f"mtplxd/cpu/{LIBRARY}"
+            build_data.update(pure_python=False, infer_tag=True)
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        self.scratch.cleanup()

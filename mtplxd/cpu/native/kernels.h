@@ -1,0 +1,73 @@
+// The single-threaded kernels. kernels.cpp is compiled once for each instruction set.
+//
+// Every kernel sums in an order fixed by its row alone, so that a row's bits never depend on the
+// other rows of a pass or on the number of threads.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace mtplx {
+
+constexpr int TILE = 16;
+
+// A weight matrix in tiles of TILE outputs. A tile is a run of lines, and a line holds one 32-bit
+// word of each output, so that one vector load serves them all with no horizontal sum.
+// With 4 or 8 bits the words are MLX's affine format, and each group's lines are followed by its
+// scales and biases: one line of bfloat16 pairs, or two of float32. 16 is bfloat16; 32, float32.
+struct Matrix {
+  const uint32_t* words;
+  int inputs, outputs, bits, group;
+  bool wide_scales;
+  size_t tile_words;
+  const float* bias;  // may be null
+};
+
+enum class Activation { silu, gelu, sigmoid };
+
+// Up to Kernels::max_queries queries that share one head of keys and values.
+struct Attention {
+  static constexpr int CAPACITY = 8;
+  int count, key_size, value_size;
+  float scale;
+  const float* queries[CAPACITY];
+  float* outputs[CAPACITY];
+  int visible[CAPACITY];            // how many keys each query sees
+  const float* additive[CAPACITY];  // added to its scores; may be null
+  const void *keys, *values;
+  size_t key_stride, value_stride;
+  // `rows` is MLX's layout. The tiled ones hold keys as [position / TILE][channel][TILE].
+  enum Layout { rows, tiled, tiled_half } layout;
+  float* scores;  // scratch: count rows of the most visible keys, rounded up to TILE
+};
+
+struct Sampling {
+  float temperature;
+  int top_k;
+  float top_p, min_p;
+};
+
+struct Kernels {
+  const char* name;
+  int max_queries;
+  // Turns a row of inputs into what `multiply` reads: matrix.inputs words at most.
+  void (*prepare)(const Matrix&, const float* row, uint32_t* prepared);
+  void (*multiply)(const Matrix&, int tile, const uint32_t* prepared, int rows, float* out,
+                   bool accumulate);
+  void (*quantize)(const float* group, int size, int bits, bool wide_scales, uint32_t* words,
+                   float* scale, float* bias);
+  void (*rms_norm)(const float* row, const float* gain, int size, float eps, float* out);
+  // out = activation(x) * factor, where factor may be null.
+  void (*activate)(Activation, const float* x, const float* factor, int size, float* out);
+  void (*to_half)(const float* x, int size, uint16_t* out);
+  void (*attend)(const Attention&);
+  // One token of the gated delta rule on `rows` rows of a head's state.
+  void (*delta_step)(const float* state, const float* query, const float* key, const float* values,
+                     float decay, float beta, int rows, int size, float* new_state, float* out);
+  // `floor` is the lowest logit that top-k keeps.
+  int (*sample)(const float* logits, int size, uint32_t key, const Sampling&, float floor);
+};
+
+extern const Kernels portable, avx2, avx512;
+
+}  // namespace mtplx

@@ -1,0 +1,95 @@
+// The threads that share a kernel's work.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <thread>
+#include <vector>
+
+namespace mtplx {
+
+// Each thread starts on its own contiguous share of the pieces, which keeps memory streaming, and
+// then takes what the others have left. So a thread that has lost its core holds up one piece.
+class Pool {
+ public:
+  explicit Pool(int threads) : shares_(threads) {
+    for (int id = 1; id < threads; id++) workers_.emplace_back([this, id] { serve(id); });
+  }
+
+  ~Pool() {
+    stopping_ = true;
+    job_number_++;
+    job_number_.notify_all();
+    for (auto& worker : workers_) worker.join();
+  }
+
+  int size() const { return shares_.size(); }
+
+  // Calls body(piece) for each piece, on this thread too. One caller at a time.
+  template <class Body>
+  void run(int pieces, const Body& body) {
+    if (pieces <= 1 || size() == 1) {
+      for (int piece = 0; piece < pieces; piece++) body(piece);
+      return;
+    }
+    body_ = &body;
+    call_ = [](const void* body, int piece) { (*static_cast<const Body*>(body))(piece); };
+    for (int id = 0; id < size(); id++) {
+      shares_[id].next.store(int64_t(pieces) * id / size(), std::memory_order_relaxed);
+      shares_[id].end = int64_t(pieces) * (id + 1) / size();
+    }
+    open_ = true;
+    job_number_++;
+    job_number_.notify_all();
+    drain(0);
+    open_ = false;
+    while (int busy = busy_) await_change(busy_, busy, std::chrono::microseconds(100));
+  }
+
+ private:
+  struct alignas(64) Share {
+    std::atomic<int> next{0};
+    int end = 0;
+  };
+
+  // Spins briefly, then sleeps: a thread that only spins starves the one that it waits for.
+  static void await_change(std::atomic<int>& value, int old, std::chrono::microseconds patience) {
+    const auto start = std::chrono::steady_clock::now();
+    while (true) {
+      for (int spin = 0; spin < 128; spin++) {
+        if (value.load(std::memory_order_acquire) != old) return;
+#ifdef __x86_64__
+        __builtin_ia32_pause();
+#endif
+      }
+      if (std::chrono::steady_clock::now() - start > patience) return value.wait(old);
+    }
+  }
+
+  void drain(int id) {
+    for (int step = 0; step < size(); step++) {
+      Share& share = shares_[(id + step) % size()];
+      for (int piece; (piece = share.next++) < share.end;) call_(body_, piece);
+    }
+  }
+
+  void serve(int id) {
+    for (int seen = 0; !stopping_;) {
+      await_change(job_number_, seen, std::chrono::microseconds(100));
+      seen = job_number_;
+      busy_++;
+      if (open_) drain(id);
+      if (--busy_ == 0) busy_.notify_one();
+    }
+  }
+
+  std::vector<Share> shares_;
+  std::vector<std::thread> workers_;
+  const void* body_ = nullptr;
+  void (*call_)(const void*, int) = nullptr;
+  std::atomic<int> job_number_{0}, busy_{0};
+  std::atomic<bool> open_{false}, stopping_{false};
+};
+
+}  // namespace mtplx

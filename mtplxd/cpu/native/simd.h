@@ -1,0 +1,171 @@
+// Vectors of the widest kind that this translation unit is compiled for.
+//
+// Kernels use no standard templates: the linker keeps one copy of each, and might keep the one
+// with instructions that this processor lacks.
+#pragma once
+
+#include "kernels.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+namespace mtplx {
+namespace {
+
+#if defined(__AVX512VNNI__)
+constexpr int LANES = 16, MAX_ROWS = 8, MAX_QUERIES = 8;
+#elif defined(__AVX2__)
+constexpr int LANES = 8, MAX_ROWS = 5, MAX_QUERIES = 6;
+#else
+constexpr int LANES = 4, MAX_ROWS = 3, MAX_QUERIES = 3;
+#endif
+constexpr int PER_TILE = TILE / LANES;
+constexpr float INF = __builtin_inff();
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Shorts __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+
+template <class T>
+INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+template <class T>
+INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <class T>
+INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+
+// A row's last, partial vector goes through the same arithmetic as the whole ones.
+INLINE Floats load_some(const float* from, int count, float padding = 0) {
+  if (count >= LANES) return load<Floats>(from);
+  Floats x = splat(padding);
+  for (int i = 0; i < count; i++) x[i] = from[i];
+  return x;
+}
+
+INLINE void store_some(float* to, Floats x, int count) {
+  if (count >= LANES) return store(to, x);
+  for (int i = 0; i < count; i++) to[i] = x[i];
+}
+
+// Folds the lanes by halves.
+template <int N = LANES, class Fold>
+INLINE float reduce(const float* lanes, Fold fold) {
+  if constexpr (N == 4) {
+    return fold(fold(lanes[0], lanes[2]), fold(lanes[1], lanes[3]));
+  } else {
+    typedef float Half __attribute__((vector_size(2 * N)));
+    float folded[N / 2];
+    Half low, high;
+    __builtin_memcpy(&low, lanes, sizeof low);
+    __builtin_memcpy(&high, lanes + N / 2, sizeof high);
+    low = fold(low, high);
+    __builtin_memcpy(folded, &low, sizeof low);
+    return reduce<N / 2>(folded, fold);
+  }
+}
+
+INLINE float sum(Floats x) {
+  return reduce((const float*)&x, [](auto a, auto b) { return a + b; });
+}
+
+INLINE float maximum(Floats x) {
+  return reduce((const float*)&x, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// madd is a * b + c. madd_pairs does the same for each lane's two int16 halves, and adds both.
+#if defined(__AVX512VNNI__)
+INLINE Floats madd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
+  return (Ints)_mm512_dpwssd_epi32((__m512i)c, (__m512i)a, (__m512i)b);
+}
+INLINE bool any_above(Floats x, float bar) { return _mm512_cmp_ps_mask(x, splat(bar), _CMP_GT_OQ); }
+INLINE Floats widen(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
+INLINE Halves narrow(Floats x) { return (Halves)_mm512_cvtps_ph(x, 0); }
+#elif defined(__AVX2__)
+INLINE Floats madd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
+  c += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  asm("" : "+x"(c));  // or the compiler reorders the sums, and runs out of registers
+  return c;
+}
+INLINE bool any_above(Floats x, float bar) { return _mm256_movemask_ps((Floats)(x > bar)); }
+INLINE Floats widen(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
+INLINE Halves narrow(Floats x) { return (Halves)_mm256_cvtps_ph(x, 0); }
+#else
+INLINE Floats madd(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
+  return c + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+}
+INLINE bool any_above(Floats x, float bar) { return maximum(x) > bar; }
+// Multiplying by 2^112 moves between the exponent biases of float16 and float32.
+INLINE Floats widen(Halves x) {
+  Words bits = __builtin_convertvector(x, Words);
+  return (Floats)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+}
+INLINE Halves narrow(Floats x) {
+  Words bits = (Words)(x * 0x1p-112f);
+  return __builtin_convertvector((bits >> 16 & 0x8000) | ((bits & 0x7fffffff) + 0x1000) >> 13, Halves);
+}
+#endif
+
+// Adding 1.5 * 2^23 leaves the nearest integer in the low bits of the sum.
+constexpr float ROUNDER = 0x1.8p23f;
+INLINE Floats rounded(Floats x) { return (x + ROUNDER) - ROUNDER; }
+
+// e^x = 2^n * e^r with |r| <= ln(2) / 2, and the Taylor series of e^r. Exactly 0 below -87.
+INLINE Floats exponential(Floats x) {
+  Floats bounded = smaller(larger(x, splat(-87)), splat(88));
+  Floats n = rounded(bounded * 1.44269504f);
+  Floats r = madd(n, splat(-1.42860677e-6f), madd(n, splat(-0.693145752f), bounded));
+  Floats series = splat(1.f / 720);
+  constexpr float terms[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
+  UNROLLED for (float term : terms) series = madd(series, r, splat(term));
+  Floats power = (Floats)((__builtin_convertvector(n, Ints) + 127) << 23);
+  return x < -87 ? Floats{} : series * power;
+}
+
+INLINE float row_maximum(const float* row, int size) {
+  Floats top = splat(-INF);
+  for (int i = 0; i < size; i += LANES) top = larger(load_some(row + i, size - i, -INF), top);
+  return maximum(top);
+}
+
+INLINE float dot(const float* a, const float* b, int size) {
+  Floats total{};
+  for (int i = 0; i < size; i += LANES) {
+    total = madd(load_some(a + i, size - i), load_some(b + i, size - i), total);
+  }
+  return sum(total);
+}
+
+// Calls body.operator()<count>(), so that loops over `count` unroll into registers.
+template <int MOST, class Body>
+INLINE void with_constant(int count, Body body) {
+  if (count == MOST) return body.template operator()<MOST>();
+  if constexpr (MOST > 1) with_constant<MOST - 1>(count, body);
+}
+
+}  // namespace
+}  // namespace mtplx

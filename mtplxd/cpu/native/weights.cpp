@@ -1,0 +1,194 @@
+#include "weights.h"
+
+#include <sys/mman.h>
+
+namespace mtplx {
+namespace {
+
+// Weights stream faster from huge pages, so small matrices share larger allocations.
+std::shared_ptr<char> allocate(size_t bytes) {
+  constexpr size_t PAGE = 4096, CHUNK = 16 << 20;
+  auto fresh = [](size_t bytes) {
+    auto owner = std::make_shared<mx::array::Data>(mx::allocator::malloc(bytes + PAGE));
+    char* start = (char*)((uintptr_t(owner->buffer().raw_ptr()) + PAGE - 1) / PAGE * PAGE);
+    madvise(start, bytes / PAGE * PAGE, MADV_HUGEPAGE);
+    return std::shared_ptr<char>(owner, start);
+  };
+  if (bytes > CHUNK / 4 || bytes < CHUNK / 256) return fresh(bytes);
+  static thread_local std::weak_ptr<char> current;
+  static thread_local size_t used;
+  auto chunk = current.lock();
+  if (!chunk || used + bytes > CHUNK) current = chunk = fresh(CHUNK), used = 0;
+  used += bytes;
+  return std::shared_ptr<char>(chunk, chunk.get() + used - bytes);
+}
+
+template <class T>
+const T* evaluated(mx::array& array) {
+  array = mx::contiguous(array, false, mx::Device::cpu);
+  array.eval();
+  return array.data<T>();
+}
+
+mx::Shape with_last(mx::Shape shape, int size) {
+  shape.back() = size;
+  return shape;
+}
+
+}  // namespace
+
+Weights::Weights(mx::array weight, std::optional<mx::array> scales, std::optional<mx::array> biases,
+                 std::optional<mx::array> bias, int bits) {
+  require((weight.ndim() == 2 || weight.ndim() == 3) && weight.size(), "a matrix, or one for each expert");
+  Matrix matrix{};
+  matrix.outputs = weight.shape(-2);
+  int groups = 1, scale_lines = 0;
+  if (scales) {
+    require(weight.dtype() == mx::uint32 && (bits == 4 || bits == 8), "weights of 4 or 8 bits");
+    require(biases && scales->shape() == biases->shape() && scales->ndim() == weight.ndim() && scales->size() &&
+                with_last(scales->shape(), 1) == with_last(weight.shape(), 1),
+            "a scale and a bias for each group");
+    groups = scales->shape(-1);
+    matrix.inputs = weight.shape(-1) * 32 / bits;
+    matrix.group = matrix.inputs / groups;
+    require(matrix.group * groups == matrix.inputs &&
+                (matrix.group == 32 || matrix.group == 64 || matrix.group == 128),
+            "groups of 32, 64 or 128");
+    matrix.wide_scales = scales->dtype() != mx::bfloat16 || biases->dtype() != mx::bfloat16;
+    scale_lines = matrix.wide_scales ? 2 : 1;
+    if (matrix.wide_scales) scales = floats(*scales), biases = floats(*biases);
+  } else {
+    matrix.inputs = weight.shape(-1);
+    bits = weight.dtype() == mx::bfloat16 && matrix.inputs % 2 == 0 ? 16 : 32;
+    if (bits == 32) weight = floats(weight);
+  }
+  matrix.bits = bits;
+  const size_t experts = weight.ndim() == 3 ? weight.shape(0) : 1, tiles = divide_up(matrix.outputs, TILE);
+  const int lines = size_t(matrix.inputs) * bits / 32 / groups;
+  matrix.tile_words = size_t(groups) * (lines + scale_lines) * TILE;
+  if (bias) {
+    require(bias->size() == experts * matrix.outputs, "a bias for each output");
+    const float* values = evaluated<float>(*(bias = floats(*bias)));
+    bias_.assign(values, values + bias->size());
+  }
+
+  const char* words = evaluated<char>(weight);
+  const char* scale = scales ? evaluated<char>(*scales) : nullptr;
+  const char* offset = scales ? evaluated<char>(*biases) : nullptr;
+  nbytes = experts * tiles * matrix.tile_words * 4;
+  memory_ = allocate(nbytes);
+  for (size_t expert = 0; expert < experts; expert++) {
+    uint32_t* packed = (uint32_t*)memory_.get() + expert * tiles * matrix.tile_words;
+    std::fill_n(packed + (tiles - 1) * matrix.tile_words, matrix.tile_words, 0);
+    for (int row = 0; row < matrix.outputs; row++) {
+      uint32_t* to = packed + row / TILE * matrix.tile_words + row % TILE;
+      for (int group = 0; group < groups; group++, to += scale_lines * TILE) {
+        for (int line = 0; line < lines; line++, to += TILE, words += 4) std::memcpy(to, words, 4);
+        if (scale_lines == 1) {
+          std::memcpy(to, scale, 2), std::memcpy((char*)to + 2, offset, 2);
+        } else if (scale_lines == 2) {
+          std::memcpy(to, scale, 4), std::memcpy(to + TILE, offset, 4);
+        }
+        scale += 2 * scale_lines, offset += 2 * scale_lines;
+      }
+    }
+    matrix.words = packed;
+    matrix.bias = bias ? &bias_[expert * matrix.outputs] : nullptr;
+    matrices.push_back(matrix);
+  }
+}
+
+mx::array Weights::matmul(const mx::array& x) const {
+  const Matrix& matrix = matrices[0];
+  require(matrices.size() == 1 && x.ndim() && x.shape(-1) == matrix.inputs, "rows as wide as the matrix");
+  return operation(with_last(x.shape(), matrix.outputs), mx::float32, {floats(x)},
+                   [owner = shared_from_this(), &matrix](auto& machine, Views& in, Views& out) {
+                     mtplx::matmul(machine, matrix, in[0].flat(), in[0].size / matrix.inputs, out[0].flat());
+                   });
+}
+
+mx::array Weights::expert_matmul(const mx::array& x, const mx::array& choices) const {
+  require(x.ndim() && x.shape(-1) == matrices[0].inputs && x.size() == choices.size() * x.shape(-1),
+          "one expert for each row");
+  return operation(with_last(x.shape(), matrices[0].outputs), mx::float32, {floats(x), as(mx::uint32, choices)},
+                   [owner = shared_from_this()](auto& machine, Views& in, Views& out) {
+                     mtplx::expert_matmul(machine, owner->matrices, in[0].flat(), in[1].flat<uint32_t>(),
+                                          in[1].size, out[0].flat());
+                   });
+}
+
+mx::array Weights::lookup(const mx::array& rows) const {
+  const Matrix& matrix = matrices[0];
+  mx::Shape shape = rows.shape();
+  shape.push_back(matrix.inputs);
+  return operation(shape, mx::float32, {as(mx::int32, rows)},
+                   [owner = shared_from_this(), &matrix](auto& machine, Views& in, Views& out) {
+                     const int32_t* rows = in[0].flat<int32_t>();
+                     machine.for_rows(in[0].size, matrix.inputs, [&](size_t i) {
+                       read_row(matrix, std::clamp(rows[i], 0, matrix.outputs - 1), out[0].flat() + i * matrix.inputs);
+                     });
+                   });
+}
+
+FusedStack::FusedStack(std::vector<BlockArguments> blocks, NormArguments final_norm, int heads,
+                       int key_heads, float attention_scale, std::vector<float> frequencies) {
+  const size_t width = final_norm.first.size();
+  const int head_size = 2 * frequencies.size();
+  require(!blocks.empty() && head_size && head_size % TILE == 0 && key_heads > 0 && heads > 0 &&
+              heads % key_heads == 0,
+          "whole groups of heads whose size is a multiple of 16");
+  auto norm = [](const NormArguments& given) { return Norm{given.first, given.second}; };
+  stack_ = {{}, norm(final_norm), heads, key_heads, head_size, attention_scale, frequencies};
+  for (auto& [weights, norms] : blocks) {
+    auto matrix = [&](int index, size_t inputs, size_t outputs) {
+      const Matrix& found = weights[index]->matrices[0];
+      require(size_t(found.inputs) == inputs && size_t(found.outputs) == outputs, "matrices that fit together");
+      weights_.push_back(weights[index]);
+      return found;
+    };
+    require(std::ranges::all_of(weights, [](auto& given) { return bool(given); }), "four matrices a block");
+    for (int i = 0; i < 4; i++) {
+      const size_t size = norms[i].first.size();
+      require(i < 2 ? size == width : size == 0 || size == size_t(head_size), "a gain for each channel");
+    }
+    const int mlp = weights[3]->matrices[0].inputs;
+    stack_.blocks.push_back({matrix(0, width, (heads + 2 * key_heads) * head_size),
+                             matrix(1, heads * head_size, width), matrix(2, width, 2 * mlp), matrix(3, mlp, width),
+                             norm(norms[0]), norm(norms[1]), norm(norms[2]), norm(norms[3])});
+  }
+}
+
+std::vector<mx::array> FusedStack::run(const mx::array& x, const mx::array& cache, int offset,
+                                       bool wants_hidden) const {
+  require(x.ndim() == 2 && x.shape(0) > 0 && x.shape(1) == stack_.blocks[0].qkv.inputs, "rows as wide as the model");
+  const int rows = x.shape(0), capacity = cache.ndim() == 3 ? cache.shape(1) : 0;
+  const bool half = cache.dtype() == mx::float16;
+  const mx::Shape expected{int(stack_.blocks.size()) * 2 * stack_.key_heads, capacity, stack_.head_size};
+  require(cache.shape() == expected && (half || cache.dtype() == mx::float32) && capacity % TILE == 0 &&
+              offset >= 0 && offset <= capacity - rows,
+          "a cache with room for the rows");
+  Work work = [=, owner = shared_from_this()](auto& machine, Views& in, Views& out) {
+    run_stack(machine, owner->stack_, {out.back().memory, capacity, offset, half}, in[0].flat(), rows,
+              wants_hidden ? out[0].flat() : nullptr);
+  };
+  if (!wants_hidden) return operation({expected}, {cache.dtype()}, {floats(x), cache}, work, true);
+  return operation({x.shape(), expected}, {mx::float32, cache.dtype()}, {floats(x), cache}, work, true);
+}
+
+mx::array resize_cache(const mx::array& cache, int length, int capacity) {
+  require(cache.ndim() == 3 && length >= 0, "a cache of three axes");
+  const int kept = divide_up(length, TILE) * TILE;
+  require(kept <= cache.shape(1) && kept <= capacity, "room for the tokens that are kept");
+  return operation({cache.shape(0), capacity, cache.shape(2)}, cache.dtype(), {cache},
+                   [=](auto& machine, Views& in, Views& out) {
+                     const size_t token = in[0].shape[2] * in[0].item_size;
+                     const char* from = in[0].flat<char>();
+                     machine.for_rows(in[0].shape[0], capacity * token, [&](size_t head) {
+                       char* to = out[0].memory + head * capacity * token;
+                       std::copy_n(from + head * in[0].shape[1] * token, kept * token, to);
+                       std::fill(to + kept * token, to + capacity * token, 0);
+                     });
+                   });
+}
+
+}  // namespace mtplx

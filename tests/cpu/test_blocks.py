@@ -1,0 +1,109 @@
+import itertools
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+from mlx.utils import tree_map
+from mlx_lm.models import llama, qwen2, qwen3
+
+from mtplxd import cpu
+from mtplxd.cpu.library import native, threads
+
+SHAPES = {
+    "model_type": "tiny",
+    "hidden_size": 96,
+    "num_hidden_layers": 2,
+    "intermediate_size": 160,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "rms_norm_eps": 1e-5,
+    "vocab_size": 80,
+    "max_position_embeddings": 1024,
+    "rope_theta": 1e4,
+    "tie_word_embeddings": True,
+}
+LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
+TOKENS = mx.array([token * 7 % 80 for token in range(300)])
+
+
+def build(family=llama, bits=None, **changes):
+    mx.random.seed(0)
+    model = family.Model(family.ModelArgs.from_dict(SHAPES | changes)).model
+    model.update(tree_map(lambda x: x + 0.1 * mx.random.normal(x.shape), model.parameters()))
+    if bits:
+        nn.quantize(model, 32, bits)
+    return model
+
+
+def in_passes(fused, x, sizes):
+    cache, outputs, sizes = fused.new_cache(), [], itertools.cycle(sizes)
+    while cache.offset < len(x):
+        outputs.append(fused(x[cache.offset : cache.offset + next(sizes)], cache))
+    return mx.concatenate(outputs)
+
+
+@pytest.mark.parametrize(
+    ("family", "bits", "changes"),
+    [
+        (llama, None, {}),
+        (llama, 8, {"rope_scaling": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}),
+        (qwen2, 4, {}),
+        (qwen3, None, {"head_dim": 32}),
+    ],
+)
+def test_fused_blocks_match_mlx_lm(kernels, family, bits, changes):
+    model = build(family, bits, **changes)
+    expected = model(TOKENS[None, :40])[0]
+    found = in_passes(cpu.fuse(model.layers, model.norm), model.embed_tokens(TOKENS[:40]), [33, 1])
+    assert mx.abs(found - expected).max() < (1e-2 if bits else 1e-4)
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_bits_do_not_depend_on_how_rows_are_split_into_passes(kernels, bits):
+    model = build(bits=bits)
+    fused, x = cpu.fuse(model.layers, model.norm), model.embed_tokens(TOKENS)
+    whole = in_passes(fused, x, [300])
+    assert mx.array_equal(in_passes(fused, x, [1]), whole)
+    assert mx.array_equal(in_passes(fused, x, [2, 7, 41, 3, 4]), whole)
+
+
+def test_bits_do_not_depend_on_the_number_of_threads():
+    model = build(bits=8)
+    fused, x = cpu.fuse(model.layers, model.norm), model.embed_tokens(TOKENS[:80])
+    results = []
+    for count in (1, 5, threads()):
+        native().configure(native().variants()[0], count)
+        results.append(in_passes(fused, x, [70, 1, 3]).tolist())
+    assert results[0] == results[1] == results[2]
+
+
+def test_fill_rollback_and_copy_leave_what_a_plain_pass_leaves():
+    model = build(bits=8)
+    fused, x = cpu.fuse(model.layers, model.norm), model.embed_tokens(TOKENS[:40])
+    expected, cache = in_passes(fused, x, [40]), fused.new_cache()
+    fused.fill(x[:25], cache)
+    cut = cache.copy(18)
+    cache.rollback(10)
+    fused(x[30:], cache)
+    cache.rollback(10)
+    assert mx.array_equal(fused(x[15:], cache), expected[15:])
+    assert mx.array_equal(fused(x[18:], cut), expected[18:])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"head_dim": 24},
+        {"rope_traditional": True},
+        {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 8},
+        {"bits": 6},
+    ],
+)
+def test_blocks_that_cannot_fuse_still_run_on_native_layers(changes):
+    model = build(**changes)
+    expected = model(TOKENS[None, :20])
+    assert cpu.fuse(model.layers, model.norm) is None
+    cpu.accelerate(model)
+    with cpu.operations():
+        assert mx.abs(model(TOKENS[None, :20]) - expected).max() < 1e-4

@@ -1,0 +1,197 @@
+"""Each kernel against MLX's own operation, over random shapes."""
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from mlx_lm.models import gated_delta
+from mlx_lm.models.switch_layers import SwitchLinear
+
+from mtplxd import cpu
+from mtplxd.cpu import routing
+from mtplxd.cpu.layers import PackedEmbedding, PackedExperts, PackedLinear
+
+few = settings(max_examples=20)
+stored_types = st.sampled_from([mx.float32, mx.bfloat16, mx.float16])
+packings = st.none() | st.tuples(st.sampled_from([32, 64, 128]), st.sampled_from([4, 8]))
+
+
+def normal(*shape):
+    return mx.array(np.random.default_rng(shape).standard_normal(shape, np.float32))
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    assert found.shape == expected.shape
+    assert mx.abs(found - expected).max() <= tolerance * max(mx.abs(expected).max().item(), 1)
+
+
+def stored(layer, dtype, packing):
+    layer.set_dtype(dtype)
+    return layer.to_quantized(*packing) if packing else layer
+
+
+def width(packing, count):
+    return count * packing[0] if packing else count * 13
+
+
+@few
+@given(
+    st.integers(1, 50), st.integers(1, 70), st.integers(1, 4), packings, stored_types, st.booleans()
+)
+def test_matmul(kernels, rows, outputs, groups, packing, dtype, bias):
+    layer = stored(nn.Linear(width(packing, groups), outputs, bias=bias), dtype, packing)
+    packed, x = PackedLinear(layer), normal(1, rows, width(packing, groups))
+    layer.set_dtype(mx.float32)
+    assert_close(packed(x), layer(x), 1e-4)
+
+
+@few
+@given(st.integers(1, 70), st.integers(1, 4), packings, stored_types)
+def test_embedding(kernels, size, groups, packing, dtype):
+    layer = stored(nn.Embedding(size, width(packing, groups)), dtype, packing)
+    packed, tokens = PackedEmbedding(layer), mx.arange(size)[None, ::-1]
+    layer.set_dtype(mx.float32)
+    assert_close(packed(tokens), layer(tokens))
+    assert_close(packed.weight, layer(mx.arange(size)))
+
+
+@few
+@given(
+    st.integers(1, 30), st.integers(1, 40), st.integers(1, 6), packings, stored_types, st.booleans()
+)
+def test_experts(kernels, rows, outputs, experts, packing, dtype, bias):
+    layer = stored(SwitchLinear(width(packing, 2), outputs, experts, bias=bias), dtype, packing)
+    packed, x = PackedExperts(layer), normal(1, rows, 1, 1, width(packing, 2))
+    choices = mx.array(np.random.default_rng(rows).integers(experts, size=(1, rows, 3)), mx.uint32)
+    layer.set_dtype(mx.float32)
+    assert_close(packed(x, choices), layer(x, choices), 1e-4)
+
+
+@pytest.mark.parametrize("packing", [None, (64, 8), (32, 4)])
+def test_a_rows_bits_do_not_depend_on_the_other_rows(kernels, packing):
+    packed, x = PackedLinear(stored(nn.Linear(192, 50), mx.bfloat16, packing)), normal(90, 192)
+    alone = mx.concatenate([packed(x[row : row + 1]) for row in range(90)])
+    for rows in [*range(2, 19), 90]:
+        assert mx.array_equal(packed(x[:rows]), alone[:rows])
+
+
+def test_matmul_survives_extreme_rows(kernels):
+    layer = nn.Linear(128, 16, bias=False)
+    layer.weight = mx.ones((16, 128)).at[:, 0].add(-1)
+    layer = layer.to_quantized(128, 8)
+    for size in (0.0, 1e-12, 1e12):
+        x = mx.full((1, 128), size)
+        assert mx.allclose(PackedLinear(layer)(x), layer(x), rtol=1e-4, atol=1e-20)
+
+
+@few
+@given(st.integers(1, 9), st.integers(1, 5000), st.booleans())
+def test_norm_and_activations(kernels, rows, size, has_gain):
+    x, gain = 30 * normal(size, rows).T, normal(size) if has_gain else None
+    assert_close(kernels.rms_norm(x, gain, 1e-5), mx.fast.rms_norm(x, gain, 1e-5))
+    assert_close(kernels.sigmoid(x), mx.sigmoid(x))
+    assert_close(kernels.silu(x), nn.silu(x))
+    assert_close(kernels.gelu(x), nn.gelu_approx(x))
+
+
+@few
+@given(
+    st.integers(1, 9),
+    st.integers(1, 20),
+    st.integers(0, 9),
+    st.integers(0, 300),
+    st.booleans(),
+    st.booleans(),
+)
+def test_rope(kernels, rows, pairs, unturned, offset, traditional, has_base):
+    x = normal(1, rows, 3, 2 * pairs + unturned).swapaxes(1, 2)
+    options = {"traditional": traditional, "scale": 0.5, "offset": offset}
+    options |= {"base": 1e4} if has_base else {"base": None, "freqs": 1 + normal(pairs) ** 2}
+    assert_close(kernels.rope(x, 2 * pairs, **options), mx.fast.rope(x, 2 * pairs, **options), 1e-4)
+
+
+@few
+@given(
+    st.integers(1, 12),
+    st.integers(0, 150),
+    st.integers(1, 3),
+    st.integers(1, 4),
+    st.integers(1, 3),
+    st.sampled_from(["none", "causal", "boolean", "additive"]),
+)
+def test_attention(kernels, rows, past, key_heads, sharing, tiles, kind):
+    length, heads = past + rows, key_heads * sharing
+    q = normal(1, rows, heads, 16 * tiles).swapaxes(1, 2)
+    k = normal(1, key_heads, length + 5, 16 * tiles)[:, :, :length]
+    v = normal(1, key_heads, 32, length).swapaxes(2, 3)
+    mask = {
+        "none": None,
+        "causal": "causal",
+        "boolean": (normal(rows, length) > 0) | (mx.arange(length) == 0),
+        "additive": normal(1, heads, rows, length),
+    }[kind]
+    expected = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.3, mask=mask)
+    assert_close(routing._attention(q, k, v, scale=0.3, mask=mask), expected)
+
+
+@few
+@given(st.integers(1, 9), st.integers(1, 70), st.integers(1, 4))
+def test_depthwise_convolution(kernels, rows, channels, taps):
+    x, weight = normal(1, rows + taps - 1, channels), normal(channels, taps, 1)
+    expected = mx.conv1d(x, weight, groups=channels)
+    assert_close(routing._conv1d(x, weight, groups=channels), expected)
+
+
+@few
+@given(
+    st.integers(1, 6), st.integers(1, 3), st.integers(1, 2), st.integers(1, 70), st.integers(1, 70)
+)
+def test_gated_delta(kernels, steps, key_heads, sharing, key_size, value_size):
+    heads = key_heads * sharing
+    q = normal(1, steps, key_heads, key_size) / key_size**0.5
+    gate = mx.sigmoid(normal(1, steps, heads))
+    state = normal(1, heads, value_size, key_size)
+    inputs = q, q[..., ::-1], normal(1, steps, heads, value_size), gate, 1 - gate, state
+    expected = gated_delta.gated_delta_ops(*inputs)
+    for found, wanted in zip(kernels.gated_delta(*inputs), expected, strict=True):
+        assert_close(found, wanted)
+
+
+@few
+@given(packings.filter(bool), st.sampled_from([mx.float32, mx.bfloat16]))
+def test_quantize_is_as_accurate_as_mlx(kernels, packing, dtype):
+    weight = normal(40, 256).astype(dtype)
+
+    def error(words, scales, biases):
+        found = mx.dequantize(words, scales.astype(mx.float32), biases.astype(mx.float32), *packing)
+        return mx.square(found - weight).mean().item()
+
+    assert error(*kernels.quantize(weight, *packing)) < 1.05 * error(*mx.quantize(weight, *packing))
+
+
+def test_wrong_shapes_never_reach_a_kernel(kernels):
+    q = normal(1, 2, 3, 16)
+    for call in (
+        lambda: PackedLinear(nn.Linear(32, 4))(normal(2, 31)),
+        lambda: kernels.Weights(mx.zeros((4, 8), mx.uint32), normal(3, 1), normal(3, 1), None, 4),
+        lambda: kernels.rms_norm(normal(2, 8), normal(9), 1e-5),
+        lambda: kernels.attention(q, q[:, :, :2], q[:, :, :2], 1.0, True, None),
+        lambda: kernels.sample(normal(2, 8), mx.zeros((3,), mx.uint32), 1.0, 0, 1.0, 0.0),
+        lambda: kernels.resize_cache(normal(2, 16, 16), 17, 32),
+    ):
+        with pytest.raises(ValueError, match="native kernel needs"):
+            call()
+
+
+def test_routing_is_scoped_and_falls_back_to_mlx(tmp_path):
+    def is_native(array):
+        mx.export_to_dot(str(tmp_path / "graph.dot"), array)
+        return "Native" in (tmp_path / "graph.dot").read_text()
+
+    x = normal(2, 8)
+    with cpu.operations():
+        assert is_native(nn.silu(x))
+        assert not is_native(nn.silu(x.astype(mx.bfloat16)))
+    assert not is_native(nn.silu(x))

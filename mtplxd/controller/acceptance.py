@@ -6,7 +6,7 @@ quickly. All classes share the ease, so a shallow round also tells what a deep o
 """
 
 from collections.abc import Sequence
-from math import exp, log
+from math import exp
 
 # Variances of log odds.
 GUESSED = 0.6**2
@@ -15,6 +15,7 @@ RECORD_DRIFT = 0.005**2  # each draft
 EASE = 0.7**2  # between texts
 
 EASE_TOKENS = 600  # the length of text over which its ease is mostly forgotten
+FIRST_TOKENS, RECORD_TOKENS = 100, 3000  # the text that a new and a settled record stand for
 LEAST_CHANCE = 0.01  # keeps odds finite, and within reach of new evidence
 
 
@@ -25,9 +26,17 @@ class Record:
         bounded = [min(max(chance, LEAST_CHANCE), 1 - LEAST_CHANCE) for chance in chances]
         self.odds = [chance / (1 - chance) for chance in bounded]
         self._variance = [MEASURED if measured else GUESSED] * len(chances)
+        self._tokens = RECORD_TOKENS if measured else FIRST_TOKENS
 
     def chances(self) -> list[float]:
         return [odds / (1 + odds) for odds in self.odds]
+
+    def absorb(self, ease: float, tokens: int) -> float:
+        """Take in part of a text's ease, since ease that lasts is the drafter's. Returns the rest."""
+        self._tokens = min(self._tokens + tokens, RECORD_TOKENS)
+        part = ease ** (tokens / self._tokens)
+        self.odds = [odds * part for odds in self.odds]
+        return ease / part
 
     def learn(self, index: int, surprise: float, information: float) -> None:
         variance = self._variance[index] + RECORD_DRIFT
@@ -66,5 +75,5 @@ class Acceptance:
     def advance(self, tokens: int) -> None:
         """The text has moved on, so what it showed earlier counts for less."""
         kept = exp(-tokens / EASE_TOKENS)
-        self._ease = exp(kept * log(self._ease))
+        self._ease = self._record.absorb(self._ease, tokens) ** kept
         self._variance = EASE + kept * kept * (self._variance - EASE)

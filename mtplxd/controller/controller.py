@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
@@ -10,11 +10,13 @@ from mtplxd.controller.acceptance import Record
 from mtplxd.controller.copying import COPY_CHANCES, COPY_WIDTHS
 from mtplxd.controller.costs import Costs, Curve
 from mtplxd.controller.policy import Policy
-from mtplxd.controller.probes import Probes
+from mtplxd.controller.probes import Schedule
 from mtplxd.controller.value import accepted_share, break_even, expected_tokens
 from mtplxd.settings import Settings
 
 Source = Literal["setting", "tuned", "hardware", "model"]
+Chance = Annotated[float, Field(ge=0, le=1)]
+Cost = Annotated[float, Field(gt=1e-9, lt=1e6)]
 
 GUESSED_ACCEPTANCE = 0.7
 COPY_SHARE = 0.7  # of a draft's cost is the trunk's, which a copied draft pays too
@@ -36,9 +38,9 @@ class Start:
 class Learned(BaseModel):
     """What a controller needs to resume."""
 
-    seconds: dict[int, list[float]] = Field(default_factory=dict)
-    head_acceptance: list[float]
-    copy_acceptance: list[float]
+    seconds: dict[Annotated[int, Field(ge=0, le=32)], list[Cost]]  # by band of context, then kind
+    head_acceptance: list[Chance]
+    copy_acceptance: list[Chance]
 
 
 @dataclass(frozen=True)
@@ -62,22 +64,21 @@ class DepthController:
         start: Start | None = None,
         *,
         depth_cap: Callable[[int], int] | None = None,
-        store: Callable[[Learned], None] | None = None,
     ) -> None:
         """`depth_cap` gives the most drafts that fit in memory at a length of context."""
         self.max_depth = max_depth
-        self.settings = settings or Settings.model_construct()
+        self.settings = settings or Settings()
         self._start = start = start or Start()
         self._depth_cap = depth_cap
-        self._store = store
+        self.store: Callable[[Learned], None] | None = None
         # The kinds of round: the head at each depth from 0, then a copy of each width.
-        rows = [*range(max_depth + 1), *COPY_WIDTHS]
+        drafts = [*range(max_depth + 1), *COPY_WIDTHS]
         measured = start.source == "tuned"
-        self.costs = Costs(_initial_seconds(start, max_depth), rows, measured=measured)
+        self.costs = Costs(_initial_seconds(start, max_depth), drafts, measured=measured)
         known = [*start.acceptance] or [GUESSED_ACCEPTANCE]
         self.head_record = Record((known + known[-1:] * max_depth)[:max_depth], measured=measured)
         self.copy_record = Record(COPY_CHANCES, measured=False)
-        self.probes = Probes(len(rows))
+        self.probes = Schedule(max_depth)
         self.rounds = 0
         self.resumed = False
         self._saved_rounds = 0
@@ -86,7 +87,8 @@ class DepthController:
     @property
     def start_depth(self) -> int:
         chosen = self.settings.adaptive_ev_base_depth
-        return min(self._start.depth if chosen is None else chosen, self.max_depth)
+        wanted = self._start.depth if chosen is None else chosen
+        return max(depth for depth in self.depths(0) if depth <= wanted)
 
     @property
     def source(self) -> Source:
@@ -120,7 +122,7 @@ class DepthController:
     def curve(self, context_tokens: int) -> Curve:
         if self.settings.adaptive_verify_cost_feedback:
             return self.costs.at(context_tokens)
-        return self.costs.initial
+        return self.costs.fixed
 
     def estimates(self) -> list[Estimate]:
         """Each depth from 0, for the text and context of the latest request."""
@@ -140,9 +142,9 @@ class DepthController:
 
     def save(self) -> None:
         """Hand what has been learned to the store, if there is one and anything is new."""
-        if self._store and self.rounds != self._saved_rounds:
+        if self.store and self.rounds != self._saved_rounds:
             self._saved_rounds = self.rounds
-            self._store(self.learned())
+            self.store(self.learned())
 
     def learned(self) -> Learned:
         return Learned(
@@ -153,7 +155,7 @@ class DepthController:
 
     def resume(self, learned: Learned) -> None:
         """Go on from an earlier run. Raises ValueError if it had other depths or widths."""
-        kinds = len(self.costs.initial.seconds)
+        kinds = len(self.costs.fixed.seconds)
         if (
             len(learned.head_acceptance) != self.max_depth
             or len(learned.copy_acceptance) != len(COPY_CHANCES)

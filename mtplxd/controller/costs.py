@@ -2,7 +2,8 @@
 
 Most error is shared. Heat, load and a growing context slow every kind of round alike, so timing
 one kind moves the estimates of all, and only rounds of different kinds, timed close together,
-change their ratios. The filter also knows how stale each ratio is, which tells what to probe.
+change their ratios. The filter also knows how doubtful each ratio is, which tells what to probe.
+Kind 0 is the plain step.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,74 +13,73 @@ from statistics import median
 
 # Variances of log seconds: 0.1**2 is an error of about 10%.
 TIMING_NOISE = 0.1**2
-SHARED_DRIFT = 0.008**2  # each round
-OWN_DRIFT = 0.001**2  # each round
-UNKNOWN_LEVEL = 3.0**2
-NEW_REQUEST = 0.1**2
-GUESSED = 0.25**2
-MEASURED = 0.05**2
+SHARED_DRIFT, OWN_DRIFT = 0.008**2, 0.0015**2  # in each round
+UNKNOWN_LEVEL, NEW_REQUEST = 3.0**2, 0.1**2  # shared
+GUESSED, MEASURED, NEW_BAND = 0.35**2, 0.12**2, 0.08**2  # of ratios
+
 
 OUTLIER_SIGMAS = 2.5
-BATCH = 4  # rounds of one kind whose median makes one update
-SHORT_CONTEXT = 1024  # each doubling beyond this has a curve of its own
+BATCH = 5  # rounds of one kind whose median makes one update
+SHORT_CONTEXT = 2048  # each doubling beyond this has a curve of its own
 
 
 class Curve:
     """The cost of every kind of round, at one length of context."""
 
-    def __init__(self, seconds: Sequence[float], rows: Sequence[int], doubt: float) -> None:
+    def __init__(self, seconds: Sequence[float], drafts: Sequence[int], doubt: float) -> None:
         self.seconds = list(seconds)
-        # An error in the price of a draft shows in every kind that drafts, more so in deep ones.
-        reach = [min(1.5, sqrt(count / 3)) for count in rows]
-        self._covariance = [
-            [
-                UNKNOWN_LEVEL + doubt * (mine * theirs + (i == j) / 3)
-                for j, theirs in enumerate(reach)
-            ]
-            for i, mine in enumerate(reach)
-        ]
-        self._kind = 0
+        # An error in the price of drafting shows in every kind that drafts, more so in deep ones.
+        self._reach = [(count / 2) ** 0.25 for count in drafts]
+        self._covariance = [[0.0] * len(seconds) for _ in seconds]
+        self._kind = self._updated_kind = 0
         self._batch: list[float] = []
+        self.forget(doubt)
 
-    def at_best(self, kind: int, other: int, sigmas: float) -> float:
-        """A cost, lowered by `sigmas` standard deviations of its ratio to another."""
+    def doubt(self, kind: int, other: int) -> float:
+        """The standard deviation of the log of the ratio between two costs."""
         mine, theirs = self._covariance[kind], self._covariance[other]
-        variance = max(0.0, mine[kind] + theirs[other] - 2 * mine[other])
-        return self.seconds[kind] * exp(-sigmas * sqrt(variance))
+        return sqrt(max(0.0, mine[kind] + theirs[other] - 2 * mine[other]))
 
     def observe(self, kind: int, seconds: float) -> None:
-        if kind != self._kind:
+        if kind != self._kind and self._batch:
             self._update()
         self._kind = kind
         self._batch.append(seconds)
         if len(self._batch) == BATCH or self._covariance[kind][kind] > TIMING_NOISE:
             self._update()
 
+    def forget(self, doubt: float) -> None:
+        """Allow that the costs are at any level, and that their ratios are off by `doubt`."""
+        self.loosen(UNKNOWN_LEVEL, doubt / 4)
+        for row, mine in zip(self._covariance, self._reach, strict=True):
+            for other, theirs in enumerate(self._reach):
+                row[other] += doubt * mine * theirs
+
     def loosen(self, shared: float, own: float = 0.0) -> None:
-        """Allow that all costs have moved together, and each a little by itself."""
+        """Allow that all costs have moved together, and each by itself."""
         self._covariance = [[value + shared for value in row] for row in self._covariance]
         for kind, row in enumerate(self._covariance):
             row[kind] += own
 
     def _update(self) -> None:
-        kind, count = self._kind, len(self._batch)
-        if not count:
-            return
-        error = log(median(self._batch) / self.seconds[kind])
-        self._batch = []
-        self.loosen(count * SHARED_DRIFT, count * OWN_DRIFT)
-        noise = TIMING_NOISE / count
-        tolerated = (error / OUTLIER_SIGMAS) ** 2
-        if count == BATCH and tolerated > 2 * (self._covariance[kind][kind] + noise):
-            # A whole batch is no stall. The machine has changed, and the ratios may have too.
-            self.loosen(error**2, min(error**2 / 50, GUESSED))
+        kind, batch, self._batch = self._kind, self._batch, []
+        self.loosen(len(batch) * SHARED_DRIFT, len(batch) * OWN_DRIFT)
+        error = log(median(batch) / self.seconds[kind])
+        noise = TIMING_NOISE / len(batch)
+        # The variance under which this error would be no outlier.
+        needed = (error / OUTLIER_SIGMAS) ** 2
+        # A stall makes a few rounds slow. It never makes one fast, nor a whole batch slow.
+        lasting = len(batch) == BATCH and log(min(batch) / self.seconds[kind]) > error / 2
+        if needed > 2 * (self._covariance[kind][kind] + noise) and (error < 0 or lasting):
+            self.loosen(error**2, min(error**2 / 100, NEW_BAND))
+            if kind != self._updated_kind:  # it came with a switch, so it may be this kind's alone
+                self._covariance[kind][kind] += error**2
         column = self._covariance[kind]
-        # An outlier counts as a measurement so noisy that it is no longer one.
-        spread = max(column[kind] + noise, tolerated)
+        spread = max(column[kind] + noise, needed)
         gains = [value / spread for value in column]
-        self.seconds = [
-            cost * exp(gain * error) for cost, gain in zip(self.seconds, gains, strict=True)
-        ]
+        costs = [cost * exp(gain * error) for cost, gain in zip(self.seconds, gains, strict=True)]
+        costs[0] = min(costs[0], costs[kind])  # no round is cheaper than a plain step
+        self.seconds, self._updated_kind = costs, kind
         self._covariance = [
             [value - gain * shared for value, shared in zip(row, column, strict=True)]
             for row, gain in zip(self._covariance, gains, strict=True)
@@ -89,23 +89,33 @@ class Curve:
 class Costs:
     """One curve for each band of context lengths. A new band starts from the nearest."""
 
-    def __init__(self, seconds: Sequence[float], rows: Sequence[int], *, measured: bool) -> None:
-        self._rows = rows
-        self.initial = Curve(seconds, rows, MEASURED if measured else GUESSED)
+    def __init__(self, seconds: Sequence[float], drafts: Sequence[int], *, measured: bool) -> None:
+        self.fixed = Curve(seconds, drafts, 0.0)  # for when costs are not to be learned
+        self._initial = Curve(seconds, drafts, MEASURED if measured else GUESSED)
+        self._drafts = drafts
         self._bands: dict[int, Curve] = {}
+        self._used: set[int] = set()
 
     def at(self, context_tokens: int) -> Curve:
         band = (context_tokens // SHORT_CONTEXT).bit_length()
         if band not in self._bands:
             nearest = min(self._bands, key=lambda known: abs(known - band), default=None)
-            if nearest is None:
-                self._bands[band] = deepcopy(self.initial)
-            else:
-                self._bands[band] = Curve(self._bands[nearest].seconds, self._rows, GUESSED / 4)
+            curve = deepcopy(self._initial if nearest is None else self._bands[nearest])
+            curve.forget(NEW_BAND * abs(band - (nearest or 0)))
+            self._bands[band] = curve
         return self._bands[band]
+
+    def observe(self, kind: int, seconds: float | None, context_tokens: int) -> bool:
+        """Says whether the time counted. A kind's first does not: it may have compiled kernels."""
+        first_use = kind not in self._used
+        self._used.add(kind)
+        if first_use or not seconds:
+            return False
+        self.at(context_tokens).observe(kind, seconds)
+        return True
 
     def export(self) -> dict[int, list[float]]:
         return {band: curve.seconds for band, curve in self._bands.items()}
 
     def restore(self, bands: Mapping[int, Sequence[float]]) -> None:
-        self._bands = {band: Curve(costs, self._rows, MEASURED) for band, costs in bands.items()}
+        self._bands = {band: Curve(costs, self._drafts, MEASURED) for band, costs in bands.items()}

@@ -2,22 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import exp
 from typing import TYPE_CHECKING
 
 from mtplxd.controller.acceptance import Acceptance
 from mtplxd.controller.copying import COPY_WIDTHS, MAX_COPY_WIDTH, copy_classes
 from mtplxd.controller.costs import NEW_REQUEST, Curve
+from mtplxd.controller.probes import Probe
 from mtplxd.controller.value import accepted_share, break_even, expected_tokens
 
 if TYPE_CHECKING:
     from mtplxd.controller.controller import DepthController
 
 START_ROUNDS = 4  # at the starting depth, before the estimates take over
-PROBE_ROUNDS = 8  # at most; a probe usually ends with its first timed round
 SWITCH_GAIN = 1.01  # a smaller gain is not worth a change of depth
 COPY_GAIN = 1.03
-OPTIMISM = 1.5  # standard deviations by which a probe is given the benefit of the doubt
-COPY_OPTIMISM = 0.5
+COPY_OPTIMISM = 0.5  # standard deviations of a copy's cost
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,7 @@ class Policy:
         self._copy = Acceptance(controller.copy_record)
         self._controller = controller
         self._rounds = 0
-        self._probe: int | None = None
-        self._probe_ends = 0
+        self._probe: Probe | None = None
         self._last_kind: int | None = None
         self._decision: Decision | None = None
 
@@ -52,11 +51,10 @@ class Policy:
         self._follow_best(depths, curve)
         interval = controller.settings.adaptive_ev_exploration_interval
         if self._probe is None and controller.probes.due(interval):
-            self._probe = controller.probes.pick(self._probe_losses(depths, curve))
-            self._probe_ends = self._rounds + PROBE_ROUNDS
-        if self._probe not in depths or self._rounds >= self._probe_ends:
+            self._probe = controller.probes.pick(self.depth, depths, curve, self.head)
+        if self._probe and self._probe.depth not in depths:
             self._probe = None
-        return self.depth if self._probe is None else self._probe
+        return self._probe.depth if self._probe else self.depth
 
     def observe(
         self, *, depth: int, accepted: int, seconds: float | None, context_tokens: int
@@ -65,12 +63,11 @@ class Policy:
         last, head_kinds = self._last_kind, range(1, self._controller.max_depth + 1)
         # The first round of plain steps is not pipelined, and the first to draft again pays for
         # the head's catching up. Neither shows what its depth costs.
-        timed = seconds is not None and (last in head_kinds if depth else last == 0)
+        settled = last in head_kinds if depth else last == 0
         self.head.observe(range(depth), accepted)
-        self._finish(depth, accepted, seconds if timed else None, context_tokens)
-        # From plain steps, only a probe can show that the text has turned easy: let it run on.
-        on_a_roll = self.depth == 0 and accepted == depth > 0 and self._could_pay(depth)
-        if depth == self._probe and timed and not on_a_roll:
+        timed = self._finish(depth, accepted, seconds if settled else None, context_tokens)
+        self._controller.probes.ran(depth, timed=timed, probing=self._probe is not None)
+        if self._probe and not self._probe.goes_on(depth, accepted, timed):
             self._probe = None
 
     def choose_copy(
@@ -88,7 +85,11 @@ class Policy:
             if width > most:
                 break
             # Copies cannot be probed at will, so a width with a doubtful price gets its chance.
-            speed = tokens[width] / curve.at_best(kind, head_depth, COPY_OPTIMISM)
+            speed = (
+                tokens[width]
+                / curve.seconds[kind]
+                * exp(COPY_OPTIMISM * curve.doubt(kind, head_depth))
+            )
             if speed > best_speed:
                 best, best_speed = width, speed
         return best
@@ -152,30 +153,14 @@ class Policy:
             why += f", but D{best} is {speeds[best] / speeds[old] - 1:.0%} faster"
         self.depth, self._decision = best, Decision(old, best, f"D{old} → D{best}: {why}")
 
-    def _probe_losses(self, depths: Sequence[int], curve: Curve) -> dict[int, float]:
-        """The share of a round that each other depth loses, given the benefit of the doubt."""
-        tokens, seconds = expected_tokens(self.head.chances(OPTIMISM)), curve.seconds
-        pace = seconds[self.depth] / tokens[self.depth]
-        return {
-            depth: curve.at_best(depth, self.depth, OPTIMISM) / tokens[depth] / pace - 1
-            for depth in depths
-            if depth != self.depth
-        }
-
-    def _could_pay(self, depth: int) -> bool:
-        seconds = self._controller.curve(self.context_tokens).seconds
-        return seconds[depth] < (depth + 1) * seconds[0]
-
-    def _finish(self, kind: int, accepted: int, seconds: float | None, context_tokens: int) -> None:
+    def _finish(self, kind: int, accepted: int, seconds: float | None, context_tokens: int) -> bool:
+        """Count a round of any kind. Says whether its time was of use."""
         controller = self._controller
-        curve = controller.costs.at(context_tokens)
         if not self._rounds:
-            curve.loosen(NEW_REQUEST)
-        if seconds is not None and seconds > 0:
-            curve.observe(kind, seconds)
+            controller.costs.at(context_tokens).loosen(NEW_REQUEST)
         self.head.advance(accepted + 1)
         self._copy.advance(accepted + 1)
-        controller.probes.ran(kind, probing=kind == self._probe)
         controller.rounds += 1
         self._rounds += 1
         self._last_kind, self.context_tokens = kind, context_tokens
+        return controller.costs.observe(kind, seconds, context_tokens)

@@ -1,36 +1,87 @@
-"""When to spend a round on something other than the best guess."""
+"""When to spend rounds on a depth other than the best guess.
 
-from collections.abc import Mapping
+Each depth earns time for its next probe while others run, faster the likelier it is to be the
+best after all. It is probed once it has earned what the probe is expected to lose.
+"""
 
-# The share of time that probing one kind of round may be expected to lose.
-BUDGET = 0.0005
-# Even a kind that may well be the best is not free to try.
-LEAST_LOSS = 0.01
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import erfc, hypot, inf, log, sqrt
+
+from mtplxd.controller.acceptance import Acceptance
+from mtplxd.controller.costs import Curve
+from mtplxd.controller.value import expected_tokens
+
+# Shares of the running time that probing one depth may be expected to lose.
+HOPELESS_BUDGET, TOSS_UP_BUDGET = 0.0001, 0.02
+# Plain steps show nothing of the text, so one depth keeps a lookout for its turning easy.
+LOOKOUT_BUDGET = 0.004
+
+LEAST_PRICE = 0.05  # in rounds
+MOST_TIMINGS, MOST_ROUNDS = 3, 8  # in one probe
+TEXT_SIGMAS = 0.5  # how much of the doubt about the text a probe is credited with settling
 
 
-class Probes:
-    """Each kind of round earns its next probe as others run, sooner the less it may lose."""
+@dataclass
+class Probe:
+    """It ends when it has its timings. A lookout needs none, and ends with a first draft wrong."""
 
-    def __init__(self, kinds: int) -> None:
-        self._round = 0
-        self._last_check = 0
-        self._last_run = [0] * kinds
+    depth: int
+    timings: int
+    rounds: int = MOST_ROUNDS
 
-    def ran(self, kind: int, *, probing: bool) -> None:
+    def goes_on(self, depth: int, accepted: int, timed: bool) -> bool:
+        self.rounds -= 1
+        if depth == self.depth:
+            if not self.timings:
+                return self.rounds > 0 and accepted > 0
+            self.timings -= timed
+            return self.rounds > 0 and self.timings > 0
+        return self.rounds > 0
+
+
+class Schedule:
+    """All requests share it, so that short ones probe no more than long ones."""
+
+    def __init__(self, max_depth: int) -> None:
+        self._round = self._last_check = self._last_draft = 0
+        # Every break-even rests on the plain step, so that is probed first.
+        self._last_timed = [-inf] + [0.0] * max_depth
+
+    def ran(self, depth: int, *, timed: bool, probing: bool) -> None:
         self._round += 1
-        self._last_run[kind] = self._round
+        if timed:
+            self._last_timed[depth] = self._round
+        if depth:
+            self._last_draft = self._round
         if probing:
             self._last_check = self._round
 
     def due(self, interval: int) -> bool:
         return self._round - self._last_check >= interval
 
-    def pick(self, losses: Mapping[int, float]) -> int | None:
-        """The kind whose probe is the most overdue, given the share of a round each may lose."""
+    def pick(
+        self, best: int, depths: Sequence[int], curve: Curve, text: Acceptance
+    ) -> Probe | None:
+        """The most overdue of the probes that have been earned."""
         self._last_check = self._round
-        earned = {
-            kind: BUDGET * (self._round - self._last_run[kind]) / max(loss, LEAST_LOSS)
-            for kind, loss in losses.items()
-        }
-        kind = max(earned, key=earned.__getitem__, default=None)
-        return kind if kind is not None and earned[kind] >= 1 else None
+        tokens = expected_tokens(text.chances())
+        hoped = expected_tokens(text.chances(optimism=TEXT_SIGMAS))
+        offers = []
+        for depth in depths:
+            if depth == best:
+                continue
+            cost, gain = curve.seconds[depth] / curve.seconds[best], tokens[depth] / tokens[best]
+            price = max(cost - gain, LEAST_PRICE)
+            # Only a probe that drafts further can settle a doubt about the text.
+            hope = max(0.0, log(hoped[depth] / hoped[best] / gain))
+            doubt = hypot(curve.doubt(depth, best), hope) or 1e-9
+            budget = HOPELESS_BUDGET + TOSS_UP_BUDGET * erfc(log(cost / gain) / (sqrt(2) * doubt))
+            earned = budget * (self._round - self._last_timed[depth]) / price
+            # Between plain steps and drafting, the first round cannot be timed.
+            earned /= 1 if depth and best else 2
+            offers.append((earned, depth, int(min(earned, MOST_TIMINGS))))
+            if best == 0 and cost < depth + 1:
+                offers.append((LOOKOUT_BUDGET * (self._round - self._last_draft) / price, depth, 0))
+        earned, depth, timings = max(offers, default=(0.0, 0, 0))
+        return Probe(depth, timings) if earned >= 1 else None

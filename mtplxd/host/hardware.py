@@ -35,6 +35,12 @@ def total_memory(root: Path = Path("/")) -> int:
     return min([psutil.virtual_memory().total, *_cgroup_limits(root)])
 
 
+def free_memory(hardware: Hardware, weight_bytes: int) -> int:
+    """The bytes that the loaded weights and other programs leave on the device."""
+    free = max(0, hardware.memory_bytes - weight_bytes)
+    return free if hardware.backend == "cuda" else min(free, psutil.virtual_memory().available)
+
+
 def _cgroup_limits(root: Path) -> list[int]:
     mount = root / "sys/fs/cgroup"
     files = [mount / "memory.max", mount / "memory/memory.limit_in_bytes"]

@@ -27,6 +27,10 @@ class Anatomy:
     dtype: mx.Dtype  # Of the hidden states, as the model is stored.
     vocab_size: int
 
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("mlx.core.")
+
 
 class _Call(NamedTuple):
     path: str

@@ -12,6 +12,9 @@ import mlx.nn as nn
 from mlx_lm.models import gated_delta
 from mlx_lm.models.cache import ArraysCache
 
+from mtplxd.models.weights import operations
+from mtplxd.schema.model import Backend
+
 _QK_NORM_EPS = 1e-6
 
 
@@ -34,9 +37,9 @@ class DeltaCache(ArraysCache):
 class ReversibleDeltaNet(nn.Module):
     """Runs the weights of mlx-lm's layer for Qwen3.5 or Qwen3-Next, on mlx-lm's kernel."""
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, layer: nn.Module, backend: Backend) -> None:
         super().__init__()
-        self.layer = layer
+        self.layer, self._backend = layer, backend
 
     def __call__(self, x: mx.array, mask: Any, cache: DeltaCache | None) -> mx.array:
         layer, rows = self.layer, x.shape[1]
@@ -60,7 +63,8 @@ class ReversibleDeltaNet(nn.Module):
 
         def before_last(dropped: int) -> list[mx.array | None]:
             kept = rows - dropped
-            replayed = recur(*(each[:, :kept] for each in inputs))[1] if kept else state
+            with operations(self._backend):
+                replayed = recur(*(each[:, :kept] for each in inputs))[1] if kept else state
             return [window[:, kept:-dropped], replayed]
 
         output, new_state = recur(*inputs)

@@ -47,11 +47,7 @@ class StoredTrunk:
     @classmethod
     def read(cls, name: str, folder: Path) -> "StoredTrunk":
         config = checkpoint.read_config(folder)
-        kind = config["model_type"]
-        if any(kind in family.head_types for family in (*FAMILIES, trained.FAMILY)):
-            raise ModelError(
-                f"{name} is a head, not a model. Pass it as --head, and its trunk as --model."
-            )
+        require_trunk(name, config)
         return cls(name, folder, config, checkpoint.read_headers(checkpoint.trunk_files(folder)))
 
     @cached_property
@@ -59,25 +55,40 @@ class StoredTrunk:
         return checkpoint.fingerprint(self.tensors)
 
 
-def find_head(trunk: StoredTrunk, named: str | None) -> StoredHead | None:
+def require_trunk(name: str, config: Config) -> None:
+    if any(config["model_type"] in each.head_types for each in (*FAMILIES, trained.FAMILY)):
+        raise ModelError(
+            f"{name} is a head, not a model. Pass it as --head, and its trunk as --model."
+        )
+
+
+def find_head(trunk: StoredTrunk, named: str | None, *, download: bool = True) -> StoredHead | None:
     """The head that the user named, else the one that can be found."""
-    if named is None and (head := local_head(trunk)):
+    if named is None and (head := _local_head(trunk)):
         return head
     name = named or known_head(trunk.name)
     if name is None:
         return None
-    folder = hub.locate_head(name, lambda config, tensor: bool(name_in_head(config, tensor)))
+    folder = hub.locate_head(
+        name, lambda config, tensor: bool(name_in_head(config, tensor)), download=download
+    )
     return _read_head(name, folder, trunk)
 
 
-def local_head(trunk: StoredTrunk) -> StoredHead | None:
+def _local_head(trunk: StoredTrunk) -> StoredHead | None:
     """A head that needs no download."""
     if head := _head_beside(trunk.name, trunk.folder, trunk.config):
         return head
-    for path in sorted(SHIPPED_HEADS.glob("*/config.json")):
-        if checkpoint.read_json(path)["trunk"]["fingerprint"] == trunk.fingerprint:
-            return _read_head(f"shipped:{path.parent.name}", path.parent, trunk)
+    for name, folder, owner in shipped_heads():
+        if owner["fingerprint"] == trunk.fingerprint:
+            return _read_head(name, folder, trunk)
     return None
+
+
+def shipped_heads() -> Iterator[tuple[str, Path, Config]]:
+    """The name and folder of each head in this package, and its record of its trunk."""
+    for path in sorted(SHIPPED_HEADS.glob("*/config.json")):
+        yield f"shipped:{path.parent.name}", path.parent, checkpoint.read_json(path)["trunk"]
 
 
 def known_head(model: str) -> str | None:
@@ -107,7 +118,7 @@ def advice_without_head(name: str, config: Config) -> str:
             "This model has no MTP head. If it is a dense attention model, train one with "
             f"`mtplxd train-head --model {name} --out DIR`, then pass --head DIR."
         )
-    if "gemma4_assistant" in family.head_types:
+    if not family.published_inside:
         return (
             f"{family.name}'s head is published apart. Pass --head with the assistant of the "
             "same size, such as google/gemma-4-E4B-it-assistant."

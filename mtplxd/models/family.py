@@ -27,6 +27,10 @@ class Host:
     settings: Settings
 
 
+def _nowhere(config: Config, name: str) -> None:
+    return None
+
+
 @dataclass(frozen=True)
 class Family:
     name: str
@@ -39,7 +43,12 @@ class Family:
     # (layers, host) to a head that drafts, and the bytes of any weights it adds.
     attach: Callable[[nn.Module, Host], tuple[Head, int]]
     # A tensor's name within the head, if a checkpoint with this config stores it for the head.
-    name_in_head: Callable[[Config, str], str | None] = lambda config, name: None
+    name_in_head: Callable[[Config, str], str | None] = _nowhere
+
+    @property
+    def published_inside(self) -> bool:
+        """Whether the original checkpoint holds the head."""
+        return self.name_in_head is not _nowhere
 
 
 @dataclass(frozen=True)

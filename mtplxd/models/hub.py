@@ -25,6 +25,10 @@ _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 log = structlog.get_logger()
 
 
+class NotDownloadedError(ModelError):
+    """Raised in place of a download that the caller has ruled out."""
+
+
 def default_model() -> str:
     return CPU_MODEL if backend().startswith("cpu") else GPU_MODEL
 
@@ -49,37 +53,58 @@ def local_folder(name: str) -> Path | None:
     return None
 
 
-def locate(name: str, *, with_code: bool = False) -> Path:
+def locate(name: str, *, with_code: bool = False, download: bool = True) -> Path:
     """The folder of a whole model. Once it is downloaded, the network is left alone."""
     if folder := local_folder(name):
         return folder
     patterns = [*_TOKENIZER, _WEIGHTS, *SIDECARS, *(["*.py"] if with_code else [])]
-    folder = _fetch(name, patterns, _has_weights)
+    folder = _fetch(name, patterns, download, _has_weights)
     named = [file for file in sidecar_names(read_config(folder)) if file not in SIDECARS]
-    return _fetch(name, [escape(file) for file in named]) if named else folder
+    return _fetch(name, [escape(file) for file in named], download) if named else folder
 
 
-def locate_head(name: str, in_head: Callable[[dict[str, Any], str], bool]) -> Path:
+def locate_head(
+    name: str, in_head: Callable[[dict[str, Any], str], bool], *, download: bool = True
+) -> Path:
     """The folder of a head. Only shards with a tensor that `in_head` accepts are downloaded."""
     if folder := local_folder(name):
         return folder
-    folder = locate_description(name)
+    folder = locate_description(name, download=download)
     config = read_config(folder)
     sidecars = [escape(file) for file in sidecar_names(config)]
     if index := read_index(folder):
         shards = {file for tensor, file in index.items() if in_head(config, tensor)}
         patterns = [*map(escape, shards), *sidecars]
-        return _fetch(name, patterns, lambda at: all((at / file).exists() for file in shards))
-    return _fetch(name, [_WEIGHTS, *sidecars], _has_weights)
+        return _fetch(
+            name, patterns, download, lambda at: all((at / file).exists() for file in shards)
+        )
+    return _fetch(name, [_WEIGHTS, *sidecars], download, _has_weights)
 
 
-def locate_description(name: str) -> Path:
+def locate_description(name: str, *, download: bool = True) -> Path:
     """The folder of a repository's config and index, without its weights."""
-    return _fetch(name, _DESCRIPTIONS, lambda folder: (folder / "config.json").exists())
+    return _fetch(name, _DESCRIPTIONS, download, lambda folder: (folder / "config.json").exists())
+
+
+def remote_weights(name: str) -> dict[str, int]:
+    """The sizes of a repository's safetensors files."""
+    from huggingface_hub import HfApi
+
+    with _explained(name):
+        files = HfApi().list_repo_tree(name, recursive=True)
+        return {f.path: getattr(f, "size", 0) for f in files if f.path.endswith(".safetensors")}
+
+
+def remote_tensors(name: str, file: str) -> list[str]:
+    """The names in a file's header, which is all of it that is fetched."""
+    from huggingface_hub import HfApi
+
+    with _explained(name):
+        return list(HfApi().parse_safetensors_file_metadata(name, file).tensors)
 
 
 @contextmanager
-def explained(name: str) -> Iterator[None]:
+def _explained(name: str) -> Iterator[None]:
     """Turn whatever a transfer raises into one line."""
     from huggingface_hub import errors
 
@@ -110,11 +135,14 @@ def _has_weights(folder: Path) -> bool:
 
 
 def _fetch(
-    name: str, patterns: Sequence[str], complete: Callable[[Path], bool] = lambda folder: True
+    name: str,
+    patterns: Sequence[str],
+    download: bool,
+    complete: Callable[[Path], bool] = lambda folder: True,
 ) -> Path:
     from huggingface_hub import errors, snapshot_download
 
-    with explained(name):
+    with _explained(name):
         try:
             cached = Path(
                 snapshot_download(name, allow_patterns=list(patterns), local_files_only=True)
@@ -123,6 +151,8 @@ def _fetch(
             cached = None
     if cached and complete(cached):
         return cached
+    if not download:
+        raise NotDownloadedError(f"{name} has not been downloaded.")
     log.info("downloading", model=name)
-    with explained(name):
+    with _explained(name):
         return Path(snapshot_download(name, allow_patterns=list(patterns)))

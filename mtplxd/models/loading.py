@@ -10,7 +10,7 @@ import structlog
 from mtplxd import cpu
 from mtplxd.errors import ModelError
 from mtplxd.models import checkpoint, discovery, hub, stock, weights
-from mtplxd.models.anatomy import dissect, part
+from mtplxd.models.anatomy import Anatomy, dissect, part
 from mtplxd.models.backend import backend
 from mtplxd.models.discovery import StoredTrunk
 from mtplxd.models.family import Host, StoredHead
@@ -37,6 +37,8 @@ def load_model(settings: Settings) -> LoadedModel:
     device, trust = backend(), settings.trust_remote_code
     if device == "cpu-stock":
         log.warning("running on MLX's slow stock CPU kernels", reason=cpu.unavailable_reason())
+        # Each compiled function would cost a run of g++, and fail if that is broken.
+        mx.disable_compile()
     name = settings.model or hub.default_model()
     stored = StoredTrunk.read(name, hub.locate(name, with_code=trust))
     model = stock.open_model(stored, trust_remote_code=trust)
@@ -46,7 +48,7 @@ def load_model(settings: Settings) -> LoadedModel:
     tokenizer = stock.open_tokenizer(stored, trust_remote_code=trust)
 
     quantization = weights.describe_quantization(stored.config)
-    if quantization is None and (bits := trunk_bits(settings, device)) and anatomy.projection:
+    if quantization is None and (bits := trunk_bits(settings, device, anatomy)):
         log.info("quantizing the trunk", bits=bits, keep_as_stored="--quantize none")
         weights.quantize(model, bits)
         quantization = f"{bits}-bit"
@@ -58,7 +60,7 @@ def load_model(settings: Settings) -> LoadedModel:
     del host, output, found
     mx.clear_cache()
 
-    quantization = quantization or str(anatomy.dtype).removeprefix("mlx.core.")
+    quantization = quantization or anatomy.dtype_name
     info = ModelInfo(
         id=name,
         family=stored.config["model_type"],
@@ -76,10 +78,18 @@ def load_model(settings: Settings) -> LoadedModel:
     return LoadedModel(info, trunk, head, tokenizer, eos_tokens, stock.generation_config(stored))
 
 
-def trunk_bits(settings: Settings, device: Backend) -> int | None:
+def trunk_bits(settings: Settings, device: Backend, anatomy: Anatomy) -> int | None:
     """The bits to which an unquantized trunk is cut, if it is."""
+    if anatomy.projection is None:
+        return None  # The model multiplies by its embedding's raw weight, which must stay a matrix.
     if settings.quantize == "auto":
         return _CPU_TRUNK_BITS if device.startswith("cpu") else None
+    return None if settings.quantize == "none" else int(settings.quantize)
+
+
+def head_bits(settings: Settings) -> int | None:
+    if settings.quantize == "auto":
+        return _HEAD_BITS
     return None if settings.quantize == "none" else int(settings.quantize)
 
 
@@ -100,12 +110,11 @@ def _find_head(
 
 
 def _attach(stored: StoredHead, layers: nn.Module, host: Host) -> _Drafter | None:
-    choice = host.settings.quantize
     if host.backend != "cpu-native":
         # Mixed with the trunk's, another dtype would turn every product into float32.
         weights.cast(layers, host.anatomy.dtype)
-    if choice != "none":
-        weights.quantize(layers, _HEAD_BITS if choice == "auto" else int(choice))
+    if bits := head_bits(host.settings):
+        weights.quantize(layers, bits)
     nbytes = weights.materialize(layers)
     try:
         with discovery.blamed_on(stored.name):

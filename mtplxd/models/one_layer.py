@@ -56,8 +56,8 @@ class Block(Protocol):
 
 
 class _ModelBlock:
-    def __init__(self, layers: HeadLayers, backend: Backend) -> None:
-        self._layers, self._backend = layers, backend
+    def __init__(self, layers: HeadLayers) -> None:
+        self._layers = layers
 
     def new_cache(self) -> TrunkCache:
         return LayerCaches([KVCache()])
@@ -75,12 +75,11 @@ class _ModelBlock:
 
     def _run(self, x: mx.array, cache: LayerCaches) -> Any:
         cache.begin_pass(len(x))
-        with weights.operations(self._backend):
-            return self._layers.layers[0](x[None], None, cache.layers[0])
+        return self._layers.layers[0](x[None], None, cache.layers[0])
 
 
 class _FusedBlock:
-    def __init__(self, fused: "cpu.FusedBlocks") -> None:
+    def __init__(self, fused: cpu.FusedBlocks) -> None:
         self._fused = fused
 
     def new_cache(self) -> TrunkCache:
@@ -109,9 +108,9 @@ def attach(
     if fused is not None:
         layers.layers = []
     weights.adapt(layers, host.backend)
-    block = _ModelBlock(layers, host.backend) if fused is None else _FusedBlock(fused)
+    block = _ModelBlock(layers) if fused is None else _FusedBlock(fused)
     embed = part(host.model, host.anatomy.embedding)
-    return OneLayerHead(embed, layers, block, output), output.nbytes
+    return OneLayerHead(embed, layers, block, output, host.backend), output.nbytes
 
 
 @dataclass(frozen=True)
@@ -120,6 +119,7 @@ class OneLayerHead:
     layers: HeadLayers
     block: Block
     output: DraftOutput
+    backend: Backend
 
     def new_state(self) -> "OneLayerState":
         return OneLayerState(self, self.block.new_cache())
@@ -153,7 +153,8 @@ class OneLayerState:
         self._rare_share = self._head.output.rare_share(self._rare_share, tokens)
         if self._queued > QUEUE_ROWS:
             hidden = _joined(self._hidden)
-            self._head.block.fill(self._rows(_joined(self._tokens), hidden[:-1]), self._cache)
+            with weights.operations(self._head.backend):
+                self._head.block.fill(self._rows(_joined(self._tokens), hidden[:-1]), self._cache)
             # Contiguous, so that one row does not keep a whole prefill chunk alive.
             self._restart_queue(mx.contiguous(hidden[-1:]))
 
@@ -163,7 +164,8 @@ class OneLayerState:
         self._restart_queue(hidden[-1:])
         output, drafts = head.output.for_share(self._rare_share), []
         for index in range(depth):
-            hidden = head.block.last(self._rows(tokens, hidden), self._cache)
+            with weights.operations(head.backend):
+                hidden = head.block.last(self._rows(tokens, hidden), self._cache)
             tokens = pick(index, output(hidden))
             drafts.append(tokens)
         # The row of `last_token` goes too: the trunk has not read that token for good.

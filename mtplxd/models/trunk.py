@@ -42,7 +42,7 @@ def projection(model: nn.Module, anatomy: Anatomy) -> Layer:
 
 
 class FusedTrunk:
-    def __init__(self, embed: Layer, blocks: "cpu.FusedBlocks", project: Layer) -> None:
+    def __init__(self, embed: Layer, blocks: cpu.FusedBlocks, project: Layer) -> None:
         self._embed, self._blocks, self._project = embed, blocks, project
 
     def new_cache(self) -> TrunkCache:
@@ -68,7 +68,7 @@ class ModelTrunk:
         self._delta_layers = []
         for index, layer in enumerate(model.layers):
             if type(layer).__module__ in _DELTA_NETS and layer.is_linear:
-                layer.linear_attn = ReversibleDeltaNet(layer.linear_attn)
+                layer.linear_attn = ReversibleDeltaNet(layer.linear_attn, backend)
                 self._delta_layers.append(index)
         self._sample = self.new_cache()
         self.forward(mx.zeros((2,), mx.int32), self._sample)

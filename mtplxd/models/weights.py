@@ -12,6 +12,7 @@ from mlx_lm.utils import infer_quant_config
 
 from mtplxd import cpu
 from mtplxd.errors import ModelError
+from mtplxd.models.backend import backend
 from mtplxd.models.checkpoint import Tensors
 from mtplxd.schema.model import Backend
 
@@ -76,7 +77,8 @@ def quantize(module: nn.Module, bits: int) -> None:
         sensitive = f".{path}".endswith(tuple(f".{name}" for name in _SENSITIVE))
         return size is not None and {"group_size": size, "bits": 8 if sensitive else bits}
 
-    nn.quantize(module, class_predicate=packing)
+    with operations(backend()):
+        nn.quantize(module, class_predicate=packing)
 
 
 def cast(module: nn.Module, dtype: mx.Dtype) -> None:
@@ -102,11 +104,11 @@ def materialize(module: nn.Module) -> int:
     return total
 
 
-def adapt(module: nn.Module, backend: Backend) -> None:
+def adapt(module: nn.Module, device: Backend) -> None:
     """Swap in the layers that this back end needs. Nothing may read the weights afterwards."""
-    if backend == "cpu-native":
+    if device == "cpu-native":
         cpu.accelerate(module)
-    elif backend == "cpu-stock":
+    elif device == "cpu-stock":
         experts = [
             (path, _Float32Experts(each))
             for path, each in module.named_modules()
@@ -116,9 +118,9 @@ def adapt(module: nn.Module, backend: Backend) -> None:
             module.update_modules(tree_unflatten(experts))
 
 
-def operations(backend: Backend) -> AbstractContextManager[object]:
+def operations(device: Backend) -> AbstractContextManager[object]:
     """The context in which adapted modules are called."""
-    return cpu.operations() if backend == "cpu-native" else nullcontext()
+    return cpu.operations() if device == "cpu-native" else nullcontext()
 
 
 def describe_quantization(config: Mapping[str, Any]) -> str | None:

@@ -100,7 +100,7 @@ class _Assistant:
                 for layer in layers.layers:
                     # Every draft of a round asks from the same position.
                     x, _, _ = layer(x, shared_kv=shared[layer.layer_type], offset=cache.offset)
-            y = layers.norm(x[0])
+                y = layers.norm(x[0])
             token, hidden = pick(index, layers.logits(y)), layers.post_projection(y)
             drafts.append(token)
         return mx.concatenate(drafts)

@@ -1,0 +1,160 @@
+"""What a checkpoint is and whether it can draft, found without loading or downloading weights."""
+
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
+
+from mtplxd.errors import ModelError
+from mtplxd.models import checkpoint, discovery, hub, loading, stock, trained, weights
+from mtplxd.models.anatomy import dissect
+from mtplxd.models.backend import backend
+from mtplxd.models.cache import LayerCaches
+from mtplxd.models.discovery import StoredTrunk
+from mtplxd.models.families import family_of, name_in_head
+from mtplxd.models.family import Config, Family
+from mtplxd.schema.model import DepthRange
+from mtplxd.settings import Settings
+
+CACHE_TOKENS = 8192
+
+
+@dataclass
+class Report:
+    model: str
+    family: str
+    layout: str
+    quantization: str
+    context_length: int
+    downloaded: bool
+    # In memory with these settings; for a model that is not downloaded, on disk.
+    weight_bytes: int = 0
+    cache_bytes: int | None = None  # For CACHE_TOKENS tokens.
+    head: str | None = None
+    head_layout: str | None = None
+    # usable, unchecked (not downloaded), unusable, stripped, missing, or off.
+    head_status: str = "missing"
+    depths: DepthRange = field(default_factory=DepthRange)
+    next_step: str = ""
+
+
+def inspect(name: str, settings: Settings) -> Report:
+    """Raises ModelError for a trunk that cannot run. A faulty head is only reported."""
+    try:
+        folder = hub.locate(name, with_code=settings.trust_remote_code, download=False)
+    except hub.NotDownloadedError:
+        return _inspect_remote(name, settings)
+    trunk = StoredTrunk.read(name, folder)
+    model = stock.open_model(trunk, trust_remote_code=settings.trust_remote_code)
+    report = _start(name, trunk.config, list(trunk.tensors), downloaded=True)
+    _check_head(report, trunk, model, settings)
+    anatomy = dissect(model)
+    if weights.describe_quantization(trunk.config) is None:
+        report.quantization = f"none ({anatomy.dtype_name})"
+        if bits := loading.trunk_bits(settings, backend(), anatomy):
+            report.quantization += f", {bits}-bit at load"
+            weights.quantize(model, bits)
+    report.weight_bytes += _nbytes(model)
+    cache = LayerCaches(make_prompt_cache(model))
+    model(mx.zeros((1, 2), mx.int32), cache=cache.layers)
+    report.cache_bytes = cache.size_at(CACHE_TOKENS)
+    return report
+
+
+def _check_head(report: Report, trunk: StoredTrunk, model: nn.Module, settings: Settings) -> None:
+    if settings.head == "none":
+        return _note_no_head(report, trunk.config, settings)
+    try:
+        if (head := discovery.find_head(trunk, settings.head, download=False)) is None:
+            return _note_no_head(report, trunk.config, settings)
+        report.head, report.head_layout = head.name, head.layout
+        layers = discovery.build_head(head, model)
+    except hub.NotDownloadedError:
+        name = settings.head or discovery.known_head(trunk.name)
+        return _note_head(report, name, family_of(trunk.config), "unchecked", settings)
+    except ModelError as error:
+        report.head_status, report.next_step = "unusable", str(error)
+        return None
+    if bits := loading.head_bits(settings):
+        weights.quantize(layers, bits)
+    report.weight_bytes += _nbytes(layers)
+    return _note_head(report, head.name, head.family, "usable", settings)
+
+
+def _inspect_remote(name: str, settings: Settings) -> Report:
+    folder = hub.locate_description(name)
+    config = checkpoint.read_config(folder)
+    discovery.require_trunk(name, config)
+    if config.get("model_file") is None:
+        stock.model_classes(name, config)
+    sidecars, family = checkpoint.sidecar_names(config), family_of(config)
+    sizes = hub.remote_weights(name)
+    files = [file for file in sizes if fnmatch(file, "model*.safetensors") or file in sidecars]
+    if not files:
+        raise ModelError(f"{name} has no model*.safetensors. Other weight formats cannot be read.")
+    tensors = list(checkpoint.read_index(folder))
+    if family and not tensors:
+        tensors = [tensor for file in files for tensor in hub.remote_tensors(name, file)]
+    report = _start(name, config, tensors, downloaded=False)
+    report.weight_bytes = sum(sizes[file] for file in files)
+
+    head = settings.head
+    inside = any(name_in_head(config, tensor) for tensor in tensors) or set(files) & set(sidecars)
+    if head is None and family and inside:
+        head = name
+    for shipped, _, owner in discovery.shipped_heads():
+        if head is None and owner["id"].lower() == name.lower():
+            head, family = shipped, trained.FAMILY
+    head = head or discovery.known_head(name)
+    if head in (None, "none"):
+        _note_no_head(report, config, settings)
+    else:
+        _note_head(report, head, family, "unchecked", settings)
+    return report
+
+
+def _start(name: str, config: Config, tensors: list[str], *, downloaded: bool) -> Report:
+    family, kind = family_of(config), config["model_type"]
+    return Report(
+        model=name,
+        family=f"{kind} ({family.name})" if family else kind,
+        layout=_layout(config, tensors),
+        quantization=weights.describe_quantization(config) or "none",
+        context_length=checkpoint.context_length(config),
+        downloaded=downloaded,
+    )
+
+
+def _layout(config: Config, tensors: list[str]) -> str:
+    if any(key.startswith(("mtplx_", "mlx_lm_extra_tensors")) for key in config):
+        return "MTPLX pack"
+    # Converting renames these. A plain model at full precision is the same in both layouts.
+    renamed = any(name.startswith("language_model.") or ".switch_mlp." in name for name in tensors)
+    return "mlx-lm conversion" if renamed or "quantization" in config else "Hugging Face original"
+
+
+def _note_head(
+    report: Report, name: str | None, family: Family | None, status: str, settings: Settings
+) -> None:
+    report.head, report.head_status = name, status
+    report.depths = (family or trained.FAMILY).depths
+    flag = f" --head {settings.head}" if settings.head else ""
+    report.next_step = f"Run `mtplxd serve --model {report.model}{flag}`."
+    if status == "unchecked":
+        report.next_step += " It downloads what is missing, and checks the head then."
+
+
+def _note_no_head(report: Report, config: Config, settings: Settings) -> None:
+    family = family_of(config)
+    if settings.head == "none":
+        report.head_status, report.next_step = "off", "Set head to auto to look for a head."
+        return
+    report.head_status = "stripped" if family and family.published_inside else "missing"
+    report.next_step = discovery.advice_without_head(report.model, config)
+
+
+def _nbytes(module: nn.Module) -> int:
+    return sum(array.nbytes for _, array in tree_flatten(module.parameters()))

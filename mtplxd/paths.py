@@ -46,9 +46,14 @@ def xdg_dir(variable: str) -> Path | None:
     return path if path.is_absolute() else None
 
 
+def absolute(typed: str) -> Path:
+    """No shell expands `~` in a config file, a service file or `--flag=~/x`."""
+    return Path(os.path.expanduser(typed)).absolute()  # noqa: PTH111 (Path's raises for ~nobody)
+
+
 def _chosen_home() -> Path | None:
     value = os.environ.get("MTPLX_HOME", "").strip()
-    return Path(os.path.expanduser(value)).absolute() if value else None  # noqa: PTH111
+    return absolute(value) if value else None
 
 
 def _folder(variable: str, under_home: str | None) -> Path:

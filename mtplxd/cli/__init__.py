@@ -1,9 +1,11 @@
 """The `mtplxd` command. Each subcommand is a module with `configure(parser)` and `run(args)`."""
 
+import difflib
 import importlib
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from mtplxd import __version__
 from mtplxd.cli.parser import Parser
@@ -58,7 +60,7 @@ def _run(arguments: list[str]) -> int:
         arguments = [*arguments[1:], "--help"]
     chosen = arguments[0].replace("_", "-") if arguments else "--help"
     if chosen not in COMMANDS:
-        _overview().parse_args(arguments[:1] or ["--help"])  # Exits, with help or an error.
+        _overview(chosen)
 
     command = importlib.import_module(f"mtplxd.cli.{chosen.replace('-', '_')}")
     parser = Parser(prog=f"mtplxd {chosen}", description=f"{COMMANDS[chosen]}.")
@@ -71,7 +73,8 @@ def _run(arguments: list[str]) -> int:
     return int(command.run(args))
 
 
-def _overview() -> Parser:
+def _overview(word: str) -> NoReturn:
+    """Answer a first word that is not a command: `--help`, `--version` or a mistake."""
     parser = Parser(
         prog="mtplxd",
         description="Run a local language model faster, without changing what it writes.",
@@ -81,7 +84,15 @@ def _overview() -> Parser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
-    return parser
+    if word in ("-h", "--help", "--version"):
+        parser.parse_args([word])
+    if word.startswith("-"):
+        parser.error("Flags go after the command.")
+    if word == "server":
+        parser.error("Use `mtplxd serve` for the foreground, or `mtplxd service` for the rest.")
+    nearest = difflib.get_close_matches(word, COMMANDS, n=1)
+    advice = f" Did you mean {nearest[0]}?" if nearest else ""
+    parser.error(f"There is no command {word!r}.{advice}")
 
 
 def _fail(message: str, status: int) -> int:

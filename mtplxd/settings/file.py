@@ -19,7 +19,11 @@ _VERSION_KEY = "format_version"
 def read_config() -> dict[str, object]:
     """The checked values of the config file, which need not exist."""
     path = paths.config_file()
-    entries = _parse(path).unwrap()
+    return _check(_parse(path), path)
+
+
+def _check(document: tomlkit.TOMLDocument, path: Path) -> dict[str, object]:
+    entries = document.unwrap()
     values: dict[str, object] = {}
     try:
         if (version := entries.pop(_VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
@@ -52,7 +56,7 @@ def save_settings(changes: Mapping[str, object]) -> Path:
             document.pop(spellings.get(name, name), None)
         else:
             document[spellings.get(name, name)] = _stored(name, value)
-    read_config()  # A file that the daemon would refuse, or of a newer format, is left alone.
+    _check(document, path)  # Never write a file that the daemon would refuse.
     paths.write_atomically(path, tomlkit.dumps(document))
     return path
 

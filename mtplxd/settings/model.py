@@ -10,15 +10,24 @@ from pydantic import Field, PrivateAttr, ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from mtplxd.errors import RequestError, UsageError
-from mtplxd.settings.values import AbsolutePath, ByteCount, Head, Key, Text, choice, words
+from mtplxd.settings.values import (
+    AbsolutePath,
+    ByteCount,
+    Head,
+    Key,
+    SecondsOrOff,
+    Text,
+    choice,
+    words,
+)
 
 Source = Literal["live", "flag", "variable", "file", "default"]
 
 
 def _setting(default: object, takes: str, about: str, *, live: bool = False, **bounds: Any) -> Any:
     """`takes` says the bounds in words, for errors, `--help` and the manual."""
-    extra = {"takes": takes, "live": live}
-    return Field(default, description=about, json_schema_extra=extra, **bounds)  # type: ignore[call-overload]
+    extra: dict[str, Any] = {"takes": takes, "live": live}
+    return Field(default, description=about, json_schema_extra=extra, **bounds)
 
 
 class Settings(BaseSettings):
@@ -69,13 +78,13 @@ class Settings(BaseSettings):
         True, "on or off", "Also draft by copying from the context.", live=True
     )
 
-    # None means that the user has not chosen, which the controller treats as expected_value.
     adaptive_policy: Annotated[
         Literal["expected_value", "none"] | None, choice(auto=None, off="none")
     ] = _setting(
         None,
         "auto, expected_value or none",
-        "How depth is chosen; auto is expected_value, and none stays at the starting depth.",
+        "How depth is chosen; none stays at the starting depth, and auto is expected_value "
+        "unless tune found that drafting does not pay.",
         live=True,
     )
     adaptive_ev_base_depth: Annotated[int | None, words(auto=None)] = _setting(
@@ -159,13 +168,11 @@ class Settings(BaseSettings):
         ge=0,
         le=2**50,
     )
-    idle_unload_seconds: Annotated[float | None, words(off=None)] = _setting(
+    idle_unload_seconds: SecondsOrOff = _setting(
         None,
-        "off, or seconds above 0, up to 31536000",
+        "off (or 0), or seconds up to 31536000",
         "Free the model after this long without a request, and load it again on the next.",
         live=True,
-        gt=0,
-        le=365 * 24 * 3600,
     )
 
     socket: AbsolutePath | None = _setting(None, "a path", "The daemon's Unix socket.")

@@ -1,23 +1,24 @@
 """How users may spell a setting's value. Flags and variables arrive as text."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, SecretStr, TypeAdapter
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr, TypeAdapter
+
+from mtplxd import paths
 
 
 def words(**meanings: object) -> BeforeValidator:
     """Read words in any letter case, giving some of them a meaning, as in `auto=None`."""
 
     def read(value: object) -> object:
-        if isinstance(value, bool):
-            # Left as it is, a TOML or JSON `true` would pass for the number 1.
-            value = "on" if value else "off"
-        if not isinstance(value, str):
+        # As a word, a TOML or JSON `true` cannot pass for the number 1.
+        if not isinstance(value, str | int):
             return value
-        word = value.strip().lower()
-        return meanings.get({"false": "off", "no": "off"}.get(word, word), word)
+        word = str(value).strip().lower()
+        return meanings.get("off" if word in ("false", "no") else word, word)
 
     return BeforeValidator(read)
 
@@ -29,13 +30,23 @@ def choice(**meanings: object) -> BeforeValidator:
         if not isinstance(value, str | int):
             return value
         word = str(value).strip().lower().replace("-", "_")
-        return meanings.get("off" if word in ("false", "no", "0") else word, word)
+        word = "off" if word in ("false", "no", "0") else word
+        return meanings.get(word, word)
 
     return BeforeValidator(read)
 
 
 def _byte_count(value: object) -> object:
-    return int(TypeAdapter(ByteSize).validate_python(value)) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    # ByteSize reads only the start of the text, and would take "1,500MB" for one byte.
+    if not re.fullmatch(r"[\d.]+ *([kmgt]i?b?|b)?", value):
+        raise ValueError("not a size")
+    return int(TypeAdapter(ByteSize).validate_python(value.removesuffix("b") + "b"))
+
+
+def _zero_is_off(seconds: float | None) -> float | None:
+    return seconds or None
 
 
 def _text(value: object) -> object:
@@ -45,12 +56,12 @@ def _text(value: object) -> object:
         return value
     if not value.strip() or any(ord(c) < 32 or 0xD800 <= ord(c) < 0xE000 for c in value.strip()):
         raise ValueError("empty, or not text on one line")
-    # No shell expands `~` in a config file, a service file or `--flag=~/x`.
-    return os.path.expanduser(value.strip())  # noqa: PTH111
+    text = value.strip()
+    return str(paths.absolute(text)) if text.startswith("~") else text
 
 
 def _head(value: object) -> object:
-    word = str(value).strip().lower()
+    word = "auto" if value is None else str(value).strip().lower()
     return {"auto": None, "none": "none", "off": "none", "false": "none"}.get(word, value)
 
 
@@ -67,4 +78,9 @@ Text = Annotated[str, BeforeValidator(_text)]
 Head = Annotated[Text | None, BeforeValidator(_head)]
 AbsolutePath = Annotated[Path, BeforeValidator(_text), AfterValidator(Path.absolute)]
 ByteCount = Annotated[int, BeforeValidator(_byte_count)]
+SecondsOrOff = Annotated[
+    Annotated[float, Field(ge=0, le=365 * 24 * 3600)] | None,
+    words(off=None),
+    AfterValidator(_zero_is_off),
+]
 Key = Annotated[SecretStr, BeforeValidator(_key)]

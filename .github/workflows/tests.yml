@@ -1,0 +1,42 @@
+name: tests
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: tests-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  tests:
+    name: ${{ matrix.os }}
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        # MLX needs Apple silicon on a Mac, which macos-15 has, and glibc 2.35 on Linux.
+        os: [ubuntu-24.04, macos-15]
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: astral-sh/setup-uv@v7
+        with:
+          python-version: "3.11"
+      - name: Keep the default model between runs
+        uses: actions/cache@v4
+        with:
+          path: ~/.cache/huggingface/hub
+          key: smollm2-135m-instruct-${{ runner.os }}
+      - name: Lint, type check, test and install
+        if: runner.os == 'Linux'
+        run: bash .ci/run
+      - name: Test
+        if: runner.os == 'macOS'
+        run: uv run pytest

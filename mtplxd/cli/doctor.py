@@ -1,0 +1,160 @@
+"""`mtplxd doctor`: check the installation, and say how to fix what is wrong."""
+
+import argparse
+import json
+import os
+import platform
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from typing import Literal
+
+from mtplxd import __version__, paths
+from mtplxd.cli.options import add_json_flag, add_settings_flags, settings_from
+from mtplxd.client import MTPLXClient, NotRunningError
+from mtplxd.errors import MtplxError, missing_backend_advice, printable
+from mtplxd.host.service import service_manager
+from mtplxd.host.socket import is_listening
+from mtplxd.settings import Settings
+
+Status = Literal["ok", "warning", "failed"]
+Finding = tuple[Status, str]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Status
+    detail: str
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--self-test",
+        action="store_true",
+        help="Also load the model, and measure exactness, acceptance and speed-up.",
+    )
+    add_json_flag(parser)
+    add_settings_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    checks: list[Check] = []
+
+    def check(name: str, probe: Callable[[], Finding]) -> bool:
+        try:
+            status, detail = probe()
+        except (MtplxError, OSError) as error:
+            status, detail = "failed", str(error)
+        checks.append(Check(name, status, detail))
+        if not args.json:
+            print(f"{status:8}{name:10}{printable(detail)}", flush=True)
+        return status != "failed"
+
+    # The other checks still have something to say when the settings are wrong.
+    settings = Settings()
+
+    def config() -> Finding:
+        nonlocal settings
+        settings = settings_from(args)
+        return _config(settings)
+
+    check("system", _system)
+    can_run = check("backend", _backend) and check("kernels", _kernels)
+    can_run &= check("config", config)
+    check("paths", lambda: _paths(settings))
+    check("service", _service)
+    check("daemon", lambda: _daemon(settings))
+
+    passed = all(each.status != "failed" for each in checks)
+    report = None
+    if args.self_test and can_run:
+        from mtplxd.tuning.selftest import self_test
+
+        report = self_test(settings)
+        passed &= report.passed
+    if args.json:
+        measured = report and report.model_dump(mode="json")
+        findings = [asdict(each) for each in checks]
+        print(json.dumps({"ok": passed, "checks": findings, "self_test": measured}, indent=2))
+    elif args.self_test:
+        print("\n" + (report.text() if report else "The self-test needs those failures fixed."))
+    return 0 if passed else 1
+
+
+def _system() -> Finding:
+    return "ok", f"mtplxd {__version__}, Python {platform.python_version()}, {platform.platform()}"
+
+
+def _backend() -> Finding:
+    try:
+        from mtplxd.models.backend import backend
+    except ImportError as error:
+        return "failed", missing_backend_advice(error) or f"MLX does not load: {error}"
+    return "ok", f"{backend()}, with mlx {version('mlx')} and mlx-lm {version('mlx-lm')}"
+
+
+def _kernels() -> Finding:
+    from mtplxd import cpu
+    from mtplxd.models.backend import backend
+
+    if not backend().startswith("cpu"):
+        return "ok", "A GPU uses MLX's own kernels."
+    if reason := cpu.unavailable_reason():
+        return "warning", reason
+    return "ok", "The native CPU kernels are in use."
+
+
+def _config(settings: Settings) -> Finding:
+    settings.check_listening()
+    file = paths.config_file()
+    if settings.api_key and settings.source("api_key") == "file":
+        holder = settings.api_key_file or file
+        if holder.exists() and holder.stat().st_mode & 0o077:
+            return "warning", f"Other users can read the API key in {holder}. Give it mode 600."
+    chosen = [
+        f"{name}={value} ({settings.source(name)})"
+        for name, value in settings.shown().items()
+        if settings.source(name) != "default"
+    ]
+    where = str(file) if file.exists() else f"{file} (absent)"
+    return "ok", f"{where}; {', '.join(chosen) or 'every setting has its default'}"
+
+
+def _paths(settings: Settings) -> Finding:
+    state, socket = paths.state_dir(), paths.socket_path(settings)
+    for folder in (state, socket.parent, paths.log_dir()):
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+            return "failed", f"{nearest} is not a folder you can write. Fix it, or set MTPLX_HOME."
+    return "ok", f"state in {state}, socket at {socket}"
+
+
+def _service() -> Finding:
+    manager = service_manager()
+    if not manager.file.exists():
+        return "ok", "Not installed. `mtplxd service install` keeps the daemon running."
+    manager.installed().check()
+    if not manager.is_active():
+        return (
+            "warning",
+            "Installed but not active. See `mtplxd service logs`, and `service start`.",
+        )
+    return "ok", f"Active, from {manager.file}"
+
+
+def _daemon(settings: Settings) -> Finding:
+    client = MTPLXClient(paths.socket_path(settings), timeout=5)
+    try:
+        health = client.health()
+    except NotRunningError as error:
+        # No daemon is fine. One that holds the socket and does not answer is not.
+        return "failed" if is_listening(paths.socket_path(settings)) else "ok", str(error)
+    if health.version != __version__:
+        return "warning", (
+            f"The daemon is version {health.version}, and this is {__version__}. "
+            "Restart it: `mtplxd service restart`, or stop it and run `mtplxd serve` again."
+        )
+    if health.status in ("failed", "stopped"):
+        return "failed", f"Its engine has {health.status}. See its log, and restart it."
+    return "ok", f"Version {health.version}, {health.status}, at {client.address}"

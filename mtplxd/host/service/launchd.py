@@ -1,0 +1,90 @@
+"""The launchd LaunchAgent. Only launchctl's exit status is used, as its text is not stable."""
+
+import os
+import plistlib
+import time
+from pathlib import Path
+
+from mtplxd import paths
+from mtplxd.errors import MtplxError
+from mtplxd.host.logs import LOG_FILE_VARIABLE
+from mtplxd.host.service.launch import Launch
+from mtplxd.host.service.manager import Manager, call
+
+LABEL = "local.mtplxd"
+# `bootout` returns before the job has gone, which can take the plist's ExitTimeOut.
+_UNLOAD_SECONDS = 25
+_POLL_SECONDS = 0.25
+
+
+class Launchd(Manager):
+    name = "launchd"
+
+    def __init__(self) -> None:
+        self._domain = f"gui/{os.getuid()}"
+        self._job = f"{self._domain}/{LABEL}"
+        self._log = paths.log_dir() / "mtplxd.log"
+        self._crash_log = paths.log_dir() / "stderr.log"
+
+    @property
+    def file(self) -> Path:
+        return Path.home() / "Library/LaunchAgents" / f"{LABEL}.plist"
+
+    def render(self, launch: Launch) -> str:
+        job = plistlib.loads(self._template().encode())
+        job["ProgramArguments"] = launch.command
+        job["EnvironmentVariables"] = {**launch.variables, LOG_FILE_VARIABLE: str(self._log)}
+        job["StandardOutPath"] = job["StandardErrorPath"] = str(self._crash_log)
+        return plistlib.dumps(job, sort_keys=False).decode()
+
+    def _parse(self, content: str) -> tuple[list[str], dict[str, str]]:
+        job = plistlib.loads(content.encode())
+        return job["ProgramArguments"], job.get("EnvironmentVariables", {})
+
+    def check_available(self) -> None:
+        if not call("launchctl", "print", self._domain, check=False):
+            raise MtplxError(
+                f"launchd has no desktop login for this user ({self._domain}). Log in at the "
+                "Mac's desktop, or over SSH run `mtplxd serve` instead."
+            )
+
+    def is_active(self) -> bool:
+        return call("launchctl", "print", self._job, check=False)
+
+    def start(self) -> None:
+        if self.is_active():
+            call("launchctl", "kickstart", self._job)
+            return
+        # launchd does not create the folder of StandardErrorPath.
+        self._log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        call("launchctl", "enable", self._job)
+        bootstrap = ("launchctl", "bootstrap", self._domain, str(self.file))
+        deadline = time.monotonic() + _UNLOAD_SECONDS
+        while not call(*bootstrap, check=time.monotonic() > deadline):
+            time.sleep(_POLL_SECONDS)
+
+    def stop(self) -> None:
+        call("launchctl", "bootout", self._job, check=False)  # It fails if nothing is loaded.
+        deadline = time.monotonic() + _UNLOAD_SECONDS
+        while self.is_active():
+            if time.monotonic() > deadline:
+                raise MtplxError(f"launchd has not stopped {self._job}. See `mtplxd service logs`.")
+            time.sleep(_POLL_SECONDS)
+
+    def restart(self) -> None:
+        # `kickstart -k` would be one step, but does not read the plist again.
+        self.stop()
+        self.start()
+
+    def logs_command(self, lines: int, follow: bool) -> list[str]:
+        files = [str(path) for path in (self._log, self._crash_log) if path.exists()]
+        if not files:
+            raise MtplxError(f"The service has written no log in {self._log.parent} yet.")
+        return ["tail", "-n", str(lines), *(["-F"] if follow else []), *files]
+
+    def _register(self) -> None:
+        self.restart()
+
+    def _unregister(self) -> None:
+        self.stop()
+        self.file.unlink(missing_ok=True)

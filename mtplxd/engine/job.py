@@ -1,7 +1,6 @@
 """One request on its way through the engine, a prefill chunk or a round at a time."""
 
 from time import perf_counter
-from typing import Literal
 
 import mlx.core as mx
 
@@ -77,7 +76,7 @@ class Job:
             self._telemetry.decision(decision.depth, decision.reason)
         self.ticket.listener.on_tokens(tokens, round)
 
-    def finish(self, reason: Literal["stop", "length", "cancelled"]) -> Outcome:
+    def finish(self) -> Outcome:
         """Leave what has been read to the prefix cache, and sum up."""
         if self._prefill.state.length > self._prefill.cached_tokens:
             self._prefixes.store(self.reply.text, self._prefill.state)
@@ -87,7 +86,7 @@ class Job:
         if seconds := self._last_token_at - self._first_token_at:
             decoded = len(self.reply.text) - usage.prompt_tokens - 1
             self._timings.decode_tokens_per_second = decoded / seconds
-        return Outcome(reason, usage, self._timings)
+        return Outcome(self.reply.finish_reason or "cancelled", usage, self._timings)
 
     def _read_prompt(self) -> None:
         request, state = self.ticket.request, self._prefill.state

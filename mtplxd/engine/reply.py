@@ -44,7 +44,7 @@ class Reply:
             rows = len(masks)
             logits = logits[:rows]
             pending = pending[: rows - 1] if pending is not None and rows > 1 else None
-            allowed = mx.where(mx.array(masks), logits, -mx.inf)
+            allowed = mx.where(mx.array(masks), logits, -mx.inf)  # type: ignore[arg-type]
         ids = self.sampler.pick(allowed, pending)
         top = self.request.top_logprobs
         return Picks(ids, None if top is None else LogProbs(logits, ids, top))

@@ -53,18 +53,17 @@ class Scheduler:
         if not self._seconds:
             return
         job = min(self._seconds, key=lambda job: (not job.ticket.cancelled, self._seconds[job]))
-        started = perf_counter()
-        result = self._advance(job, settings)
-        now = perf_counter()
-        self._seconds[job] += now - started
-        if result is not None:
-            del self._seconds[job]
-            ticket = job.ticket
-            del job  # so that its caches are not in the figures that are reported
+        ticket = job.ticket
+        try:
+            result: Outcome | MtplxError | None = self._advance(job, settings)
+        except Exception as error:
+            self._seconds.pop(job, None)
+            result = _failure(ticket, error)
+        del job  # so that an ended job's caches are not in the memory that is reported
+        if result or perf_counter() - self._memory_checked > MEMORY_CHECK_SECONDS:
             self.check_memory(settings)
+        if result:
             self._intake.end(ticket, result)
-        elif now - self._memory_checked > MEMORY_CHECK_SECONDS:
-            self.check_memory(settings)
 
     def check_memory(self, settings: Settings) -> None:
         """Running requests come first, then the rest of the machine, then the prefix cache."""
@@ -73,17 +72,19 @@ class Scheduler:
             newest, _ = self._seconds.popitem()
             error = BusyError("the running requests outgrew this machine's memory; try again")
             self._intake.end(newest.ticket, error)
-        self._fit_prefixes(settings, self._held(_RESERVED_TOKENS))
+        self._fit_prefixes(settings)
         self._telemetry.memory(mx.get_active_memory(), self._prefixes.nbytes)
 
-    def _advance(self, job: Job, settings: Settings) -> Outcome | MtplxError | None:
-        try:
-            if job.ticket.cancelled:
-                return job.finish("cancelled")
+    def _advance(self, job: Job, settings: Settings) -> Outcome | None:
+        if not job.ticket.cancelled:
+            started = perf_counter()
             job.step(settings, alone=len(self._seconds) == 1)
-            return job.finish(job.reply.finish_reason) if job.reply.finish_reason else None
-        except Exception as error:
-            return _failure(job.ticket, error)
+            self._seconds[job] += perf_counter() - started
+        if not (job.reply.finish_reason or job.ticket.cancelled):
+            return None
+        del self._seconds[job]
+        self._fit_prefixes(settings)  # the job's memory is free to become an entry
+        return job.finish()
 
     def _admit(self, settings: Settings) -> None:
         waiting = self._intake.waiting
@@ -100,13 +101,15 @@ class Scheduler:
             waiting.popleft()
             ticket.submitted = max(ticket.submitted, self._loaded)  # timings leave out loading
             try:
-                self._fit_prefixes(settings, needed)
+                self._fit_prefixes(settings)  # its budget is a live setting
                 policy = self._controller.start_request()
                 job = Job(ticket, self._model, policy, self._prefixes, self._telemetry)
             except Exception as error:
                 self._intake.end(ticket, _failure(ticket, error))
             else:
                 self._seconds[job] = min(self._seconds.values(), default=0.0)
+                # Room is made after the lookup, or a job could evict the entry that it needs.
+                self._fit_prefixes(settings)
 
     def _held(self, ahead: int) -> int:
         """What the running requests' caches will take once each has written `ahead` more tokens."""
@@ -115,11 +118,11 @@ class Scheduler:
     def _size(self, length: int, remaining: int, ahead: int) -> int:
         return self._model.trunk.cache_bytes(length + min(remaining, ahead))
 
-    def _fit_prefixes(self, settings: Settings, held: int) -> None:
+    def _fit_prefixes(self, settings: Settings) -> None:
         budget = settings.prefix_cache_bytes
         if budget is None:
             budget = self._plan.prefix_cache_bytes
-        budget = min(budget, self._plan.cache_bytes - held)
+        budget = min(budget, self._plan.cache_bytes - self._held(_RESERVED_TOKENS))
         if shortage := memory.shortage():
             budget = min(budget, self._prefixes.nbytes - shortage)
         self._prefixes.resize(budget)

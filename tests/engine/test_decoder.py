@@ -1,0 +1,100 @@
+"""What a round costs the host, which is all that can be counted without a GPU."""
+
+import io
+import itertools
+
+import mlx.core as mx
+import pytest
+
+from mtplxd.controller import Policy
+from mtplxd.engine.decoder import Decoder
+from mtplxd.engine.messages import Request, Sampling
+from mtplxd.engine.state import ModelState
+from tests.support.engines import WatchedTrunk, as_gpu, engine_for
+
+PROMPT = list(b"one two one two one two one")
+
+
+def request(tokens=12, depth=None, prompt=PROMPT, **fields):
+    return Request("test", prompt, tokens, draft_block_size=depth, ignore_eos=True, **fields)
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid", "window"])
+def test_a_round_has_one_host_sync(checkpoints, kind, monkeypatch):
+    evaluated, syncs, per_round = [], [], []
+
+    def watch(owner, name, before):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: (before(*args), original(*args))[1])
+
+    def evaluating(*trees):
+        syncs.append("eval")
+        evaluated.extend(a for tree in trees for a in (tree if isinstance(tree, list) else [tree]))
+
+    def reading(array):
+        if not any(array is each for each in evaluated):
+            syncs.append("read")
+
+    def count(tokens, round):
+        per_round.append((round and round.source, len(syncs)))
+        syncs.clear()
+
+    with engine_for(checkpoints[kind], as_gpu) as engine:
+        watch(mx, "eval", evaluating)
+        watch(mx, "synchronize", evaluating)
+        for name in ("tolist", "item", "__bool__", "__int__"):
+            watch(mx.array, name, reading)
+        sampling = Sampling(1.0, 0.9, 20, presence_penalty=0.1, logit_bias={5: 1e3}, seed=1)
+        for depth in (0, 2):
+            engine.run(request(20, depth, sampling=sampling, top_logprobs=2), count)
+        monkeypatch.undo()
+    assert {each for each in per_round if each[0]} == {("none", 1), ("head", 1), ("context", 1)}
+
+
+def test_on_a_gpu_each_plain_step_starts_before_the_last_is_read(checkpoints, monkeypatch):
+    trunk, passes, charged = WatchedTrunk(), [], []
+    with engine_for(checkpoints["dense"], lambda model: trunk.install(as_gpu(model))) as engine:
+        trunk.read.clear()
+        monkeypatch.setattr(Policy, "observe", lambda self, seconds, **_: charged.append(seconds))
+        engine.run(request(6, depth=0), lambda *_: passes.append(len(trunk.read)))
+    assert passes == [1, 3, 4, 5, 6, 6]
+    assert [seconds is not None for seconds in charged] == [False, True, True, True, False]
+
+
+@pytest.mark.parametrize("head", [True, False])
+def test_a_long_prompt_is_read_once_and_only_its_last_row_projected(checkpoints, head):
+    trunk, changes = WatchedTrunk(), {} if head else {"head": "none"}
+    with engine_for(checkpoints["dense"], trunk.install, **changes) as engine:
+        trunk.read.clear()
+        trunk.projected.clear()
+        engine.run(request(1, prompt=[token % 251 for token in range(8000)]))
+    assert (sum(trunk.read), trunk.projected) == (8000, [1])
+    assert max(trunk.read) <= 2048
+
+
+def lazy_nodes(state: ModelState):
+    graph = io.StringIO()
+    mx.export_to_dot(graph, *state.arrays())
+    return graph.getvalue().count("shape=rectangle")
+
+
+def test_memory_levels_off_over_a_long_reply_and_many_short_ones(checkpoints, monkeypatch):
+    nodes, outside_caches, original = [], [], Decoder.round
+    rounds = itertools.count()
+
+    def watched_round(self, settings, alone):
+        result = original(self, settings, alone)
+        if next(rounds) % 10 == 0:
+            nodes.append(lazy_nodes(self._state))
+            outside_caches.append(mx.get_active_memory() - self._state.nbytes)
+        return result
+
+    looping = Sampling(logit_bias={5: 1e3})  # copied in long blocks, which keeps the test quick
+    monkeypatch.setattr(Decoder, "round", watched_round)
+    with engine_for(checkpoints["hybrid"], prefix_cache_bytes=0) as engine:
+        assert len(engine.run(request(20_000, sampling=looping)).tokens) == 20_000
+        for index in range(200):
+            engine.run(request(3, depth=index % 2, prompt=PROMPT[: 2 + index % 5]))
+    early = slice(len(nodes) // 4)
+    assert max(nodes) <= max(nodes[early]) + 50
+    assert max(outside_caches) < max(outside_caches[early]) + 2**20

@@ -1,0 +1,95 @@
+from dataclasses import replace
+
+import pytest
+
+from mtplxd.engine.messages import Request, Sampling
+from tests.support.engines import as_gpu, engine_for
+from tests.support.scripted import BYTES_PER_TOKEN, ScriptedModel, running
+
+KINDS = ["dense", "hybrid", "window"]
+
+
+def request(prompt, **fields):
+    return Request("test", list(prompt), 8, draft_block_size=2, ignore_eos=True, **fields)
+
+
+def cached(completion):
+    return completion.outcome.usage.prompt_tokens_details.cached_tokens
+
+
+def written(completion):
+    """The text and the drafts: a wrong head cache shows only in the drafts."""
+    return completion.tokens, [round.drafts for round in completion.rounds]
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def engines(request, checkpoints):
+    settings = checkpoints[request.param]
+    with engine_for(settings) as warm, engine_for(settings, prefix_cache_bytes=0) as cold:
+        yield warm, cold
+
+
+def same_as_cold(engines, wanted):
+    warm, cold = (engine.run(wanted) for engine in engines)
+    assert written(warm) == written(cold)
+    assert cached(cold) == 0
+    return warm
+
+
+def test_turns_reuse_the_last_prompt_though_the_template_rewrites_replies(engines):
+    history, boundaries, reusable = b"<system>tools", [13], 0
+    for turn in range(5):
+        history += b"<user>result %d" % turn
+        boundaries.append(len(history))
+        reply = same_as_cold(engines, request(history + b"<model><think>", boundaries=boundaries))
+        assert cached(reply) >= reusable
+        reusable = len(history)
+        history += b"<model>call(%d)" % turn
+        boundaries.append(len(history))
+
+
+def test_a_retry_reads_only_the_last_token(engines):
+    wanted = request(b"a retry of this very prompt", sampling=Sampling(temperature=3.0, seed=1))
+    same_as_cold(engines, wanted)
+    for seed in (2, 3):
+        again = replace(wanted, sampling=Sampling(temperature=3.0, seed=seed))
+        assert cached(same_as_cold(engines, again)) == len(wanted.prompt) - 1
+
+
+def test_a_reply_that_is_sent_back_is_not_read_again(engines):
+    prompt = list(b"go on from here")
+    prompt += same_as_cold(engines, request(prompt)).tokens
+    assert cached(same_as_cold(engines, request([*prompt, 1, 2]))) == len(prompt) - 1
+
+
+def test_conversations_come_to_share_their_opening(engines):
+    opening = b"shared opening with no boundary, "
+    replies = [same_as_cold(engines, request(opening + end)) for end in (b"one", b"two", b"six")]
+    assert cached(replies[2]) >= len(opening) - 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_step_that_ran_ahead_of_the_end_is_cached_truly(checkpoints, kind):
+    class AfterFour:
+        seen = 0
+
+        def hit(self, token):
+            self.seen += 1
+            return self.seen == 4
+
+    settings, prompt = checkpoints[kind], list(b"stop early")
+    with engine_for(settings, as_gpu) as warm, engine_for(settings, prefix_cache_bytes=0) as cold:
+        first = replace(request(prompt, stop_rule=AfterFour()), draft_block_size=0)
+        prompt += warm.run(first).tokens
+        assert cached(same_as_cold((warm, cold), request([*prompt, 1, 2]))) == len(prompt)
+
+
+def test_the_least_recently_used_is_evicted_and_the_budget_is_live():
+    def hit(letter):
+        return cached(engine.run(request(letter * 100))) > 0
+
+    with running(ScriptedModel(), prefix_cache_bytes=250 * BYTES_PER_TOKEN) as engine:
+        assert [hit(b"a"), hit(b"b"), hit(b"a"), hit(b"c")] == [False, False, True, False]
+        assert [hit(b"a"), hit(b"b")] == [True, False]
+        engine.update(engine.settings.with_changes({"prefix_cache_bytes": 0}))
+        assert [hit(b"b"), hit(b"b")] == [False, False]

@@ -1,0 +1,313 @@
+"""Sharing the engine, and keeping it up."""
+
+import threading
+import time
+import weakref
+from dataclasses import replace
+
+import pytest
+
+from mtplxd.controller import DepthController, Policy
+from mtplxd.engine import memory, worker
+from mtplxd.engine.collect import Collector
+from mtplxd.engine.messages import Request
+from mtplxd.engine.worker import Engine
+from mtplxd.errors import BusyError, ModelError, MtplxError, RequestError, UnavailableError
+from mtplxd.settings import Settings
+from tests.support.scripted import BYTES_PER_TOKEN, ScriptedModel, fresh_controller, running
+
+REPLY = list(range(33, 127))
+
+
+@pytest.fixture
+def model():
+    return ScriptedModel(REPLY)
+
+
+class Gate:
+    """Holds the engine inside trunk pass number `at`, and notes the size of every pass."""
+
+    def __init__(self, model, at=1):
+        self.passes, self._at = [], at
+        self.reached, self._opened = threading.Event(), threading.Event()
+        self.open = self._opened.set
+        model.before_pass = self._pass
+
+    def _pass(self, tokens):
+        self.passes.append(len(tokens))
+        if len(self.passes) == self._at:
+            self.reached.set()
+            self._opened.wait(30)
+
+
+def request(name="test", length=3, **fields):
+    return Request(name, [65] * length, **fields)
+
+
+def start(engine, *args, **fields):
+    collector = Collector()
+    collector.cancel = engine.submit(request(*args, **fields), collector).cancel
+    return collector
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@pytest.mark.parametrize(
+    ("length", "reply"), [(30_000, REPLY), (3, REPLY * 300)], ids=["prefill", "reply"]
+)
+def test_a_short_request_is_not_stuck_behind_a_long_one(model, length, reply):
+    model.reply, model.delay = reply, 0.002
+    gate = Gate(model)
+    with running(model, draft_block_size=1) as engine:
+        long = start(engine, "long", length)
+        gate.reached.wait()
+        short = start(engine, "short", 4, max_tokens=5)
+        gate.open()
+        assert short.wait().tokens == REPLY[:5]
+        long.cancel()
+        assert long.wait().outcome.finish_reason == "cancelled"
+
+
+@pytest.mark.parametrize("length", [3, 5000], ids=["round", "chunk"])
+def test_a_cancel_stops_the_work_within_one_step(model, length):
+    gate = Gate(model, at=3)
+    with running(model) as engine:
+        first = start(engine, length=length)
+        gate.reached.wait()
+        first.cancel()
+        gate.open()
+        assert first.wait().outcome.finish_reason == "cancelled"
+        assert len(gate.passes) == 3
+        tokens, _, outcome = engine.run(request(length=length))
+    assert tokens == REPLY
+    assert outcome.usage.prompt_tokens_details.cached_tokens == (3 * 256 if length > 3 else 2)
+
+
+def test_the_queue_is_bounded_and_a_cancelled_request_leaves_it_unread(model):
+    gate = Gate(model)
+    with running(model, limits={"max_active": 1, "max_queued": 2}) as engine:
+        first, second, third = (start(engine, str(length), length) for length in (3, 4, 5))
+        with pytest.raises(BusyError):
+            start(engine, "refused")
+        second.cancel()
+        gate.open()
+        assert second.wait().outcome.finish_reason == "cancelled"
+        assert first.wait().tokens == third.wait().tokens == engine.run(request()).tokens == REPLY
+    assert model.prompts == ["AAA", "AAAAA", "AAA"]
+
+
+def test_a_rounds_seconds_leave_out_other_requests(model, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("mtplxd.engine.decoder.perf_counter", lambda: clock[0])
+    both_queued = threading.Event()
+
+    def tick(tokens):
+        both_queued.wait()
+        clock[0] += len(tokens)
+
+    model.before_pass = tick
+    with running(model, context_drafts=False) as engine:
+        replies = [start(engine, str(depth), draft_block_size=depth) for depth in (1, 3)]
+        both_queued.set()
+        rounds = [round for reply in replies for round in reply.wait().rounds]
+    assert [round.seconds for round in rounds] == [round.depth + 1 for round in rounds]
+
+
+def test_the_policy_chooses_unless_the_depth_is_fixed_and_always_learns(model, monkeypatch):
+    choices, seen = iter([2, 0, 4] * 50), []
+    monkeypatch.setattr(Policy, "choose", lambda self, context_tokens: next(choices))
+    monkeypatch.setattr(Policy, "observe", lambda self, **round: seen.append(round))
+    with running(model, context_drafts=False) as engine:
+        rounds = engine.run(request(max_tokens=10)).rounds
+        rounds += engine.run(request(max_tokens=3, draft_block_size=1)).rounds
+    assert [(r["depth"], r["accepted"], r["context_tokens"]) for r in seen[-4:]] == [
+        (2, 2, 4),
+        (0, 0, 7),
+        (4, 4, 8),
+        (1, 1, 4),
+    ]
+    assert [r["seconds"] for r in seen[-4:]] == [round.seconds for round in rounds]
+
+
+def test_a_live_change_applies_from_the_next_round(model):
+    gate = Gate(model, at=3)
+    with running(model, draft_block_size=1) as engine:
+        reply = start(engine)
+        gate.reached.wait()
+        changed = Settings(draft_block_size=3)
+        engine.update(changed)
+        gate.open()
+        tokens, rounds, _ = reply.wait()
+        assert engine.controller.settings is changed
+    assert ([round.depth for round in rounds[:4]], tokens) == ([1, 1, 3, 3], REPLY)
+
+
+def test_a_failing_request_fails_alone(model):
+    gate = Gate(model)
+
+    def fail_at_depth_two(tokens):
+        gate._pass(tokens)
+        if len(tokens) == 3 and tokens[0] != 65:
+            raise RuntimeError("out of luck")
+
+    model.before_pass = fail_at_depth_two
+    with running(model) as engine:
+        good, bad = start(engine, "good", draft_block_size=0), start(engine, draft_block_size=2)
+        gate.open()
+        with pytest.raises(MtplxError, match="out of luck"):
+            bad.wait()
+        assert good.wait().tokens == engine.run(request(draft_block_size=1)).tokens == REPLY
+        assert engine.status == "ready"
+
+
+def test_a_failing_listener_fails_alone(model):
+    class Broken(Collector):
+        def on_tokens(self, tokens, round):
+            raise OSError
+
+        on_error = on_tokens
+
+    with running(model) as engine:
+        engine.submit(request("broken"), Broken())
+        assert engine.run(request()).tokens == REPLY
+
+
+def test_a_long_step_is_stuck_and_idleness_is_not(model):
+    gate = Gate(model)
+    with running(model, limits={"stuck_seconds": 0.02}) as engine:
+        time.sleep(0.03)
+        assert not engine.stuck()
+        reply = start(engine)
+        eventually(engine.stuck)
+        gate.open()
+        reply.wait()
+        eventually(lambda: not engine.stuck())
+
+
+def test_stopping_fails_what_is_unfinished_even_if_the_thread_hangs(model):
+    gate = Gate(model)
+    with running(model) as engine:
+        reply = start(engine)
+        gate.reached.wait()
+        assert not engine.stop(timeout=0.01)
+        with pytest.raises(UnavailableError):
+            reply.wait()
+        with pytest.raises(UnavailableError):
+            start(engine)
+        gate.open()
+    assert engine.status == "stopped"
+
+
+@pytest.mark.parametrize("error", [ModelError("no such model"), ValueError("no such model")])
+def test_a_failed_load_is_reported(error):
+    def load(settings):
+        raise error
+
+    engine = Engine(Settings(), fresh_controller, load=load)
+    with pytest.raises(UnavailableError, match="loading"):
+        start(engine)
+    with pytest.raises(ModelError, match="no such model"), engine:
+        pass
+    assert engine.status == "failed"
+    with pytest.raises(UnavailableError, match="no such model"):
+        start(engine)
+
+
+def test_an_idle_model_is_freed_and_comes_back_with_what_was_learned(model):
+    loaded = []
+
+    def load(settings):
+        fresh = model.load()
+        loaded.append(weakref.ref(fresh))
+        return fresh
+
+    with Engine(Settings(), fresh_controller, load=load) as engine:
+        engine.run(request())
+        controller = engine.controller
+        engine.update(Settings(idle_unload_seconds=0.05))
+        eventually(lambda: engine.status == "unloaded")
+        assert loaded[0]() is None
+        assert engine.run(request()).tokens == REPLY
+        assert (len(loaded), engine.controller) == (2, controller)
+
+
+def test_a_model_that_changed_while_unloaded_is_not_served(model):
+    with running(model, idle_unload_seconds=0.01) as engine:
+        eventually(lambda: engine.status == "unloaded")
+        model.info = model.info.model_copy(update={"fingerprint": "other"})
+        with pytest.raises(UnavailableError, match="changed"):
+            engine.run(request())
+        assert engine.status == "failed"
+
+
+def test_what_was_learned_is_saved_at_the_end_and_warm_up_teaches_nothing(model, monkeypatch):
+    saved = []
+    monkeypatch.setattr(DepthController, "save", lambda self: saved.append(self))
+    with running(model) as engine:
+        assert engine.controller.rounds == 0
+        engine.run(request())
+    assert len(saved) == 1
+
+
+def test_the_machine_is_kept_awake_only_while_a_request_runs(model, monkeypatch):
+    held = threading.Event()
+    monkeypatch.setattr(worker.KeepAwake, "hold", lambda self: held.set())
+    monkeypatch.setattr(worker.KeepAwake, "release", lambda self: held.clear())
+    during = set()
+    with running(model) as engine:
+        assert not held.is_set()
+        engine.run(request(), lambda tokens, round: during.add(held.is_set()))
+        eventually(lambda: not held.is_set())
+    assert during == {True}
+
+
+def small(tokens):
+    return {"memory_budget": tokens * BYTES_PER_TOKEN}
+
+
+def test_a_prompt_too_large_for_memory_is_refused_before_prefill(model):
+    gate = Gate(model, at=0)
+    with running(model, limits=small(200)) as engine:
+        with pytest.raises(RequestError, match="memory for 200") as refusal:
+            start(engine, length=200)
+        assert (refusal.value.code, gate.passes) == ("context_length_exceeded", [])
+        assert engine.run(request()).tokens == REPLY
+        assert engine.run(request(length=190)).tokens == REPLY[:10]
+
+
+def test_a_request_waits_for_the_memory_that_another_holds(model):
+    gate = Gate(model)
+    with running(model, limits=small(300), draft_block_size=0, prefix_cache_bytes=0) as engine:
+        replies = [start(engine, name, 150, max_tokens=20) for name in "ab"]
+        gate.open()
+        assert [reply.wait().tokens for reply in replies] == [REPLY[:20]] * 2
+    assert gate.passes == [150, *[1] * 19] * 2
+
+
+def test_when_requests_outgrow_memory_together_the_newest_gives_way(model, monkeypatch):
+    monkeypatch.setattr("mtplxd.engine.scheduler._RESERVED_TOKENS", 1)
+    monkeypatch.setattr("mtplxd.engine.scheduler.MEMORY_CHECK_SECONDS", 0)
+    gate = Gate(model)
+    with running(model, limits=small(200), draft_block_size=0) as engine:
+        first, second = (start(engine, name, 90) for name in "ab")
+        gate.open()
+        with pytest.raises(BusyError, match="memory"):
+            second.wait()
+        assert first.wait().tokens == REPLY
+
+
+def test_the_prefix_cache_gives_way_to_requests_and_to_the_machine(model, monkeypatch):
+    def cached(token, length):
+        done = engine.run(replace(request(max_tokens=1), prompt=[token] * length))
+        return done.outcome.usage.prompt_tokens_details.cached_tokens
+
+    with running(model, limits=small(300)) as engine:
+        assert [cached(65, 100), cached(66, 100), cached(65, 100)] == [0, 0, 99]
+        assert [cached(67, 250), cached(65, 100), cached(65, 100)] == [0, 0, 99]
+        monkeypatch.setattr(memory, "shortage", lambda: 2**30)
+        assert cached(65, 100) == 0

@@ -1,0 +1,1 @@
+"""The daemon's HTTP side: routes, streams, guards, and its life from listening to exit."""

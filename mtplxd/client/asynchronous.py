@@ -8,6 +8,7 @@ from typing import Any, Self, cast
 import aiohttp
 
 from mtplxd.client import wire
+from mtplxd.schema import routes
 from mtplxd.schema.controls import AppliedSettings, ModelControls
 from mtplxd.schema.events import EVENT, Event
 from mtplxd.schema.replies import ChatChunk, ChatCompletion, Completion, ModelList
@@ -42,42 +43,42 @@ class AsyncMTPLXClient:
 
     async def chat_completion(self, messages: wire.Messages, **fields: Any) -> ChatCompletion:
         body = wire.whole({"messages": messages, **fields})
-        return cast(ChatCompletion, await self._json("POST", wire.CHAT, body))
+        return cast(ChatCompletion, await self._json("POST", routes.CHAT, body))
 
     def stream_chat_completion(
         self, messages: wire.Messages, **fields: Any
     ) -> AsyncGenerator[ChatChunk, None]:
-        return self._stream("POST", wire.CHAT, wire.streamed({"messages": messages, **fields}))
+        return self._stream("POST", routes.CHAT, wire.streamed({"messages": messages, **fields}))
 
     async def completion(self, prompt: str | list[int], **fields: Any) -> Completion:
         body = wire.whole({"prompt": prompt, **fields})
-        return cast(Completion, await self._json("POST", wire.COMPLETIONS, body))
+        return cast(Completion, await self._json("POST", routes.COMPLETIONS, body))
 
     def stream_completion(
         self, prompt: str | list[int], **fields: Any
     ) -> AsyncGenerator[Completion, None]:
-        return self._stream("POST", wire.COMPLETIONS, wire.streamed({"prompt": prompt, **fields}))
+        return self._stream("POST", routes.COMPLETIONS, wire.streamed({"prompt": prompt, **fields}))
 
     async def models(self) -> ModelList:
-        return cast(ModelList, await self._json("GET", wire.MODELS))
+        return cast(ModelList, await self._json("GET", routes.MODELS))
 
     async def model_controls(self) -> ModelControls:
-        return ModelControls.model_validate(await self._json("GET", wire.CONTROLS))
+        return ModelControls.model_validate(await self._json("GET", routes.CONTROLS))
 
     async def settings(self) -> AppliedSettings:
-        return AppliedSettings.model_validate(await self._json("GET", wire.SETTINGS))
+        return AppliedSettings.model_validate(await self._json("GET", routes.SETTINGS))
 
     async def update_settings(self, **changes: Any) -> AppliedSettings:
-        return AppliedSettings.model_validate(await self._json("PATCH", wire.SETTINGS, changes))
+        return AppliedSettings.model_validate(await self._json("PATCH", routes.SETTINGS, changes))
 
     async def health(self) -> Health:
-        return Health.model_validate(await self._json("GET", wire.HEALTH))
+        return Health.model_validate(await self._json("GET", routes.HEALTH))
 
     async def stats(self) -> Stats:
-        return Stats.model_validate(await self._json("GET", wire.STATS))
+        return Stats.model_validate(await self._json("GET", routes.STATS))
 
     async def events(self) -> AsyncGenerator[Event, None]:
-        async with aclosing(self._stream("GET", wire.EVENTS)) as stream:
+        async with aclosing(self._stream("GET", routes.EVENTS)) as stream:
             async for data in stream:
                 yield EVENT.validate_python(data)
 

@@ -10,6 +10,7 @@ from typing import Any, Self, cast
 from urllib.parse import urlsplit
 
 from mtplxd.client import wire
+from mtplxd.schema import routes
 from mtplxd.schema.controls import AppliedSettings, ModelControls
 from mtplxd.schema.events import EVENT, Event
 from mtplxd.schema.replies import ChatChunk, ChatCompletion, Completion, ModelList
@@ -45,45 +46,45 @@ class MTPLXClient:
     def chat_completion(self, messages: wire.Messages, **fields: Any) -> ChatCompletion:
         """A whole reply. `fields` are the request's, such as max_tokens or draft_block_size."""
         body = wire.whole({"messages": messages, **fields})
-        return cast(ChatCompletion, self._json("POST", wire.CHAT, body))
+        return cast(ChatCompletion, self._json("POST", routes.CHAT, body))
 
     def stream_chat_completion(
         self, messages: wire.Messages, **fields: Any
     ) -> Generator[ChatChunk, None, None]:
         """Chunks of a reply; the last has the usage. Closing the generator cancels the reply."""
-        return self._stream("POST", wire.CHAT, wire.streamed({"messages": messages, **fields}))
+        return self._stream("POST", routes.CHAT, wire.streamed({"messages": messages, **fields}))
 
     def completion(self, prompt: str | list[int], **fields: Any) -> Completion:
         body = wire.whole({"prompt": prompt, **fields})
-        return cast(Completion, self._json("POST", wire.COMPLETIONS, body))
+        return cast(Completion, self._json("POST", routes.COMPLETIONS, body))
 
     def stream_completion(
         self, prompt: str | list[int], **fields: Any
     ) -> Generator[Completion, None, None]:
-        return self._stream("POST", wire.COMPLETIONS, wire.streamed({"prompt": prompt, **fields}))
+        return self._stream("POST", routes.COMPLETIONS, wire.streamed({"prompt": prompt, **fields}))
 
     def models(self) -> ModelList:
-        return cast(ModelList, self._json("GET", wire.MODELS))
+        return cast(ModelList, self._json("GET", routes.MODELS))
 
     def model_controls(self) -> ModelControls:
-        return ModelControls.model_validate(self._json("GET", wire.CONTROLS))
+        return ModelControls.model_validate(self._json("GET", routes.CONTROLS))
 
     def settings(self) -> AppliedSettings:
-        return AppliedSettings.model_validate(self._json("GET", wire.SETTINGS))
+        return AppliedSettings.model_validate(self._json("GET", routes.SETTINGS))
 
     def update_settings(self, **changes: Any) -> AppliedSettings:
         """Apply all of the changes or none. None undoes an earlier live change."""
-        return AppliedSettings.model_validate(self._json("PATCH", wire.SETTINGS, changes))
+        return AppliedSettings.model_validate(self._json("PATCH", routes.SETTINGS, changes))
 
     def health(self) -> Health:
-        return Health.model_validate(self._json("GET", wire.HEALTH))
+        return Health.model_validate(self._json("GET", routes.HEALTH))
 
     def stats(self) -> Stats:
-        return Stats.model_validate(self._json("GET", wire.STATS))
+        return Stats.model_validate(self._json("GET", routes.STATS))
 
     def events(self) -> Generator[Event, None, None]:
         """Events as they happen, until the daemon stops."""
-        with closing(self._stream("GET", wire.EVENTS)) as stream:
+        with closing(self._stream("GET", routes.EVENTS)) as stream:
             yield from map(EVENT.validate_python, stream)
 
     def _json(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Any:

@@ -11,16 +11,8 @@ import mtplxd
 from mtplxd.errors import MtplxError, UnavailableError, UsageError
 from mtplxd.paths import socket_path
 from mtplxd.schema.replies import VERSION_HEADER
+from mtplxd.schema.routes import CHAT, COMPLETIONS, HEALTH, MODELS
 from mtplxd.settings import load_settings
-
-CHAT = "/v1/chat/completions"
-COMPLETIONS = "/v1/completions"
-MODELS = "/v1/models"
-CONTROLS = "/v1/model-controls"
-SETTINGS = "/v1/mtplx/settings"
-STATS = "/v1/mtplx/stats"
-EVENTS = "/v1/mtplx/events"
-HEALTH = "/health"
 
 # Only a completion can be slow to answer: streams carry keep-alives.
 ANSWER_SECONDS = 30.0

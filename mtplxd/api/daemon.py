@@ -1,0 +1,147 @@
+"""What the routes share: the engine, the settings in force, and what they report about both."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import structlog
+from aiohttp import web
+
+from mtplxd import __version__
+from mtplxd.api import limits
+from mtplxd.api.guards import Slots
+from mtplxd.api.relay import Relay
+from mtplxd.chat import Chat, Prepared
+from mtplxd.engine.worker import Engine
+from mtplxd.errors import UnavailableError
+from mtplxd.schema.controls import AppliedSettings, DraftControl
+from mtplxd.schema.stats import DepthCost, Health, Stats, Status
+from mtplxd.settings import LIVE_SETTINGS, Settings
+from mtplxd.telemetry import Telemetry
+
+_STOPPING = "The daemon is shutting down. Send the request again once it is back."
+
+log = structlog.get_logger()
+
+
+class Daemon:
+    """It belongs to the event loop."""
+
+    def __init__(self, settings: Settings, engine: Engine, telemetry: Telemetry) -> None:
+        self.settings = settings
+        self.engine = engine
+        self.telemetry = telemetry
+        self.chat: Chat | None = None  # set once the model has loaded
+        self.started = time.time()
+        self.stopping = False
+        self.completion_slots = Slots(limits.OPEN_COMPLETIONS, "requests")
+        self.event_slots = Slots(limits.EVENT_STREAMS, "event streams")
+        self._relays: set[Relay] = set()
+
+    @property
+    def status(self) -> Status:
+        if self.engine.status == "failed":
+            return "failed"
+        if self.engine.stuck():
+            return "stuck"
+        if self.stopping:
+            return "stopped"
+        return self.engine.status if self.chat else "loading"
+
+    def loaded_chat(self) -> Chat:
+        if self.chat is None:
+            raise UnavailableError("The model is still loading. Try again when /health is ready.")
+        return self.chat
+
+    @contextmanager
+    def generating(self, prepared: Prepared) -> Iterator[Relay]:
+        """Run a request, for no longer than the block lasts."""
+        if self.stopping:
+            raise UnavailableError(_STOPPING)
+        relay = Relay(prepared.parser)
+        handle = self.engine.submit(prepared.request, relay)
+        self._relays.add(relay)
+        try:
+            yield relay
+        finally:
+            self._relays.remove(relay)
+            handle.cancel()
+
+    def end_replies(self) -> None:
+        """Tell every client at once, since the engine may be deep in a pass, or stuck."""
+        self.stopping = True
+        for relay in self._relays:
+            relay.on_error(UnavailableError(_STOPPING))
+
+    def change_settings(self, changes: Mapping[str, object]) -> None:
+        before, self.settings = self.settings, self.settings.with_changes(changes)
+        self.engine.update(self.settings)
+        if changed := dict(self.settings.shown().items() - before.shown().items()):
+            log.info("settings changed", **changed)
+
+    def health(self) -> Health:
+        health = Health(status=self.status, version=__version__)
+        if self.chat:
+            health.model, health.backend = self.engine.info.id, self.engine.info.backend
+        return health
+
+    def draft_control(self) -> DraftControl:
+        self.loaded_chat()
+        depths, controller = self.engine.info.depths, self.engine.controller
+        fixed = self.settings.draft_block_size
+        return DraftControl(
+            minimum=depths.minimum,
+            maximum=depths.maximum,
+            default=controller.start_depth,
+            value=None if fixed is None else min(fixed, depths.maximum),
+            source=controller.source,
+            value_labels=[f"D{d}" for d in range(max(1, depths.minimum), depths.maximum + 1)],
+        )
+
+    def applied_settings(self) -> AppliedSettings:
+        values, totals = self.settings.shown(), self.telemetry.totals()
+        control = self.draft_control() if self.chat else None
+        fixed = control.value if control else self.settings.draft_block_size
+        return AppliedSettings(
+            **{**values, "draft_block_size": "auto" if fixed is None else fixed},
+            draft_control=control,
+            accepted_draft_tokens=totals.accepted_draft_tokens,
+            rejected_draft_tokens=totals.rejected_draft_tokens,
+            sources={name: self.settings.source(name) for name in values},
+            live=list(LIVE_SETTINGS),
+        )
+
+    def stats(self) -> Stats:
+        now = time.time()
+        stats = Stats(
+            version=__version__,
+            status=self.status,
+            time=now,
+            uptime_seconds=now - self.started,
+            draft_top_p=self.settings.draft_top_p,
+        )
+        if self.chat:
+            controller = self.engine.controller
+            stats.model = self.engine.info
+            stats.draft_control = control = self.draft_control()
+            if control.value is not None:
+                stats.policy, stats.depth = "fixed", control.value
+            elif controller.adaptive:
+                stats.policy, stats.depth = "expected_value", controller.depth
+            else:
+                stats.policy, stats.depth = "none", controller.start_depth
+            stats.costs = [
+                DepthCost(
+                    depth=estimate.depth,
+                    round_seconds=estimate.seconds,
+                    measured=estimate.measured,
+                    expected_tokens_per_second=estimate.tokens_per_second,
+                    break_even=estimate.break_even,
+                )
+                for estimate in controller.estimates()
+            ]
+        return self.telemetry.fill(stats)
+
+
+DAEMON = web.AppKey("daemon", Daemon)
+REQUEST_ID = web.RequestKey("request_id", str)

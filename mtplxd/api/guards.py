@@ -1,0 +1,111 @@
+"""What a request must pass before it is served. On TCP, that keeps web pages and strangers out."""
+
+import asyncio
+import hmac
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+from urllib.parse import urlsplit
+
+from aiohttp import web
+
+from mtplxd.api import limits
+from mtplxd.api.failures import Refusal
+from mtplxd.errors import BusyError, RequestError
+from mtplxd.settings import Settings
+from mtplxd.settings.model import is_loopback
+
+
+def check_caller(request: web.Request, settings: Settings) -> None:
+    if isinstance(request.get_extra_info("sockname"), str):
+        return  # Only its owner can open the Unix socket.
+    headers = request.headers
+    # DNS rebinding gives a page our address under its own name. Off loopback the daemon cannot
+    # know its names, and the key does this job.
+    if is_loopback(settings.host) and not _names_loopback(headers.get("Host", "")):
+        raise Refusal(403, "invalid_host", "The Host header must be localhost or 127.0.0.1.")
+    if "Origin" in headers or headers.get("Sec-Fetch-Site", "none") != "none":
+        raise Refusal(
+            403, "invalid_origin", "Web pages may not call this daemon. Send no Origin header."
+        )
+    if settings.api_key is not None:
+        scheme, _, key = headers.get("Authorization", "").partition(" ")
+        expected = settings.api_key.get_secret_value().encode()
+        given = key.strip().encode(errors="replace")
+        if not hmac.compare_digest(given, expected) or scheme.lower() != "bearer":
+            raise Refusal(
+                401,
+                "invalid_api_key",
+                "The API key is missing or wrong. Send the daemon's api_key as a bearer token.",
+            )
+    # A page can send any other type without asking first.
+    if request.method in ("POST", "PATCH") and request.content_type != "application/json":
+        raise Refusal(415, "invalid_content_type", "Send Content-Type: application/json.")
+
+
+def _names_loopback(host: str) -> bool:
+    try:
+        return "@" not in host and is_loopback(urlsplit(f"//{host}").hostname or "")
+    except ValueError:
+        return False
+
+
+async def read_body(request: web.Request) -> bytes:
+    too_large = Refusal(
+        413, "request_too_large", f"The request body is over {limits.BODY_BYTES >> 20} MiB."
+    )
+    if (request.content_length or 0) > limits.BODY_BYTES:
+        raise too_large
+    try:
+        async with asyncio.timeout(limits.CLIENT_SECONDS):
+            return await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise too_large from None
+    except TimeoutError:
+        raise Refusal(408, "request_timeout", "The request body did not arrive in time.") from None
+    except web.RequestPayloadError:
+        raise RequestError("The request body does not match its length or encoding.") from None
+
+
+def parse_object(body: bytes) -> dict[str, Any]:
+    """A body as a JSON object. A large one takes a while, so keep this off the event loop."""
+    too_deep = RequestError(
+        f"The request body is nested more than {limits.NESTING} levels deep.", code="invalid_json"
+    )
+    try:
+        data = json.loads(body, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise RequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+    if not isinstance(data, dict):
+        raise RequestError("The request body must be a JSON object.", code="invalid_json")
+    level: list[Any] = [data]
+    for _ in range(limits.NESTING):
+        children = (c for n in level for c in (n.values() if isinstance(n, dict) else n))
+        if not (level := [child for child in children if isinstance(child, (dict, list))]):
+            return data
+    raise too_deep
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a number")
+
+
+class Slots:
+    """A bound on how many of something are open at once."""
+
+    def __init__(self, count: int, what: str) -> None:
+        self._free = count
+        self._complaint = f"{count} {what} are open already. Try again shortly."
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        if not self._free:
+            raise BusyError(self._complaint)
+        self._free -= 1
+        try:
+            yield
+        finally:
+            self._free += 1

@@ -1,0 +1,10 @@
+"""What one client may ask of the daemon. docs/api.md states each figure."""
+
+BODY_BYTES = 8 * 2**20
+NESTING = 64
+# Completions from their first byte to their last, however slowly they are sent or read.
+OPEN_COMPLETIONS = 128
+EVENT_STREAMS = 32
+# For a body to arrive, and for a reader to make room for the next write.
+CLIENT_SECONDS = 60.0
+KEEP_ALIVE_SECONDS = 2.0

@@ -1,0 +1,103 @@
+"""`mtplxd settings`: show or change the daemon's settings, and save them to config.toml."""
+
+import argparse
+import json
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from mtplxd.cli.connection import add_connection_flags, client_from, settings_table
+from mtplxd.cli.options import add_json_flag
+from mtplxd.errors import UsageError, printable
+from mtplxd.settings import LIVE_SETTINGS, save_settings
+from mtplxd.settings.file import read_config
+from mtplxd.settings.model import parse_value, setting_name
+
+if TYPE_CHECKING:
+    from mtplxd.client import MTPLXClient
+    from mtplxd.schema.controls import AppliedSettings
+
+Changes = Mapping[str, str | None]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "changes",
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="All are applied or none. KEY= or KEY=null undoes a live change.",
+    )
+    parser.add_argument(
+        "--save",
+        action="store_true",
+        help="Also write the changes to config.toml; given none, the daemon's live changes. "
+        "This takes any setting, and works with no daemon running.",
+    )
+    add_connection_flags(parser)
+    add_json_flag(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    changes = dict(map(_change, args.changes))
+    if args.save and args.url:
+        raise UsageError("--save writes this machine's config.toml, so it cannot go with --url.")
+    client = client_from(args)
+    if args.save:
+        applied = _apply_and_save(client, changes or _live_changes(client))
+    else:
+        applied = client.update_settings(**changes) if changes else client.settings()
+    if args.json:
+        print(applied.model_dump_json() if applied else json.dumps({}))
+    elif applied:
+        print(settings_table(applied, list(changes)))
+    return 0
+
+
+def _change(word: str) -> tuple[str, str | None]:
+    key, equals, value = word.partition("=")
+    key = "draft_block_size" if key.strip().lower() == "depth" else key
+    name = setting_name(key)
+    if not equals:
+        raise UsageError(f"Write a change as {name}=VALUE, with no spaces around the =.")
+    if value.strip().lower() in ("", "null"):
+        return name, None
+    parse_value(name, value)
+    return name, value
+
+
+def _live_changes(client: "MTPLXClient") -> Changes:
+    applied = client.settings()
+    changes = {}
+    for name, value in applied.values().items():
+        if applied.sources[name] == "live":
+            unset = "off" if name == "idle_unload_seconds" else "auto"
+            changes[name] = unset if value is None else str(value)
+    if not changes:
+        raise UsageError("There is nothing to save. Give the changes as KEY=VALUE.")
+    return changes
+
+
+def _apply_and_save(client: "MTPLXClient", changes: Changes) -> "AppliedSettings | None":
+    from mtplxd.client import NotRunningError
+
+    read_config()  # A file that cannot be saved to must not leave the daemon changed.
+    live = {name: value for name, value in changes.items() if name in LIVE_SETTINGS}
+    try:
+        applied = client.update_settings(**live)
+    except NotRunningError:
+        applied = None
+    _note(f"Saved to {save_settings(changes)}.")
+    if applied is None:
+        _note("No daemon is running; `mtplxd serve` will start with these.")
+        return None
+    for name, value in changes.items():
+        source = applied.sources[name]
+        if source in ("flag", "variable"):
+            _note(f"The daemon has {name} from a {source}, which wins over the file.")
+        elif name not in live or (value is None and source == "file"):
+            _note(f"Restart the daemon for {name} to change.")
+    return applied
+
+
+def _note(text: str) -> None:
+    print(printable(text), file=sys.stderr)

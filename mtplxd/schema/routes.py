@@ -1,0 +1,10 @@
+"""The paths that both the daemon and its clients know."""
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+MODELS = "/v1/models"
+CONTROLS = "/v1/model-controls"
+SETTINGS = "/v1/mtplx/settings"
+STATS = "/v1/mtplx/stats"
+EVENTS = "/v1/mtplx/events"
+HEALTH = "/health"

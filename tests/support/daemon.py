@@ -1,0 +1,107 @@
+"""A real daemon on a real socket, on a thread of the test's own process."""
+
+import asyncio
+import http.client
+import json
+import socket
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from mtplxd.api.daemon import Daemon
+from mtplxd.api.listening import listen, url_of
+from mtplxd.api.server import serve
+from mtplxd.client import MTPLXClient
+from mtplxd.engine.worker import Engine
+from mtplxd.models.loading import load_model
+from mtplxd.settings import load_settings
+from mtplxd.telemetry import Telemetry
+from mtplxd.tuning.startup import make_controller
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return result
+
+
+@dataclass
+class Running:
+    daemon: Daemon
+    socket: Path
+    url: str | None
+    error: Exception | None = None  # what ended the server, if it ended by itself
+
+    @property
+    def client(self):
+        return MTPLXClient(self.socket)
+
+    def openai(self, tcp=False, api_key="unused"):
+        import httpx2
+        import openai
+
+        transport = httpx2.HTTPTransport(uds=None if tcp else str(self.socket))
+        return openai.OpenAI(
+            base_url=f"{self.url if tcp else 'http://localhost'}/v1",
+            api_key=api_key,
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(transport=transport, trust_env=False),
+        )
+
+    def send(self, method, path, body=None, headers=(), tcp=False):
+        """Send a request, and return its connection with the reply unread."""
+        if tcp:
+            connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=30)
+        else:
+            connection = http.client.HTTPConnection("localhost")
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.settimeout(30)
+            connection.sock.connect(str(self.socket))
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request(method, path, data, {"Content-Type": "application/json"} | dict(headers))
+        return connection
+
+    def fetch(self, method, path, body=None, headers=(), tcp=False):
+        """The response, with its body in `.text` and, if that is JSON, in `.json`."""
+        connection = self.send(method, path, body, headers, tcp)
+        response = connection.getresponse()
+        response.text = response.read().decode()
+        connection.close()
+        if "json" in response.headers.get("Content-Type", ""):
+            response.json = json.loads(response.text)
+        return response
+
+
+@contextmanager
+def running_daemon(load=load_model, *, wait=True, engine_options=None, **flags):
+    """Serve `load`'s model with these settings, by default on MTPLX_HOME's socket."""
+    settings, telemetry = load_settings(**flags), Telemetry()
+    engine = Engine(settings, make_controller, telemetry, load, **(engine_options or {}))
+    loop, stop = asyncio.new_event_loop(), asyncio.Event()
+
+    def live():
+        try:
+            loop.run_until_complete(serve(running.daemon, sockets, stop))
+        except Exception as error:
+            running.error = error
+
+    with listen(settings) as sockets:
+        url = url_of(sockets[1]) if sockets[1:] else None
+        running = Running(Daemon(settings, engine, telemetry), Path(sockets[0].getsockname()), url)
+        thread = threading.Thread(target=live, daemon=True)
+        thread.start()
+        try:
+            if wait:
+                wait_until(lambda: running.daemon.chat or running.error, seconds=240)
+                if running.error:
+                    raise running.error
+            yield running
+        finally:
+            loop.call_soon_threadsafe(stop.set)
+            thread.join()
+            loop.close()
+            engine.stop()

@@ -77,8 +77,8 @@ class Learner:
         self._adam.learning_rate = rate * _GAIN_RATE
         shrink = 1 - rate * _MATRIX_RATE * _WEIGHT_DECAY
         weights = tree_map(lambda w: w * shrink if w.ndim == 2 else w, self._weights)
-        self._weights = self._optimizer.apply_gradients(gradients, weights)
-        self.head.update(self._weights)
+        self.head.update(self._optimizer.apply_gradients(gradients, weights))
+        self._weights = self.head.trainable_parameters()
         mx.async_eval(hit_rate, self._weights, self._optimizer.state)
         return mx.array(hit_rate)
 

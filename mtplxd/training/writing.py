@@ -40,6 +40,8 @@ def write_rows(
     held_out = np.arange(rows) < min(max(rows // 12, 2), 16)
     script, temperatures = map(mx.array, _scripts(teacher, held_out, length, random.Random(seed)))
     ends_turn = mx.array([n in teacher.tokenizer.eos_token_ids for n in range(teacher.vocab_size)])
+    # A held-out row is judged on its greedy replies alone.
+    counts_below = mx.array([[2 * _GREEDY if held else 2.0] for held in held_out])
     cache, key = teacher.new_cache(length), mx.random.key(seed)
     place = mx.ones((rows, 1), mx.int32)  # in the script
     filled = mx.zeros((rows, 1), mx.int32)  # of the current gap
@@ -52,8 +54,8 @@ def write_rows(
     for position in range(length):
         state = teacher.states(token, cache)[:, 0]
         key, subkey = mx.random.split(key)
-        logits = teacher.logits(state) / mx.take_along_axis(temperatures, place, axis=1)
-        sampled = _sample(logits, subkey)[:, None]
+        temperature = mx.take_along_axis(temperatures, place, axis=1)
+        sampled = _sample(teacher.logits(state) / temperature, subkey)[:, None]
 
         entry = mx.take_along_axis(script, place, axis=1)
         in_gap = entry < 0
@@ -66,7 +68,7 @@ def write_rows(
         if results:
             tokens[:, position] = np.array(results[0])[:, 0]
             counted[:, position] = np.array(results[1])[:, 0]
-        results = [token, in_gap & (token == sampled)]
+        results = [token, in_gap & (token == sampled) & (temperature < counts_below)]
         mx.async_eval(results, place, filled)
         if keep_states:
             states[:, position] = np.array(state.astype(mx.float16))

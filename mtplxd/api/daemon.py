@@ -124,17 +124,14 @@ class Daemon:
             controller = self.engine.controller
             stats.model = self.engine.info
             stats.draft_control = control = self.draft_control()
+            stats.policy = "expected_value" if controller.adaptive else "none"
+            stats.depth = controller.start_depth
             if control.value is not None:
                 stats.policy, stats.depth = "fixed", control.value
-            elif controller.adaptive:
-                stats.policy, stats.depth = "expected_value", controller.depth
-            else:
-                stats.policy, stats.depth = "none", controller.start_depth
             stats.costs = [
                 DepthCost(
                     depth=estimate.depth,
                     round_seconds=estimate.seconds,
-                    measured=estimate.measured,
                     expected_tokens_per_second=estimate.tokens_per_second,
                     break_even=estimate.break_even,
                 )

@@ -104,7 +104,7 @@ class Telemetry:
         if not self._warned and self._mismatched():
             self._warned = True
             log.warning(
-                "the head is almost never accepted, so it probably does not match this model; "
+                "the head is almost never accepted, so it is probably mismatched with this model; "
                 "check it with `mtplxd inspect`",
                 drafted=self._first_drafts,
                 accepted=self._first_accepted,
@@ -174,6 +174,8 @@ class Telemetry:
             ]
             stats.recent_requests = list(self._finished)
             stats.decisions = list(self._decisions)
+        if stats.policy == "expected_value" and stats.decisions:
+            stats.depth = stats.decisions[-1].depth
         max_depth = stats.model.depths.maximum if stats.model else 0
         stats.acceptance = Acceptance(
             recent=figures.acceptance_by_depth(recent, max_depth),

@@ -49,6 +49,7 @@ class Estimate:
 
     depth: int
     seconds: float
+    measured: bool  # whether the seconds are more than a guess
     tokens_per_second: float
     acceptance: float | None
     break_even: float | None
@@ -91,6 +92,11 @@ class DepthController:
         return max(depth for depth in self.depths(0) if depth <= wanted)
 
     @property
+    def depth(self) -> int:
+        """The depth on which the latest request has settled, probes aside."""
+        return self._latest.depth if self._latest else self.start_depth
+
+    @property
     def source(self) -> Source:
         """Where the starting depth came from."""
         return self._start.source if self.settings.adaptive_ev_base_depth is None else "setting"
@@ -107,7 +113,7 @@ class DepthController:
         self.settings = settings
 
     def start_request(self) -> Policy:
-        self._latest = Policy(self, self._latest.depth if self._latest else self.start_depth)
+        self._latest = Policy(self, self.depth)
         return self._latest
 
     def cap(self, context_tokens: int, most: int) -> int:
@@ -125,14 +131,17 @@ class DepthController:
         return self.costs.fixed
 
     def estimates(self) -> list[Estimate]:
-        """Each depth from 0, for the text and context of the latest request."""
-        policy = self._latest
-        seconds = self.curve(policy.context_tokens if policy else 0).seconds
+        """Each depth from 0, for the text and context of the latest request. Any thread may ask."""
+        policy, learns = self._latest, self.settings.adaptive_verify_cost_feedback
+        context_tokens = policy.context_tokens if policy else 0
+        seconds = (self.costs.nearest(context_tokens) if learns else self.costs.fixed).seconds
+        tuned = len(self._start.round_cost) if self._start.source == "tuned" else 0
         chances = policy.head.chances() if policy else self.head_record.chances()
         return [
             Estimate(
                 depth,
                 seconds[depth],
+                depth < tuned or (learns and (self.resumed or depth in self.costs.timed)),
                 tokens / seconds[depth],
                 accepted_share(tokens, depth) if depth else None,
                 break_even(seconds[depth] / seconds[0], depth) if depth else None,

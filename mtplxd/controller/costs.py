@@ -95,15 +95,19 @@ class Costs:
         self._drafts = drafts
         self._bands: dict[int, Curve] = {}
         self._used: set[int] = set()
+        self.timed: set[int] = set()
 
     def at(self, context_tokens: int) -> Curve:
-        band = (context_tokens // SHORT_CONTEXT).bit_length()
+        band = _band(context_tokens)
         if band not in self._bands:
-            nearest = min(self._bands, key=lambda known: abs(known - band), default=None)
-            curve = deepcopy(self._initial if nearest is None else self._bands[nearest])
-            curve.forget(NEW_BAND * abs(band - (nearest or 0)))
-            self._bands[band] = curve
+            curve = deepcopy(self.nearest(context_tokens))
+            curve.forget(NEW_BAND * min((abs(known - band) for known in self._bands), default=0))
+            self._bands = {**self._bands, band: curve}  # another thread may be reading the old
         return self._bands[band]
+
+    def nearest(self, context_tokens: int) -> Curve:
+        bands, band = self._bands, _band(context_tokens)
+        return bands[min(bands, key=lambda known: abs(known - band))] if bands else self._initial
 
     def observe(self, kind: int, seconds: float | None, context_tokens: int) -> bool:
         """Says whether the time counted. A kind's first does not: it may have compiled kernels."""
@@ -112,6 +116,7 @@ class Costs:
         if first_use or not seconds:
             return False
         self.at(context_tokens).observe(kind, seconds)
+        self.timed.add(kind)
         return True
 
     def export(self) -> dict[int, list[float]]:
@@ -119,3 +124,7 @@ class Costs:
 
     def restore(self, bands: Mapping[int, Sequence[float]]) -> None:
         self._bands = {band: Curve(costs, self._drafts, MEASURED) for band, costs in bands.items()}
+
+
+def _band(context_tokens: int) -> int:
+    return (context_tokens // SHORT_CONTEXT).bit_length()

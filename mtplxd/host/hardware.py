@@ -1,12 +1,14 @@
 """What this machine computes on, and how much memory it has."""
 
 import platform
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from mtplxd.host.cores import cgroup_folders, usable_cores
 from mtplxd.schema.model import Backend
 
 
@@ -27,7 +29,8 @@ def detect(backend: Backend) -> Hardware:
         device = mx.device_info()
         memory = device.get("memory_size") or device.get("total_memory") or total_memory()
         return Hardware(backend, str(device.get("device_name", "unknown GPU")), int(memory))
-    return Hardware(backend, f"{_processor()} with {_cores()} cores", total_memory())
+    cores = usable_cores() if sys.platform == "linux" else psutil.cpu_count(logical=False)
+    return Hardware(backend, f"{_processor()} with {cores} cores", total_memory())
 
 
 def total_memory(root: Path = Path("/")) -> int:
@@ -42,13 +45,11 @@ def free_memory(hardware: Hardware, weight_bytes: int) -> int:
 
 
 def _cgroup_limits(root: Path) -> list[int]:
-    mount = root / "sys/fs/cgroup"
-    files = [mount / "memory.max", mount / "memory/memory.limit_in_bytes"]
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            if line.startswith("0::/"):
-                group = Path(line.removeprefix("0::/"))
-                files += [mount / folder / "memory.max" for folder in (group, *group.parents)]
+    files = [
+        folder / name
+        for folder in cgroup_folders(root, "memory")
+        for name in ("memory.max", "memory.limit_in_bytes")
+    ]
     limits = []
     for file in files:
         with suppress(OSError, ValueError):  # no such file, or "max"
@@ -62,10 +63,3 @@ def _processor() -> str:
             if line.startswith("model name"):
                 return " ".join(line.partition(":")[2].split())
     return platform.machine()
-
-
-def _cores() -> int:
-    process = psutil.Process()
-    if hasattr(process, "cpu_affinity"):  # macOS has none
-        return len(process.cpu_affinity())
-    return psutil.cpu_count() or 1

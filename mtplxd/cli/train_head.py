@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib
 import json
 import os
 import shlex
@@ -44,9 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    # MLX's CUDA back end aborts once it has met twice as many graphs as this cache holds.
-    os.environ.setdefault("MLX_CUDA_GRAPH_CACHE_SIZE", "8000")
-
+    _import_mlx()
     from mtplxd.training.recipe import Recipe
     from mtplxd.training.run import train_head
 
@@ -70,6 +69,18 @@ def run(args: argparse.Namespace) -> int:
         print(f"  {depth}  {share:6.1%}")
     print("Use it with: mtplxd serve", shlex.join(["--model", report.model, "--head", report.head]))
     return 0
+
+
+def _import_mlx() -> None:
+    # MLX's CUDA back end aborts once it has met twice as many graphs as this cache holds.
+    os.environ.setdefault("MLX_CUDA_GRAPH_CACHE_SIZE", "8000")
+    # Python binds a library's symbols as it loads, which is too soon for cpu.use_fast_blas().
+    flags = sys.getdlopenflags()
+    sys.setdlopenflags(os.RTLD_LAZY)
+    try:
+        importlib.import_module("mlx.core")
+    finally:
+        sys.setdlopenflags(flags)
 
 
 def _number(kind: type[float], least: float, most: float) -> Callable[[str], float]:

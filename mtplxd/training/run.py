@@ -108,7 +108,8 @@ def _gather(
     def go_on(written: int) -> bool:
         done, spent = len(parts) * rows * length + written, time.monotonic() - started
         progress(stage, min(max(done / total, spent / limit), 1), f"{done:,} tokens")
-        return spent < limit
+        # Rows open with a prompt, so a first batch that is cut too soon holds no reply.
+        return spent < limit or done < rows * length // 4
 
     while len(parts) * rows * length < total and seconds < limit:
         index = len(parts)

@@ -44,54 +44,129 @@ void prepare(const Matrix& matrix, const float* row, uint32_t* prepared) {
 // Asks for the next tile while this one is in use, so that memory and arithmetic overlap.
 struct Prefetcher {
   const char* next;
-  int step;
+  size_t step;
   INLINE void operator()() {
     __builtin_prefetch(next, 0, 2);
     next += step;
   }
 };
 
+// The exact integer sums of one group. Leaves `line` and `x` at the group's scales.
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+// In assembly, because it needs all 16 registers, and compilers spill. Registers 0 to 11 are the
+// sums, 12 and 13 the weights, and 14 a pair of inputs.
 template <int BITS, int ROWS>
-INLINE void sum_quantized(const Matrix& matrix, const uint32_t* line, const uint32_t* x,
-                          Prefetcher& prefetch, Floats (&totals)[ROWS][PER_TILE]) {
-  constexpr int PAIRS = 16 / BITS, CHAINS = PER_TILE > 1 ? PER_TILE : 2;
-  const size_t stride = matrix.inputs;
-  const int lines = matrix.group * BITS / 32;
-  for (int done = 0; done < matrix.inputs; done += matrix.group) {
-    Ints sums[ROWS][CHAINS];
-    UNROLLED for (int r = 0; r < ROWS; r++) {
-      UNROLLED for (int c = 0; c < CHAINS; c++) sums[r][c] = Ints{};
-    }
-    _Pragma("GCC unroll 2") for (int i = 0; i < lines; i++, line += TILE, x += PAIRS) {
-      prefetch();
-      UNROLLED for (int j = 0; j < PAIRS; j++) {
-        Ints weights[PER_TILE];
-        UNROLLED for (int v = 0; v < PER_TILE; v++) {
-          weights[v] = (Ints)(load<Shorts>(line + v * LANES) >> (j * BITS) & uint16_t((1 << BITS) - 1));
-        }
+INLINE void sum_group(const uint32_t*& line, int lines, const uint32_t*& x, size_t stride,
+                      Prefetcher& prefetch, Ints (&sums)[ROWS][PER_TILE]) {
+  static constexpr Shorts MASK = Shorts{} + uint16_t((1 << BITS) - 1);
+  const uint32_t* x3 = x + 3 * stride;
+  asm volatile(R"(
+    .macro ROW row, low, high, input:vararg
+      .if \row < %c[rows]
+        vpbroadcastd \input, %%ymm14
+        vpmaddwd %%ymm12, %%ymm14, %%ymm15
+        vpmaddwd %%ymm13, %%ymm14, %%ymm14
+        vpaddd %%ymm15, %%ymm\low, %%ymm\low
+        vpaddd %%ymm14, %%ymm\high, %%ymm\high
+      .endif
+    .endm
+    .macro UNPACK pair, offset, to
+      vmovdqa \offset(%[line]), %%ymm\to
+      .if \pair > 0
+        vpsrlw $(\pair * %c[bits]), %%ymm\to, %%ymm\to
+      .endif
+      .if \pair + 1 < %c[pairs]
+        vpand %[mask], %%ymm\to, %%ymm\to
+      .endif
+    .endm
+    .irp sum, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11
+      .if \sum < 2 * %c[rows]
+        vpxor %%xmm\sum, %%xmm\sum, %%xmm\sum
+      .endif
+    .endr
+  1:
+    prefetcht1 (%[next])
+    .irp pair, 0, 1, 2, 3
+      .if \pair < %c[pairs]
+        UNPACK \pair, 0, 12
+        UNPACK \pair, 32, 13
+        ROW 0, 0, 1, 4*\pair(%[x])
+        ROW 1, 2, 3, 4*\pair(%[x],%[stride],4)
+        ROW 2, 4, 5, 4*\pair(%[x],%[stride],8)
+        ROW 3, 6, 7, 4*\pair(%[x3])
+        ROW 4, 8, 9, 4*\pair(%[x3],%[stride],4)
+        ROW 5, 10, 11, 4*\pair(%[x3],%[stride],8)
+      .endif
+    .endr
+    add %[step], %[next]
+    add $(4 * %c[pairs]), %[x]
+    add $(4 * %c[pairs]), %[x3]
+    add $64, %[line]
+    dec %[lines]
+    jnz 1b
+    .irp sum, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11
+      .if \sum < 2 * %c[rows]
+        vmovdqa %%ymm\sum, 32*\sum(%[sums])
+      .endif
+    .endr
+    .purgem ROW
+    .purgem UNPACK)"
+      : [line] "+&r"(line), [lines] "+&r"(lines), [x] "+&r"(x), [x3] "+&r"(x3),
+        [next] "+&r"(prefetch.next)
+      : [stride] "r"(stride), [step] "r"(prefetch.step), [sums] "r"(sums), [mask] "m"(MASK),
+        [rows] "i"(ROWS), [bits] "i"(BITS), [pairs] "i"(16 / BITS)
+      : "memory", "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8",
+        "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");
+}
+#else
+template <int BITS, int ROWS>
+INLINE void sum_group(const uint32_t*& line, int lines, const uint32_t*& x, size_t stride,
+                      Prefetcher& prefetch, Ints (&sums)[ROWS][PER_TILE]) {
+  // Two chains of additions, so that a lone row does not wait for its own last sum.
+  constexpr int PAIRS = 16 / BITS, CHAINS = PER_TILE > 1 ? 1 : 2;
+  Ints chains[CHAINS][ROWS][PER_TILE] = {};
+  for (int i = 0; i < lines; i++, line += TILE, x += PAIRS) {
+    prefetch();
+    UNROLLED for (int j = 0; j < PAIRS; j++) {
+      UNROLLED for (int v = 0; v < PER_TILE; v++) {
+        Ints weights = (Ints)(load<Shorts>(line + v * LANES) >> (j * BITS) & uint16_t((1 << BITS) - 1));
         UNROLLED for (int r = 0; r < ROWS; r++) {
-          Ints pair = Ints{} + int32_t(x[r * stride + j]);
-          UNROLLED for (int v = 0; v < PER_TILE; v++) {
-            Ints& chain = sums[r][PER_TILE > 1 ? v : j % 2];
-            chain = madd_pairs(weights[v], pair, chain);
-          }
+          Ints& chain = chains[j % CHAINS][r][v];
+          chain = madd_pairs(weights, Ints{} + int32_t(x[r * stride + j]), chain);
         }
       }
     }
+  }
+  UNROLLED for (int r = 0; r < ROWS; r++) {
+    UNROLLED for (int v = 0; v < PER_TILE; v++) {
+      sums[r][v] = CHAINS > 1 ? chains[0][r][v] + chains[CHAINS - 1][r][v] : chains[0][r][v];
+    }
+  }
+}
+#endif
+
+template <int BITS, int ROWS>
+INLINE void sum_quantized(const Matrix matrix, const uint32_t* line, const uint32_t* x,
+                          Prefetcher& prefetch, Floats (&totals)[ROWS][PER_TILE]) {
+  const size_t stride = matrix.inputs;
+  for (int done = 0; done < matrix.inputs; done += matrix.group, x += 2) {
+    Ints sums[ROWS][PER_TILE];
+    sum_group<BITS>(line, matrix.group * BITS / 32, x, stride, prefetch, sums);
     prefetch();
+    Floats scales[PER_TILE], biases[PER_TILE];
     UNROLLED for (int v = 0; v < PER_TILE; v++) {
       Words word = load<Words>(line + v * LANES);
-      Floats scale = (Floats)(matrix.wide_scales ? word : word << 16);
-      Floats bias = (Floats)(matrix.wide_scales ? load<Words>(line + TILE + v * LANES) : word >> 16 << 16);
-      UNROLLED for (int r = 0; r < ROWS; r++) {
-        Ints exact = PER_TILE > 1 ? sums[r][v] : sums[r][0] + sums[r][1];
-        Floats product = __builtin_convertvector(exact, Floats) * load<float>(x + r * stride);
-        Floats offset = madd(bias, splat(load<float>(x + r * stride + 1)), totals[r][v]);
-        totals[r][v] = madd(product, scale, offset);
-      }
+      scales[v] = (Floats)(matrix.wide_scales ? word : word << 16);
+      biases[v] = (Floats)(matrix.wide_scales ? load<Words>(line + TILE + v * LANES) : word & 0xffff0000);
     }
     line += matrix.wide_scales ? 2 * TILE : TILE;
-    x += 2;
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+      const Floats scale = splat(load<float>(x + r * stride)), total = splat(load<float>(x + r * stride + 1));
+      UNROLLED for (int v = 0; v < PER_TILE; v++) {
+        Floats product = __builtin_convertvector(sums[r][v], Floats) * scale;
+        totals[r][v] = madd(product, scales[v], madd(biases[v], total, totals[r][v]));
+      }
+    }
   }
 }
 
@@ -140,7 +215,8 @@ __attribute__((noinline)) void multiply_rows(const Matrix& matrix, int tile, con
 
 void multiply(const Matrix& matrix, int tile, const uint32_t* x, int rows, float* out,
               bool accumulate) {
-  const int passes = (rows + MAX_ROWS - 1) / MAX_ROWS, step = (4 * TILE + passes - 1) / passes;
+  const int passes = (rows + MAX_ROWS - 1) / MAX_ROWS;
+  const size_t step = (4 * TILE + passes - 1) / passes;
   const char* next_tile = (const char*)(matrix.words + (tile + 1) * matrix.tile_words);
   for (int pass = 0, first = 0; pass < passes; pass++) {
     int count = (rows - first) / (passes - pass);

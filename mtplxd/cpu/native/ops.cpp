@@ -16,7 +16,7 @@ struct Band {
 };
 
 void add_bands(std::vector<Band>& bands, const Matrix& matrix, int first, int rows) {
-  constexpr int MOST = 40;  // a multiple of each variant's rows per pass, or nearly
+  constexpr int MOST = 48;  // a multiple of each variant's rows per pass
   for (int done = 0; done < rows; done += MOST) {
     bands.push_back({&matrix, first + done, std::min(MOST, rows - done)});
   }

@@ -19,7 +19,7 @@ namespace {
 #if defined(__AVX512VNNI__)
 constexpr int LANES = 16, MAX_ROWS = 8, MAX_QUERIES = 8;
 #elif defined(__AVX2__)
-constexpr int LANES = 8, MAX_ROWS = 5, MAX_QUERIES = 6;
+constexpr int LANES = 8, MAX_ROWS = 6, MAX_QUERIES = 6;
 #else
 constexpr int LANES = 4, MAX_ROWS = 3, MAX_QUERIES = 3;
 #endif
@@ -105,11 +105,6 @@ INLINE Floats widen(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE Halves narrow(Floats x) { return (Halves)_mm512_cvtps_ph(x, 0); }
 #elif defined(__AVX2__)
 INLINE Floats madd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
-  c += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-  asm("" : "+x"(c));  // or the compiler reorders the sums, and runs out of registers
-  return c;
-}
 INLINE bool any_above(Floats x, float bar) { return _mm256_movemask_ps((Floats)(x > bar)); }
 INLINE Floats widen(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE Halves narrow(Floats x) { return (Halves)_mm256_cvtps_ph(x, 0); }

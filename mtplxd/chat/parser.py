@@ -1,10 +1,11 @@
-"""One reply's tokens to deltas. It reads token by token, so blocks may end anywhere."""
+"""One reply's tokens to deltas. What they add up to does not depend on where blocks end."""
 
 from collections import deque
 from collections.abc import Sequence
 from typing import Literal
 
-from mtplxd.chat.deltas import Content, Delta, Logprob
+from mtplxd.chat.deltas import Delta, Logprob
+from mtplxd.chat.reader import Layout, Reader
 from mtplxd.chat.text import TextStream
 from mtplxd.chat.vocabulary import Vocabulary
 from mtplxd.engine.messages import Outcome, Token
@@ -16,9 +17,12 @@ _IMPOSSIBLE = -9999.0
 
 
 class Parser:
-    def __init__(self, vocabulary: Vocabulary, text: TextStream) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, layout: Layout, stops: Sequence[str], *, opens_text: bool
+    ) -> None:
         self._vocabulary = vocabulary
-        self._text = text
+        self._text = TextStream(vocabulary, stops, opens_text=opens_text)
+        self._reader = Reader(layout)
         # Each entry waits for its token's first character, which may belong to a stop string.
         self._logprobs: deque[tuple[int, Logprob]] = deque()
         self.finish_reason: FinishReason | None = None
@@ -31,18 +35,24 @@ class Parser:
                 entry = self._entry(token.id, token.logprob, top)
                 self._logprobs.append((self._text.decoded, entry))
             text += self._text.push(token.id)
-        deltas: list[Delta] = [Content(text)] if text else []
+        deltas = self._reader.read(text)
         while self._logprobs and self._logprobs[0][0] < self._text.released:
             deltas.append(self._logprobs.popleft()[1])
         return deltas
 
     def finish(self, outcome: Outcome) -> list[Delta]:
-        text = self._text.flush()
-        deltas: list[Delta] = [Content(text)] if text else []
+        reason: FinishReason = "stop" if self._text.stopped else outcome.finish_reason
+        cut_short = not self._reader.done and (self._text.stopped or reason != "stop")
+        deltas = self._reader.finish(self._text.flush(), cut_short=cut_short)
         if not self._text.stopped:
             deltas += [entry for _, entry in self._logprobs]
-        self.finish_reason = "stop" if self._text.stopped else outcome.finish_reason
+        self.finish_reason = "tool_calls" if self._reader.calls and not cut_short else reason
         return deltas
+
+    def hit(self, token: int) -> bool:
+        """The engine's stop rule is a second parser, so that the two cannot disagree."""
+        self._reader.read(self._text.push(token))
+        return self._text.stopped or self._reader.done
 
     def _entry(self, token: int, logprob: float, top: tuple[Logprob, ...] = ()) -> Logprob:
         data = self._vocabulary.bytes_of(token)

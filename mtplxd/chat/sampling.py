@@ -44,7 +44,7 @@ def choose_sampling(
     if not 0 < values["top_k"] < vocab_size:
         values["top_k"] = 0
     # Both leave only the likeliest token, and dividing by such a temperature would overflow.
-    if values["top_p"] < 1e-6 or values["temperature"] < 1e-5:
+    if values["top_p"] < 1e-6 or 0 < values["temperature"] < 1e-5:
         values |= {"temperature": 0.0, "top_p": 1.0}
     if any(not 0 <= token < vocab_size for token in body.logit_bias):
         raise RequestError(

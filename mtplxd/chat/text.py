@@ -19,8 +19,6 @@ def unfinished_marker(text: str, markers: Iterable[str]) -> int:
 
 
 class TextStream:
-    """One reply's text. It also serves as the engine's stop rule, so the two cannot disagree."""
-
     def __init__(self, vocabulary: Vocabulary, stops: Sequence[str], *, opens_text: bool) -> None:
         self._vocabulary = vocabulary
         self._stops = stops
@@ -52,7 +50,3 @@ class TextStream:
         """The text still held at the end. A character that `max_tokens` cut is left out."""
         text, self._held = self._held, ""
         return text
-
-    def hit(self, token: int) -> bool:
-        self.push(token)
-        return self.stopped

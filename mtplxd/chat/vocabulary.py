@@ -1,11 +1,12 @@
 """Text to tokens, and each token's exact bytes."""
 
 import re
-import threading
 from collections.abc import Collection
 from typing import Any
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_SLICE = 32_768  # characters
+_TOKENS_ADDED_BY_A_CUT = 32  # at most
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -16,11 +17,10 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 class Vocabulary:
-    """Safe to share between threads. Replies never wait for a long prompt to be encoded."""
+    """Safe to share between threads."""
 
     def __init__(self, tokenizer: Any, eos_tokens: Collection[int]) -> None:
         self._tokenizer = tokenizer
-        self._encoding = threading.Lock()
         self._pieces = {token: piece for piece, token in tokenizer.get_vocab().items()}
         self.added: dict[str, int] = dict(tokenizer.get_added_vocab())
         self._bytes = {token: text.encode() for text, token in self.added.items()}
@@ -29,14 +29,24 @@ class Vocabulary:
         self._alphabet = _byte_level_alphabet() if join(["a", "Ġ", "b"]) == "a b" else None
         # SentencePiece models open a text with a space that is no part of it.
         self.has_opening_space: bool = join(["▁a"]) == "a"
-        self.longest_token = max(map(len, self._pieces.values()))
+        # The first call may reconfigure the tokenizer, which fails while another is running.
+        self.encode("")
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        # Transformers may reconfigure the tokenizer on a call, which fails if another is running.
-        with self._encoding:
-            return list(
-                self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-            )
+        return list(
+            self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        )
+
+    def surely_exceeds(self, text: str, limit: int) -> bool:
+        """Whether the text has over `limit` tokens, without encoding much more than that many."""
+        if len(text) < max(_SLICE, 5 * limit):
+            return False
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            count += len(self.encode(text[start : start + _SLICE])) - _TOKENS_ADDED_BY_A_CUT
+            if count > limit:
+                return True
+        return False
 
     def bytes_of(self, token: int) -> bytes:
         """Empty for an end token, and for the rows that pad a model's vocabulary."""

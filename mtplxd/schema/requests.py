@@ -18,14 +18,15 @@ from pydantic import (
 
 from mtplxd.errors import RequestError
 
+MAX_MESSAGES = 4096
 MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
 
 # Fields of OpenAI and other servers that would change the answer, and the values that would not.
-# Empty values, zero and false never do.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "n": (1,),
+    "add_generation_prompt": (True,),
     "best_of": (1,),
     "modalities": (["text"],),
     "typical_p": (1,),
@@ -38,7 +39,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
             *("dry_multiplier", "xtc_probability", "grammar", "json_schema", "structured_outputs"),
             *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
         ),
-        (),
+        (False, "", [], {}),  # False equals 0
     ),
 }
 
@@ -178,7 +179,7 @@ class GenerationRequest(_Shape):
         if not isinstance(data, dict):
             raise RequestError("The request body must be a JSON object.")
         for name, harmless in _UNSUPPORTED.items():
-            if data.get(name) and data[name] not in harmless:
+            if data.get(name) not in (None, *harmless):
                 raise RequestError(
                     f"{name}: this value is not supported; leave the field out.",
                     param=name,
@@ -203,6 +204,19 @@ class ChatRequest(GenerationRequest):
         None
     )
     chat_template_kwargs: dict[str, Any] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bound_messages(cls, data: Any) -> Any:
+        # Some templates take quadratic time. The error's code makes an agent shorten its history.
+        match data:
+            case {"messages": list(messages)} if len(messages) > MAX_MESSAGES:
+                raise RequestError(
+                    f"messages: send at most {MAX_MESSAGES}; shorten the history.",
+                    param="messages",
+                    code="context_length_exceeded",
+                )
+        return data
 
 
 class CompletionRequest(GenerationRequest):

@@ -1,0 +1,105 @@
+"""A cursor over text that is still arriving.
+
+Its steps are generators that yield until enough has arrived to be sure. Code that uses them with
+`yield from` reads as if it had the whole text, and cannot tell how the text was cut up.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+from mtplxd.chat.text import unfinished_marker
+
+T = TypeVar("T")
+Step = Generator[None, None, T]
+Emit = Callable[[str], object]
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.text = ""
+        self.at = 0
+        self.ended = False
+        self.cut_short = False  # It was not the model that ended the text.
+        self.in_call = False
+
+    def peek(self, *literals: str) -> Step[str | None]:
+        """The literal that comes next, if any does. None may be the start of another."""
+        while True:
+            for literal in literals:
+                if self.text.startswith(literal, self.at):
+                    return literal
+            if not any(
+                literal.startswith(self.text[self.at : self.at + len(literal)])
+                for literal in literals
+            ):
+                return None
+            if self.ended:
+                self._drop_half_marker(self.at)
+                return None
+            yield
+
+    def take(self, *literals: str) -> Step[str | None]:
+        """Like `peek`, and move past the literal."""
+        literal = yield from self.peek(*literals)
+        self.at += len(literal or "")
+        return literal
+
+    def take_spaced(self, *literals: str) -> Step[str | None]:
+        """Move past whitespace and a literal, or past nothing."""
+        start = self.at
+        yield from self.run(r"\s")
+        literal = yield from self.take(*literals)
+        if literal is None:
+            if self.exhausted:
+                self._drop_half_marker(start)
+            self.at = start
+        return literal
+
+    def run(self, character: str) -> Step[str]:
+        """Take as many characters as match this regular expression."""
+        start, pattern = self.at, re.compile(f"{character}*")
+        while True:
+            if match := pattern.match(self.text, self.at):
+                self.at = match.end()
+            if self.at < len(self.text) or self.ended:
+                return self.text[start : self.at]
+            yield
+
+    def until(self, emit: Emit, *markers: str, trim: bool = False) -> Step[str | None]:
+        """Pass text on as it arrives, and stop before a marker. None means the text ended.
+
+        With `trim`, stop before the whitespace that leads up to the marker.
+        """
+        pattern = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        while True:
+            match = pattern.search(self.text, self.at)
+            if match:
+                piece = self.text[self.at : match.start()]
+            else:
+                certain = self.at + unfinished_marker(self.text[self.at :], markers)
+                self._drop_half_marker(certain)
+                piece = self.text[self.at : None if self.ended else certain]
+            if trim and (match or not self.ended):
+                piece = piece.rstrip()
+            self.at += len(piece)
+            if piece:
+                emit(piece)
+            if match or self.ended:
+                return match[0] if match else None
+            yield
+
+    def through(self, emit: Emit, *markers: str) -> Step[str | None]:
+        """Like `until`, and move past the marker, which is not passed on."""
+        marker = yield from self.until(emit, *markers)
+        self.at += len(marker or "")
+        return marker
+
+    @property
+    def exhausted(self) -> bool:
+        return self.ended and self.at == len(self.text)
+
+    def _drop_half_marker(self, start: int) -> None:
+        """In a call that was cut short, the start of a tag is not part of the arguments."""
+        if self.in_call and self.cut_short:
+            self.text = self.text[:start]

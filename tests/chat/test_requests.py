@@ -1,0 +1,145 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from mtplxd.engine.messages import Sampling
+from mtplxd.errors import RequestError
+from mtplxd.schema.requests import MAX_MESSAGES, ChatRequest, CompletionRequest
+from mtplxd.settings import Settings
+from tests.support.chat import FAMILIES, QUESTION, TOOLS, Bench, template_bench
+from tests.support.scripted import ScriptedModel
+
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+
+
+def asking(content):
+    return [{"role": "user", "content": content}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"messages": None}, "messages"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "robot"}]}, "messages[0].role"),
+        ({"messages": asking(5)}, "messages[0].content"),
+        ({"messages": asking(["Look:", IMAGE])}, "messages[0].content[1]"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"temperature": -1}, "temperature"),
+        ({"temperature": "hot"}, "temperature"),
+        ({"top_p": 1.5}, "top_p"),
+        ({"top_k": 1.5}, "top_k"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"presence_penalty": float("inf")}, "presence_penalty"),
+        ({"logit_bias": {"5": float("inf")}}, "logit_bias.5"),
+        ({"logit_bias": {"999": 1}}, "logit_bias"),
+        ({"logit_bias": {"-1": 1}}, "logit_bias"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_completion_tokens": True}, "max_completion_tokens"),
+        ({"seed": 2**64}, "seed"),
+        ({"stop": [1]}, "stop[0]"),
+        ({"stop": ["a"] * 33}, "stop"),
+        ({"top_logprobs": 21}, "top_logprobs"),
+        ({"draft_block_size": -1}, "draft_block_size"),
+        ({"stream_options": {"include_usage": "yes"}}, "stream_options.include_usage"),
+        ({"n": 2}, "n"),
+        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"guided_regex": "a+"}, "guided_regex"),
+        ({"modalities": ["text", "audio"]}, "modalities"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
+        ({"tools": [{"function": {"name": "a b"}}]}, "tools[0].function.name"),
+        ({"tool_choice": "always"}, "tool_choice"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
+    ],
+)
+def test_a_bad_field_is_named(fields, param):
+    with pytest.raises(RequestError) as refusal:
+        template_bench().prepare(**fields)
+    assert refusal.value.param == param
+    assert param in str(refusal.value)
+
+
+def test_harmless_fields_and_nulls_change_nothing():
+    extra = {"user": "u", "store": False, "n": 1, "echo": False, "functions": [], "new": {"a": 1}}
+    nulls = dict.fromkeys(ChatRequest.model_fields)
+    plain = ChatRequest.parse({"messages": QUESTION})
+    assert ChatRequest.parse(nulls | extra | {"messages": QUESTION, "stop": ""}) == plain
+
+
+def test_half_an_emoji_becomes_a_replacement_character():
+    assert "a\ufffdb🙂" in template_bench().prompt(asking("a\ud83db🙂"))
+
+
+def test_fields_reach_the_engine():
+    sampling = dict(temperature=0.5, top_p=0.9, top_k=5, min_p=0.1, seed=3, presence_penalty=1.0)
+    sampling |= dict(frequency_penalty=-1.0, repetition_penalty=1.1, logit_bias={7: -100})
+    fields = dict(max_tokens=9, max_completion_tokens=4, draft_block_size=0, top_logprobs=3)
+    request = template_bench().prepare(**sampling, **fields, logprobs=True).request
+    assert request.sampling == Sampling(**sampling)
+    assert (request.max_tokens, request.draft_block_size, request.top_logprobs) == (4, 0, 3)
+
+
+def test_sampling_comes_from_the_request_then_the_settings_then_the_model():
+    config = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "min_p": "junk"}
+    bench = Bench(ScriptedModel(generation_config=config))
+    prepared = bench.prepare(settings=Settings(temperature=0.3, top_p=0.5), temperature=0)
+    assert prepared.request.sampling == Sampling(temperature=0, top_p=0.5, top_k=20)
+    assert bench.prepare(top_k=-1).request.sampling == Sampling(temperature=0.6, top_p=0.95)
+    greedy = Bench(ScriptedModel(generation_config=config | {"do_sample": False}))
+    assert greedy.prepare().request.sampling.temperature == 0
+    assert template_bench().prepare().request.sampling.temperature == 1
+
+
+def complete(bench, prompt):
+    body = CompletionRequest.parse({"prompt": prompt})
+    return bench.chat.prepare(body, Settings(), "test").request.prompt
+
+
+@pytest.mark.parametrize("prompt", ["ab", ["ab"], [97, 98], [[97, 98]]])
+def test_a_completion_takes_text_or_tokens(prompt):
+    assert complete(template_bench(), prompt) == [97, 98]
+
+
+@pytest.mark.parametrize("prompt", ["", [], ["a", "b"], [999], [-1], [1.5], None])
+def test_a_bad_prompt_is_refused(prompt):
+    with pytest.raises(RequestError) as refusal:
+        complete(template_bench(), prompt)
+    assert refusal.value.param == "prompt"
+
+
+def test_a_prompt_must_leave_room_for_one_token():
+    bench = Bench(ScriptedModel(context_length=10))
+    assert len(complete(bench, "a" * 9)) == 9
+    with pytest.raises(RequestError) as refusal:
+        complete(bench, "a" * 10)
+    assert refusal.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("messages", [asking("word " * 2_000_000), QUESTION * (MAX_MESSAGES + 1)])
+def test_an_enormous_prompt_is_refused_mostly_unread(messages, monkeypatch):
+    bench, read = template_bench(), []
+    encode = bench.model.tokenizer.encode
+    monkeypatch.setattr(
+        bench.model.tokenizer,
+        "encode",
+        lambda text, **options: read.append(len(text)) or encode(text, **options),
+    )
+    with pytest.raises(RequestError) as refusal:
+        bench.prepare(messages)
+    assert refusal.value.code == "context_length_exceeded"
+    assert sum(read) < 100_000
+
+
+def test_threads_prepare_at_once_what_each_would_alone():
+    bench = Bench(FAMILIES["qwen"].model())
+
+    def prepare(number):
+        request = bench.prepare(asking("é" * number), tools=TOOLS, tool_choice="required").request
+        return request.prompt, request.boundaries, request.grammar.masks(()).tolist()
+
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(prepare, range(0, 1600, 100)))
+    assert together == list(map(prepare, range(0, 1600, 100)))

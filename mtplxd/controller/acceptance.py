@@ -32,9 +32,9 @@ class Record:
         return [odds / (1 + odds) for odds in self.odds]
 
     def absorb(self, ease: float, tokens: int) -> float:
-        """Take in part of a text's ease, since ease that lasts is the drafter's. Returns the rest."""
+        """Ease that lasts is the drafter's own, so take in part of it. Returns the rest."""
         self._tokens = min(self._tokens + tokens, RECORD_TOKENS)
-        part = ease ** (tokens / self._tokens)
+        part: float = ease ** (tokens / self._tokens)
         self.odds = [odds * part for odds in self.odds]
         return ease / part
 

@@ -59,7 +59,7 @@ class Policy:
     def observe(
         self, *, depth: int, accepted: int, seconds: float | None, context_tokens: int
     ) -> None:
-        """Note a round of the head, or a plain step. `seconds` is its own time, if that is known."""
+        """Note a round of the head, or a plain step. `seconds` is its own time, if known."""
         last, head_kinds = self._last_kind, range(1, self._controller.max_depth + 1)
         # The first round of plain steps is not pipelined, and the first to draft again pays for
         # the head's catching up. Neither shows what its depth costs.

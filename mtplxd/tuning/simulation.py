@@ -4,7 +4,7 @@ The controller starts knowing nothing and sees timings with noise and stalls. Ev
 charged the true, drifting cost, so that the comparison itself is free of timing noise.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import pi, sin
 from random import Random
@@ -84,24 +84,14 @@ class Contest(BaseModel):
         return self.policy / max(self.fixed)
 
 
-def contests(
-    machines: Iterable[Machine], workloads: Sequence[Workload], tokens: int, seed: int = 0
-) -> list[Contest]:
-    return [
-        Contest(
-            machine=machine.name,
-            workload=workload.name,
-            fixed=[
-                simulate(machine, workload, tokens, depth, seed)
-                for depth in range(len(machine.round_cost))
-            ],
-            policy=simulate(
-                machine, workload, tokens, DepthController(len(machine.round_cost) - 1), seed
-            ),
-        )
-        for machine in machines
-        for workload in workloads
-    ]
+def contest(machine: Machine, workload: Workload, tokens: int, seed: int = 0) -> Contest:
+    depths = range(len(machine.round_cost))
+    return Contest(
+        machine=machine.name,
+        workload=workload.name,
+        fixed=[simulate(machine, workload, tokens, depth, seed) for depth in depths],
+        policy=simulate(machine, workload, tokens, DepthController(depths[-1]), seed),
+    )
 
 
 def simulate(

@@ -1,0 +1,191 @@
+"""The one way to measure: named variants take turns on the engine that serves.
+
+    with open_bench(settings) as bench:
+        found = bench.measure([fixed(0), fixed(3), POLICY], CODE, repeats=3, max_tokens=200)
+    found["D3"].speed / found["AR"].speed
+
+The prefix cache is off, every reply has a fixed seed, and nothing learned is stored.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import cast
+
+import mlx.core as mx
+
+from mtplxd.chat import Chat
+from mtplxd.controller import DepthController, Policy
+from mtplxd.engine.collect import Completion
+from mtplxd.engine.messages import Request
+from mtplxd.engine.worker import Engine
+from mtplxd.errors import MtplxError, UsageError
+from mtplxd.host.hardware import detect
+from mtplxd.models.loading import load_model
+from mtplxd.models.protocols import Head, HeadState, LoadedModel
+from mtplxd.schema.model import ModelInfo
+from mtplxd.schema.requests import ChatRequest, CompletionRequest
+from mtplxd.settings import Settings
+from mtplxd.tuning.measurement import Measurement, Run
+from mtplxd.tuning.prompts import Prompt, as_messages, background
+from mtplxd.tuning.startup import new_controller
+from mtplxd.tuning.store import Store
+from mtplxd.tuning.verdict import depth_label
+
+Load = Callable[[Settings], LoadedModel]
+# Gets what is about to run, the number of replies done, and the number in all.
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Live settings to change. Without `head`, at depth 0, the model runs as if it had none."""
+
+    name: str
+    changes: Mapping[str, object] = field(default_factory=dict)
+    head: bool = True
+
+
+def fixed(depth: int) -> Variant:
+    """A fixed depth, drafted by the head alone."""
+    return Variant(depth_label(depth), {"draft_block_size": depth, "context_drafts": False})
+
+
+POLICY = Variant("auto", {"context_drafts": False})
+HEADLESS = Variant("no head", fixed(0).changes, head=False)
+
+
+class Bench:
+    def __init__(self, settings: Settings, load: Load) -> None:
+        self._settings = settings.model_copy(
+            update={"draft_block_size": None, "prefix_cache_bytes": 0, "idle_unload_seconds": None}
+        )
+        self._load = load
+        self._head, self._switchboard = _HeadSwitch(), _Switchboard(0)
+        self._controllers: dict[str, DepthController] = {}
+        self._chat: Chat | None = None
+        self.engine = Engine(
+            self._settings, lambda *_: self._switchboard, load=self._load_with_switch
+        )
+
+    @property
+    def info(self) -> ModelInfo:
+        return self.engine.info
+
+    def require_head(self) -> None:
+        if not self.info.depths.maximum:
+            raise MtplxError(
+                f"{self.info.id} was loaded without a draft head, so it has no depths to compare. "
+                f"`mtplxd inspect {self.info.id}` says how to get one."
+            )
+
+    def measure(
+        self,
+        variants: Sequence[Variant],
+        prompts: Sequence[Prompt],
+        *,
+        repeats: int,
+        max_tokens: int,
+        ignore_eos: bool = False,
+        progress: Progress | None = None,
+    ) -> dict[str, Measurement]:
+        """After one untimed reply each, the variants take turns on each prompt, `repeats` times."""
+        requests = [
+            replace(self.request(prompt, max_tokens, seed), ignore_eos=ignore_eos)
+            for seed, prompt in enumerate(prompts)
+        ]
+        turns: list[tuple[Variant, Request, int | None]] = [
+            (variant, requests[-1], None) for variant in variants
+        ]
+        for turn, (repeat, request) in enumerate(product(range(repeats), requests)):
+            # Whoever goes first finds a cooler chip, so that rotates.
+            first = turn % len(variants)
+            turns += [(each, request, repeat) for each in (*variants[first:], *variants[:first])]
+        found = {variant.name: Measurement([[] for _ in range(repeats)]) for variant in variants}
+        for done, (variant, request, counts_for) in enumerate(turns):
+            if progress:
+                progress(variant.name, done, len(turns))
+            mx.reset_peak_memory()
+            completion = self.run(variant, request)
+            if counts_for is not None:
+                run = Run(request, completion, mx.get_peak_memory())
+                found[variant.name].repeats[counts_for].append(run)
+        if not all(each.decoded for each in found.values()):
+            raise MtplxError("The replies ended too soon to be timed. Use prompts that draw more.")
+        return found
+
+    def run(self, variant: Variant, request: Request) -> Completion:
+        settings = self._settings.with_changes(variant.changes)
+        if variant.name not in self._controllers:
+            hardware = detect(self.info.backend)
+            profile = (
+                Store(self.info, hardware).profile() if settings.draft_block_size is None else None
+            )
+            self._controllers[variant.name] = new_controller(self.info, settings, hardware, profile)
+        self._switchboard.current, self._head.on = self._controllers[variant.name], variant.head
+        self.engine.update(settings)
+        return self.engine.run(request)
+
+    def request(self, prompt: Prompt, max_tokens: int, seed: int = 0) -> Request:
+        """The request that the daemon would make of a prompt, with the same sampling."""
+        request = self._prepare(prompt.content, max_tokens, seed)
+        tokens = list(request.prompt)
+        if max(prompt.context_tokens, len(tokens)) >= self.info.context_length:
+            raise UsageError(
+                f"A prompt of {max(prompt.context_tokens, len(tokens))} tokens leaves no room for "
+                f"a reply in this model's context of {self.info.context_length}."
+            )
+        if (missing := prompt.context_tokens - len(tokens)) > 0:
+            # The user's turn starts where another prompt's tokens first differ.
+            pairs = zip(tokens, self._prepare("?", 1, seed).prompt, strict=False)
+            start = [*(mine == other for mine, other in pairs), False].index(False)
+            text = background(8 * missing) + ".\n\n"
+            filler = self.engine.tokenizer.encode(text, add_special_tokens=False)
+            tokens[start:start] = filler[-missing:]
+        return replace(request, prompt=tokens, boundaries=())
+
+    def _prepare(self, content: str | list[object], max_tokens: int, seed: int) -> Request:
+        engine = self.engine
+        self._chat = self._chat or Chat(
+            engine.tokenizer, engine.info, engine.eos_tokens, engine.generation_config
+        )
+        fields = {"max_tokens": max_tokens, "seed": seed}
+        body = (
+            CompletionRequest.parse({**fields, "prompt": content})
+            if isinstance(content, str) and not engine.tokenizer.has_chat_template
+            else ChatRequest.parse({**fields, "messages": as_messages(content)})
+        )
+        return self._chat.prepare(body, self._settings, "measurement").request
+
+    def _load_with_switch(self, settings: Settings) -> LoadedModel:
+        model = self._load(settings)
+        self._head.head = model.head
+        return replace(model, head=self._head) if model.head else model
+
+
+class _HeadSwitch:
+    """Lets one copy of the weights serve the variants with a head and those without."""
+
+    head: Head | None = None
+    on = True
+
+    def new_state(self) -> HeadState:
+        # The engine takes a missing state for a missing head.
+        return self.head.new_state() if self.head and self.on else cast(HeadState, None)
+
+
+class _Switchboard(DepthController):
+    """Hands requests to the running variant's controller, so that none learns from another."""
+
+    current: DepthController
+
+    def start_request(self) -> Policy:
+        return self.current.start_request()
+
+
+@contextmanager
+def open_bench(settings: Settings, load: Load = load_model) -> Iterator[Bench]:
+    bench = Bench(settings, load)
+    with bench.engine:
+        yield bench

@@ -1,0 +1,103 @@
+"""What measurements ask of the model: built-in prompts, or the user's own from a file."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mtplxd.errors import RequestError, UsageError
+from mtplxd.paths import read_user_text
+from mtplxd.schema.requests import ChatRequest
+
+MOST_PROMPTS, MOST_BYTES = 100, 4 * 2**20
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Text for a user's turn, or the messages of a conversation."""
+
+    content: str | list[Any]
+    context_tokens: int = 0  # background text is added to bring the prompt to this length
+
+
+CODE = tuple(
+    Prompt(text)
+    for text in (
+        "Write a Python class for a parking garage with methods to park a car, remove a car, "
+        "count the free spaces and compute the fee. Add docstrings and a usage example.",
+        "Write a Python script that reads a web server log, counts the requests for each status "
+        "code and prints a table. Handle missing files and explain each function.",
+        "Write a JavaScript class for a countdown timer with start, pause, resume and reset "
+        "methods, then show how to use it in a web page.",
+        "Implement Dijkstra's shortest path algorithm in Python with a heap. Include comments "
+        "and run it on a small example graph.",
+        "Write a Java class for a weather station that stores temperature readings and reports "
+        "the minimum, maximum and average. Include a main method.",
+        "Write a Python program that keeps recipes in SQLite, with functions to create the table, "
+        "add a recipe, search by ingredient and delete a recipe.",
+    )
+)
+PROSE = tuple(
+    Prompt(text)
+    for text in (
+        "Write a long story about a ferry pilot who finds a stowaway on a foggy night.",
+        "Explain in detail how glaciers form, how they move and how they shape a landscape.",
+        "Write an essay on what a town gains and loses when its railway station closes.",
+        "Give detailed advice to someone who is about to keep bees for the first time.",
+        "Write a long letter to a grandchild about what you learned from forty years of sailing.",
+        "Describe the history of the spice trade and its effects on cooking around the world.",
+    )
+)
+KINDS = {"code": CODE, "prose": PROSE}
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    """Text with a prompt on each line or between lines of `---`, or JSON, or JSON Lines."""
+    if path.is_file() and path.stat().st_size > MOST_BYTES:
+        raise UsageError(f"{path} is larger than {MOST_BYTES // 2**20} MiB. Use fewer prompts.")
+    text = read_user_text(path)
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith('{"'):
+        entries = _json_entries(text, path)
+    else:
+        parts = re.split(r"(?m)^[ \t]*-{3,}[ \t]*$", text)
+        entries = [part.strip() for part in (parts if len(parts) > 1 else text.split("\n"))]
+        entries = [entry for entry in entries if entry]
+    if not 0 < len(entries) <= MOST_PROMPTS:
+        raise UsageError(f"{path} has {len(entries)} prompts. Give from 1 to {MOST_PROMPTS}.")
+    return [_prompt(entry, f"{path}, prompt {number}") for number, entry in enumerate(entries, 1)]
+
+
+def background(characters: int) -> str:
+    """English that every Python has: the reference manual's topics."""
+    from pydoc_data.topics import topics
+
+    text = " ".join(" ".join(topics.values()).split())
+    return (text * (characters // len(text) + 1))[:characters]
+
+
+def _json_entries(text: str, path: Path) -> list[Any]:
+    decoder, values = json.JSONDecoder(), list[Any]()
+    end = 0
+    while found := re.compile(r"\S").search(text, end):
+        try:
+            value, end = decoder.raw_decode(text, found.start())
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{path} is not JSON: {error}.") from error
+        values += value if isinstance(value, list) else [value]
+    return values
+
+
+def _prompt(entry: Any, place: str) -> Prompt:
+    content = entry.get("messages", entry.get("prompt")) if isinstance(entry, dict) else entry
+    if not content or not isinstance(content, str | list):
+        raise UsageError(f'{place}, must be text, or an object with "prompt" or "messages".')
+    try:
+        ChatRequest.parse({"messages": as_messages(content)})
+    except RequestError as error:
+        raise UsageError(f"{place}: {error}") from error
+    return Prompt(content)
+
+
+def as_messages(content: str | list[Any]) -> list[Any]:
+    return [{"role": "user", "content": content}] if isinstance(content, str) else content

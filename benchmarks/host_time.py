@@ -4,8 +4,8 @@
 
 Python time is a whole turn of the engine's loop, less the time inside MLX's evaluation calls.
 "Beyond the trunk" leaves out building the trunk's own graph, which plain decoding needs too.
-The target is under 1 ms. `--mlx-operations` builds the graphs that Metal and CUDA get, and
-overlaps plain steps as they do; on a CPU it is slow, so use few tokens.
+The target is under 1 ms. `--mlx-operations` builds the graphs that Metal and CUDA get;
+on a CPU it is slow, so use few tokens.
 """
 
 import argparse
@@ -91,7 +91,6 @@ def measure(args):
         if args.mlx_operations:
             for module in (cpu, cpu.library):
                 stack.enter_context(patch.object(module, "active", lambda: False))
-            stack.enter_context(patch("mtplxd.engine.decoder.OVERLAPPING_BACKENDS", ["cpu-stock"]))
         engine = Engine(settings, lambda info, _: DepthController(info.depths.maximum), load=load)
         stack.enter_context(engine)
         stack.enter_context(patch.object(mx, "eval", meter.evaluating(mx.eval, 1)))

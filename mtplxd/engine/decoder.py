@@ -9,11 +9,8 @@ from mtplxd.engine.messages import Round, Token
 from mtplxd.engine.planner import PLAIN, Plan, Planner
 from mtplxd.engine.reply import Picks, Reply, to_ints
 from mtplxd.engine.state import ModelState
-from mtplxd.models.protocols import LoadedModel
+from mtplxd.models.protocols import Trunk
 from mtplxd.settings import Settings
-
-# Where Python can build one graph while the device runs another. A CPU has no core to spare.
-OVERLAPPING_BACKENDS = ("metal", "cuda")
 
 
 class _Pass(NamedTuple):
@@ -26,31 +23,29 @@ class _Pass(NamedTuple):
 
 
 class Decoder:
-    def __init__(
-        self, model: LoadedModel, state: ModelState, reply: Reply, planner: Planner
-    ) -> None:
-        self._trunk = model.trunk
+    def __init__(self, trunk: Trunk, state: ModelState, reply: Reply, planner: Planner) -> None:
+        self._trunk = trunk
         self._state = state
         self._reply = reply
         self._planner = planner
-        self._overlaps = model.info.backend in OVERLAPPING_BACKENDS
         self._ahead: _Pass | None = None  # a plain step started during the round before
         self._ended = 0.0
 
     def round(self, settings: Settings, alone: bool) -> tuple[list[Token], Round]:
-        """Run one round. `alone` says that no other request will run before the next."""
+        """Run one round. `alone` says that no other request runs just before or after it."""
         reply, context = self._reply, len(self._reply.text)
-        pipelines = self._overlaps and alone and not reply.request.grammar
+        current, was_ahead = self._ahead, self._ahead is not None
+        started = self._ended if was_ahead and alone else perf_counter()
 
         # Draft and verify, lazily.
-        current, was_ahead, started = self._ahead, self._ahead is not None, self._ended
         if current is None:
-            started = perf_counter()
             plan = self._planner.plan(settings)
             current = self._verify(plan, *self._draft(plan, settings))
         plan = current.plan
+
+        # A plain step needs nothing from the host, so the next can be queued behind this one.
         self._ahead = None
-        if pipelines and plan is PLAIN and self._planner.next_is_plain(settings):
+        if alone and plan is PLAIN and self._planner.next_is_plain(settings):
             self._ahead = self._verify(PLAIN, current.picks.ids, current.picks.ids)
 
         # The round's one host sync.
@@ -68,7 +63,7 @@ class Decoder:
 
         self._ended = perf_counter()
         seconds = self._ended - started
-        # The first and last step of a pipeline do not show what plain decoding costs.
+        # The first and last of a run of overlapped steps do not show what plain decoding costs.
         typical = was_ahead == (self._ahead is not None)
         self._planner.observe(plan, accepted, seconds if typical else None, context)
         return sent, Round(plan.source, plan.depth, tuple(drafts), accepted, seconds)
@@ -81,8 +76,7 @@ class Decoder:
         assert self._state.head
         pick = self._reply.sampler.drafter(settings.draft_top_p)
         drafts = self._state.head.draft(tokens, plan.depth, pick, self._state.cache)
-        if self._overlaps:
-            mx.async_eval(drafts)  # the head runs while the trunk's graph is built
+        mx.async_eval(drafts)  # the head runs while the trunk's graph is built
         return mx.concatenate([tokens, drafts]), drafts
 
     def _verify(self, plan: Plan, tokens: mx.array, pending: mx.array | None) -> _Pass:

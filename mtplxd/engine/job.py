@@ -103,6 +103,6 @@ class Job:
         self._timings.prefill_tokens_per_second = read / (self._prefill_seconds + now - started)
         self._timings.time_to_first_token_seconds = now - self.ticket.submitted
         planner = Planner(self.reply, self._policy, self._model.info.depths.maximum)
-        self._decoder = Decoder(self._model, state, self.reply, planner)
+        self._decoder = Decoder(self._model.trunk, state, self.reply, planner)
         self._telemetry.first_token(request.id, self._timings)
         self.ticket.listener.on_tokens(tokens, None)

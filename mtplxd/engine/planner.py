@@ -38,6 +38,10 @@ class Planner:
 
     def next_is_plain(self, settings: Settings) -> bool:
         """Whether a plain step should follow the one under way. If not, `plan` comes next."""
+        # A grammar needs each token on the host first. And running ahead can delay a copy by one
+        # step, which would make a run at a fixed depth depend on what else is running.
+        if self._reply.request.grammar or (self._fixed_depth(settings) and settings.context_drafts):
+            return False
         if self._reply.remaining < 2 or self._plan(settings).depth:
             return False
         self._chosen = None
@@ -65,10 +69,12 @@ class Planner:
                     proposed=proposed, written=written, match_length=unused.length
                 )
 
+    def _fixed_depth(self, settings: Settings) -> int | None:
+        asked = self._reply.request.draft_block_size
+        return settings.draft_block_size if asked is None else asked
+
     def _plan(self, settings: Settings) -> Plan:
-        fixed = self._reply.request.draft_block_size
-        if fixed is None:
-            fixed = settings.draft_block_size
+        fixed = self._fixed_depth(settings)
         room = self._reply.remaining - 1  # a round also yields the trunk's own pick
         if fixed == 0 or room == 0:
             return PLAIN

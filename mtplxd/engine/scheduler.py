@@ -44,6 +44,7 @@ class Scheduler:
         self._max_active = max_active
         self._prefixes = PrefixCache(0)
         self._seconds: dict[Job, float] = {}  # the running jobs, oldest first, and their shares
+        self._shared = False  # whether the latest step was one of several jobs'
         self._memory_checked = self._loaded = perf_counter()
 
     def step(self, settings: Settings) -> None:
@@ -76,9 +77,10 @@ class Scheduler:
         self._telemetry.memory(mx.get_active_memory(), self._prefixes.nbytes)
 
     def _advance(self, job: Job, settings: Settings) -> Outcome | None:
+        was_shared, self._shared = self._shared, len(self._seconds) > 1
         if not job.ticket.cancelled:
             started = perf_counter()
-            job.step(settings, alone=len(self._seconds) == 1)
+            job.step(settings, alone=not (was_shared or self._shared))
             self._seconds[job] += perf_counter() - started
         if not (job.reply.finish_reason or job.ticket.cancelled):
             return None

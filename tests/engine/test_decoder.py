@@ -10,7 +10,7 @@ from mtplxd.controller import Policy
 from mtplxd.engine.decoder import Decoder
 from mtplxd.engine.messages import Request, Sampling
 from mtplxd.engine.state import ModelState
-from tests.support.engines import WatchedTrunk, as_gpu, engine_for
+from tests.support.engines import WatchedTrunk, engine_for
 
 PROMPT = list(b"one two one two one two one")
 
@@ -39,7 +39,7 @@ def test_a_round_has_one_host_sync(checkpoints, kind, monkeypatch):
         per_round.append((round and round.source, len(syncs)))
         syncs.clear()
 
-    with engine_for(checkpoints[kind], as_gpu) as engine:
+    with engine_for(checkpoints[kind]) as engine:
         watch(mx, "eval", evaluating)
         watch(mx, "synchronize", evaluating)
         for name in ("tolist", "item", "__bool__", "__int__"):
@@ -51,9 +51,9 @@ def test_a_round_has_one_host_sync(checkpoints, kind, monkeypatch):
     assert {each for each in per_round if each[0]} == {("none", 1), ("head", 1), ("context", 1)}
 
 
-def test_on_a_gpu_each_plain_step_starts_before_the_last_is_read(checkpoints, monkeypatch):
+def test_each_plain_step_starts_before_the_last_is_read(checkpoints, monkeypatch):
     trunk, passes, charged = WatchedTrunk(), [], []
-    with engine_for(checkpoints["dense"], lambda model: trunk.install(as_gpu(model))) as engine:
+    with engine_for(checkpoints["dense"], trunk.install) as engine:
         trunk.read.clear()
         monkeypatch.setattr(Policy, "observe", lambda self, seconds, **_: charged.append(seconds))
         engine.run(request(6, depth=0), lambda *_: passes.append(len(trunk.read)))

@@ -12,7 +12,7 @@ from mlx_lm.generate import generate_step
 from mtplxd.controller import Policy
 from mtplxd.engine.collect import Collector
 from mtplxd.engine.messages import Request, Sampling
-from tests.support.engines import Oracle, as_gpu, engine_for
+from tests.support.engines import Oracle, engine_for
 
 PROMPT = list(b"one two one two one two one")
 GREEDY = Sampling()
@@ -158,12 +158,13 @@ def test_a_grammar_gives_one_text_at_every_depth(dense, oracle, name):
     assert outcome.usage.accepted_draft_tokens > 0
 
 
-@pytest.mark.parametrize("kind", ["dense", "hybrid"])
-def test_concurrent_requests_get_what_they_would_alone(checkpoints, kind):
+@pytest.mark.parametrize(("kind", "head"), [("dense", {"head": "none"}), ("hybrid", {})])
+def test_concurrent_requests_get_what_they_would_alone(checkpoints, kind, head):
+    looping = Sampling(logit_bias={5: 20.0, 6: 20.0})  # so that the context drafts too
     requests = [
-        replace(request(depth=3, prompt=PROMPT[start:]), id=str(start)) for start in range(4)
+        replace(request(looping, 3, prompt=PROMPT[start:]), id=str(start)) for start in range(4)
     ]
-    with engine_for(checkpoints[kind], prefix_cache_bytes=0) as engine:
+    with engine_for(checkpoints[kind], prefix_cache_bytes=0, **head) as engine:
         alone = [engine.run(each) for each in requests]
         collectors = [Collector() for _ in requests]
         for each, collector in zip(requests, collectors, strict=True):
@@ -181,7 +182,7 @@ def test_overlapped_steps_lose_no_token_when_the_depth_changes(checkpoints, kind
         expected = engine.run(replace(wanted, draft_block_size=0)).tokens
     script = [0, 0, 0, 2, 0, 1, 0, 0, 3]
     choices = itertools.cycle(script)
-    with engine_for(checkpoints[kind], as_gpu, context_drafts=False) as engine:
+    with engine_for(checkpoints[kind], context_drafts=False) as engine:
         monkeypatch.setattr(Policy, "choose", lambda self, context_tokens: next(choices))
         tokens, rounds, _ = engine.run(wanted)
         assert tokens == expected

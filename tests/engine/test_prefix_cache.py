@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from mtplxd.engine.messages import Request, Sampling
-from tests.support.engines import as_gpu, engine_for
+from tests.support.engines import engine_for
 from tests.support.scripted import BYTES_PER_TOKEN, ScriptedModel, running
 
 KINDS = ["dense", "hybrid", "window"]
@@ -78,7 +78,7 @@ def test_a_step_that_ran_ahead_of_the_end_is_cached_truly(checkpoints, kind):
             return self.seen == 4
 
     settings, prompt = checkpoints[kind], list(b"stop early")
-    with engine_for(settings, as_gpu) as warm, engine_for(settings, prefix_cache_bytes=0) as cold:
+    with engine_for(settings) as warm, engine_for(settings, prefix_cache_bytes=0) as cold:
         first = replace(request(prompt, stop_rule=AfterFour()), draft_block_size=0)
         prompt += warm.run(first).tokens
         assert cached(same_as_cold((warm, cold), request([*prompt, 1, 2]))) == len(prompt)

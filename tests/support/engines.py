@@ -15,11 +15,6 @@ def engine_for(settings, wrap=lambda model: model, **changes) -> Engine:
     return Engine(settings, fresh_controller, load=lambda settings: wrap(load_model(settings)))
 
 
-def as_gpu(model):
-    """Makes the engine overlap its steps, as it does on a GPU."""
-    return replace(model, info=model.info.model_copy(update={"backend": "cuda"}))
-
-
 class Oracle:
     """A head that has been shown the text, prompt included, that plain decoding gives.
 

@@ -83,18 +83,18 @@ def _apply_and_save(client: "MTPLXClient", changes: Changes) -> "AppliedSettings
     read_config()  # A file that cannot be saved to must not leave the daemon changed.
     live = {name: value for name, value in changes.items() if name in LIVE_SETTINGS}
     try:
+        sources = client.settings().sources
         applied = client.update_settings(**live)
     except NotRunningError:
-        applied = None
+        sources, applied = {}, None
     _note(f"Saved to {save_settings(changes)}.")
     if applied is None:
         _note("No daemon is running; `mtplxd serve` will start with these.")
         return None
     for name, value in changes.items():
-        source = applied.sources[name]
-        if source in ("flag", "variable"):
-            _note(f"The daemon has {name} from a {source}, which wins over the file.")
-        elif name not in live or (value is None and source == "file"):
+        if (source := sources[name]) in ("flag", "variable"):
+            _note(f"The daemon starts with {name} from a {source}, which wins over the file.")
+        elif name not in live or (value is None and applied.sources[name] == "file"):
             _note(f"Restart the daemon for {name} to change.")
     return applied
 

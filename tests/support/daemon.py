@@ -21,6 +21,9 @@ from mtplxd.telemetry import Telemetry
 from mtplxd.tuning.startup import make_controller
 
 
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
 def wait_until(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -105,3 +108,21 @@ def running_daemon(load=load_model, *, wait=True, engine_options=None, **flags):
             thread.join()
             loop.close()
             engine.stop()
+
+
+class Gate:
+    """As a scripted model's `before_pass`, lets the trunk make only the passes that are allowed."""
+
+    def __init__(self, allowed=0):
+        self.passes = []
+        self.allowed = allowed
+
+    def __call__(self, tokens):
+        self.passes.append(tokens)
+        wait_until(lambda: len(self.passes) <= self.allowed)
+
+    def wait_until_held(self):
+        wait_until(lambda: len(self.passes) > self.allowed)
+
+    def open(self):
+        self.allowed = float("inf")

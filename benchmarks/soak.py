@@ -1,0 +1,247 @@
+"""Does the daemon stay right, level and quick under load, and what does the socket cost?
+
+    python benchmarks/soak.py load [--requests 2000] [--clients 8] [--model M]
+    python benchmarks/soak.py socket [--repeats 9] [--model M]
+
+Each starts `mtplxd serve` in a home of its own, prints JSON, and exits with 1 on a missed target.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from statistics import median, quantiles
+
+import psutil
+
+from mtplxd.client import MTPLXClient, NotRunningError
+
+QUESTIONS = [
+    "Write a Python function that merges two sorted lists.",
+    "Explain why the sky is blue.",
+    "Write a SQL query that counts the orders of each customer.",
+    "Tell a short story about a lighthouse keeper.",
+    "Repeat this line three times: añb 日本語 🙂",
+    "Summarise these notes. " + "The meeting moved to Tuesday, and the budget is unchanged. " * 8,
+]
+CHANGES = {
+    "draft_block_size": [0, 1, 2, 3, 99, "auto", None],
+    "draft_top_p": [0.5, 0.9, None],
+    "context_drafts": [True, False],
+    "adaptive_policy": ["expected_value", "none", None],
+}
+DISTINCT_REQUESTS = 48
+# Small enough to be full after the warm-up, and to be evicting all the time.
+PREFIX_CACHE = "32MB"
+
+
+@contextmanager
+def daemon(*flags):
+    command = [sys.executable, "-m", "mtplxd", "serve", *flags]
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stderr=log) as process:
+        client = MTPLXClient()
+        try:
+            while process.poll() is None:
+                with suppress(NotRunningError):
+                    if client.health().status == "ready":
+                        break
+                time.sleep(0.1)
+            else:
+                log.seek(0)
+                sys.exit(log.read())
+            yield client, psutil.Process(process.pid)
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def repeating(action, seconds):
+    """Call `action` every so often in the background. Its errors surface on the way out."""
+    done = threading.Event()
+
+    def loop():
+        while not done.wait(seconds):
+            action()
+
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(loop)
+        try:
+            yield
+        finally:
+            done.set()
+        future.result()
+
+
+def make_request(rng):
+    question = rng.choice(QUESTIONS)
+    request = {"messages": [{"role": "user", "content": question}]}
+    return (request if rng.random() < 0.75 else {"prompt": question}) | {
+        "max_tokens": rng.choice([1, 4, 8, 16, 32, 48]),
+        "temperature": rng.choice([0, 0.7, 1]),
+        "seed": rng.randrange(1000),
+        "presence_penalty": rng.choice([0, 0, 1]),
+        "stop": rng.choice([[], [], ["."]]),
+    }
+
+
+def text_of(reply):
+    parts = [c.get("message") or c.get("delta") or c for c in reply["choices"]]
+    return "".join(part.get("content") or part.get("text") or "" for part in parts)
+
+
+def ask(client, request, **fields):
+    call = client.chat_completion if "messages" in request else client.completion
+    return text_of(call(**request, **fields))
+
+
+def ask_streamed(client, request, chunks=None, **fields):
+    call = client.stream_chat_completion if "messages" in request else client.stream_completion
+    with closing(call(**request, **fields)) as stream:
+        return "".join(text_of(c) for _, c in zip(range(chunks or 10**9), stream, strict=False))
+
+
+def attempt(client, cases, number):
+    """Send one request in one of four ways, and say how it went."""
+    rng = random.Random(number)
+    request, expected = rng.choice(cases)
+    depth = {"draft_block_size": rng.choice([None, None, None, 0, 2])}
+    if number % 5:
+        text = rng.choice([ask, ask_streamed])(client, request, **depth)
+        return "right" if text == expected else "wrong"
+    # Long enough that the hang-up comes while there is still work to do.
+    endless = request | {"max_tokens": 2000, "stop": []}
+    if number % 10:
+        text = ask_streamed(client, endless, chunks=rng.randint(1, 3), **depth)
+        return "cancelled" if text.startswith(expected) or expected.startswith(text) else "wrong"
+    with suppress(NotRunningError):
+        ask(MTPLXClient(timeout=rng.uniform(0.01, 0.3)), endless, ignore_eos=True)
+    return "cancelled"
+
+
+def settled_memory(client, process):
+    while client.stats().running_requests:
+        time.sleep(0.05)
+    time.sleep(2.5)  # An idle engine hands back its free buffers after a second.
+    return process.memory_info().rss
+
+
+def measure_load(args, flags):
+    rng, latencies = random.Random(0), []
+
+    def probe():
+        started = time.perf_counter()
+        assert client.health().status == "ready"
+        latencies.append(time.perf_counter() - started)
+
+    def change():
+        client.update_settings(**{name: rng.choice(values) for name, values in CHANGES.items()})
+
+    def run(numbers):
+        with repeating(change, 0.3), repeating(probe, 0.05), ThreadPoolExecutor(args.clients) as p:
+            return Counter(p.map(lambda number: attempt(client, cases, number), numbers))
+
+    with daemon(*flags, "--prefix-cache-bytes", PREFIX_CACHE) as (client, process):
+        requests = [make_request(rng) for _ in range(DISTINCT_REQUESTS)]
+        cases = [(request, ask(client, request, draft_block_size=0)) for request in requests]
+        warm_up = run(range(-max(50, args.requests // 10), 0))
+        before = settled_memory(client, process)
+        started = time.perf_counter()
+        results = run(range(args.requests))
+        seconds = time.perf_counter() - started
+        after = settled_memory(client, process)
+        totals = client.stats().totals
+    wrong = warm_up["wrong"] + results["wrong"] + totals.requests.get("error", 0)
+    slowest_percent = quantiles(latencies, n=100)[-1]
+    return {
+        "results": results,
+        "wrong_or_failed": wrong,
+        "seconds": round(seconds),
+        "daemon_saw": totals.requests,
+        "memory_mb": [round(before / 1e6), round(after / 1e6)],
+        "memory_ratio": round(after / before, 3),
+        "health_ms": {
+            "p50": round(median(latencies) * 1e3, 1),
+            "p99": round(slowest_percent * 1e3, 1),
+        },
+        "passed": not wrong and after <= 1.05 * before and slowest_percent <= 0.05,
+    }
+
+
+def measure_socket(args, flags):
+    """Decode speed by the caller's clock, from the first token to the last, at a fixed depth."""
+    from mtplxd.engine.messages import Request
+    from mtplxd.engine.worker import Engine
+    from mtplxd.host.logs import configure_logging
+    from mtplxd.settings import load_settings
+    from mtplxd.tuning.startup import make_controller
+
+    def in_process():
+        times = []
+        request = Request("speed", prompt, args.tokens, draft_block_size=3, ignore_eos=True)
+        engine.run(request, lambda *_: times or times.append(time.perf_counter()))
+        return time.perf_counter() - times[0]
+
+    def streamed():
+        fields = {"temperature": 0, "draft_block_size": 3, "ignore_eos": True}
+        chunks = client.stream_completion(prompt, max_tokens=args.tokens, **fields)
+        times = [time.perf_counter() for _ in chunks]
+        return times[-1] - times[0]
+
+    def watched():
+        with closing(client.events()) as events, repeating(lambda: next(events), 0):
+            return streamed()
+
+    configure_logging(daemon=False)
+    ways = [in_process, streamed, watched]
+    seconds = {way: [] for way in ways}
+    with (
+        daemon(*flags) as (client, _),
+        Engine(load_settings(model=args.model), make_controller) as engine,
+    ):
+        prompt = engine.tokenizer.encode(f'def merge(left, right):\n    """{QUESTIONS[0]}')
+        for way in ways:
+            way()
+        for repeat in range(args.repeats):
+            for way in ways[repeat % 3 :] + ways[: repeat % 3]:
+                seconds[way].append(way())
+    report = {
+        "in_process_tokens_per_second": round((args.tokens - 1) / median(seconds[in_process]), 1)
+    }
+    for way in (streamed, watched):
+        ratios = [a / b for a, b in zip(seconds[in_process], seconds[way], strict=True)]
+        report[way.__name__] = {
+            "ratio": round(median(ratios), 3),
+            "range": [round(min(ratios), 3), round(max(ratios), 3)],
+        }
+    return report | {"passed": report["streamed"]["ratio"] >= 0.97}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("what", choices=["load", "socket"])
+    parser.add_argument("--model")
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--clients", type=int, default=8)
+    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--tokens", type=int, default=200)
+    args = parser.parse_args()
+    for name in [name for name in os.environ if name.startswith("MTPLX_")]:
+        del os.environ[name]
+    with tempfile.TemporaryDirectory(dir="/tmp") as home:
+        os.environ["MTPLX_HOME"] = home
+        measure = measure_load if args.what == "load" else measure_socket
+        report = measure(args, ["--model", args.model] if args.model else [])
+    print(json.dumps(report, indent=2))
+    return 0 if report["passed"] else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

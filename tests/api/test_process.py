@@ -1,0 +1,109 @@
+"""The daemon as a process: signals, exit statuses and what systemd hears."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from mtplxd.cli import main
+from mtplxd.client import APIError, MTPLXClient, NotRunningError
+from tests.support.daemon import HELLO, wait_until
+from tests.support.models import tiny_model
+
+HANGING_DAEMON = """
+import sys, time
+from mtplxd.api import process, server
+from mtplxd.cli import main
+from mtplxd.engine import worker
+from tests.support.scripted import ScriptedModel
+
+model, Engine = ScriptedModel(), worker.Engine
+model.before_pass = lambda tokens: time.sleep(600)
+worker.Engine = lambda *args: Engine(*args, model.load, stuck_seconds=float(sys.argv[1]))
+process.EXIT_DEADLINE_SECONDS, server.WATCH_SECONDS = 0.7, 0.05
+sys.exit(main(["serve"]))
+"""
+
+
+@contextmanager
+def started(*arguments, **variables):
+    def ready():
+        assert process.poll() is None, process.stderr.read()
+        with suppress(NotRunningError):
+            return MTPLXClient().health().status == "ready"
+
+    with subprocess.Popen(
+        [sys.executable, *arguments],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            wait_until(ready, seconds=120)
+            yield process
+        finally:
+            process.kill()
+
+
+def test_serve_replaces_a_stale_socket_keeps_a_live_one_and_stops_cleanly(home, tmp_path, capsys):
+    tiny = tiny_model(tmp_path, head=True)
+    with socket.socket(socket.AF_UNIX) as stale:
+        stale.bind(str(home / "mtplxd.sock"))
+    command = ["server", "start", "--model", str(tiny.folder), "--head", str(tiny.head)]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(str(home / "notify"))
+        systemd.settimeout(30)
+        variables = {"NOTIFY_SOCKET": str(home / "notify"), "WATCHDOG_USEC": "600000000"}
+        with started("-m", "mtplxd", *command, **variables) as process:
+            assert main(command) == 1
+            assert "already running" in capsys.readouterr().err
+
+            events = MTPLXClient().events()
+            chunks = MTPLXClient().stream_chat_completion(HELLO, ignore_eos=True)
+            next(events), next(chunks), next(chunks)
+            process.send_signal(signal.SIGTERM)
+            with pytest.raises(APIError, match="shutting down"):
+                list(chunks)
+            assert list(events)[-1].stats.status == "stopped"
+            output, log = process.communicate(timeout=30)
+        heard = list(iter(lambda: systemd.recv(1000).decode(), "STOPPING=1"))
+
+    assert (process.returncode, output) == (0, "")
+    assert not (home / "mtplxd.sock").exists()
+    assert heard[0] == "READY=1"
+    assert {"WATCHDOG=1", f"STATUS=Serving {tiny.folder}"} <= set(heard)
+    assert "draft_block_size=" in log
+    assert [json.loads(line)["event"] for line in log.splitlines()][-1] == "stopped"
+
+
+@pytest.mark.parametrize("ending", ["sigterm", "stuck"])
+def test_an_engine_that_hangs_cannot_keep_the_process_alive(home, ending):
+    with started("-c", HANGING_DAEMON, "600" if ending == "sigterm" else "0.1") as process:
+        chunks = MTPLXClient().stream_chat_completion(HELLO)
+        next(chunks)
+        if ending == "sigterm":
+            wait_until(lambda: MTPLXClient().stats().active_requests)
+            process.send_signal(signal.SIGTERM)
+        with pytest.raises(APIError, match="shutting down"):
+            list(chunks)
+        log = process.communicate(timeout=30)[1]
+    assert process.returncode == (0 if ending == "sigterm" else 1)
+    assert ("stuck" in log) == (ending == "stuck")
+    assert not (home / "mtplxd.sock").exists()
+
+
+def test_a_missing_model_is_one_line_and_a_failure(home, capsys):
+    assert main(["serve", "--model", str(home / "absent")]) != 0
+    errors = capsys.readouterr().err
+    assert errors.splitlines()[-1].startswith("mtplxd: ")
+    assert "absent" in errors
+    assert "Traceback" not in errors
+    assert not (home / "mtplxd.sock").exists()

@@ -1,0 +1,133 @@
+"""status, settings and chat, against a real daemon."""
+
+import io
+import json
+import tomllib
+
+import pytest
+
+import mtplxd
+from mtplxd.cli import main
+from tests.support.daemon import HELLO, running_daemon
+from tests.support.scripted import ScriptedModel
+
+COMMANDS = ["status", "settings", "chat"]
+
+
+@pytest.fixture
+def model():
+    return ScriptedModel(context_length=200)
+
+
+@pytest.fixture
+def daemon(model):
+    with running_daemon(model.load, draft_top_p=0.5) as running:
+        yield running
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    def run(*arguments, stdin=""):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        capsys.readouterr()
+        return main(arguments), *capsys.readouterr()
+
+    return run
+
+
+def saved(home):
+    return tomllib.loads((home / "config.toml").read_text())
+
+
+def rows(table):
+    return [line.split() for line in table.splitlines()]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_with_no_daemon_it_says_how_to_start_one(run, command):
+    status, output, errors = run(command)
+    assert (status, output, errors.count("\n")) == (1, "", 1)
+    assert "mtplxd serve" in errors
+
+
+def test_with_a_daemon_of_another_version_it_says_to_restart(daemon, run, monkeypatch):
+    monkeypatch.setattr(mtplxd, "__version__", "99.0")
+    for command in COMMANDS:
+        status, _, errors = run(command)
+        assert status == 1
+        assert "Restart" in errors
+
+
+def test_status_shows_each_value_and_where_it_came_from(daemon, run):
+    daemon.client.update_settings(draft_block_size=3)
+    daemon.client.chat_completion(HELLO)
+    status, output, _ = run("status")
+    assert status == 0
+    assert "is ready" in output
+    assert "D1 100%" in output
+    assert ["draft_block_size", "*", "3", "live", "change"] in rows(output)
+    assert ["draft_top_p", "*", "0.5", "flag"] in rows(output)
+    assert ["port", "off", "default"] in rows(output)
+    report = json.loads(run("status", "--json")[1])
+    assert (report["settings"]["draft_top_p"], report["sources"]["draft_top_p"]) == (0.5, "flag")
+    assert (report["status"], report["model"]["id"]) == ("ready", "scripted")
+
+
+def test_settings_changes_all_or_nothing_and_echoes_what_was_applied(daemon, run, home):
+    status, output, _ = run("settings", "Draft-Block-Size=99", "context_drafts=OFF")
+    assert status == 0
+    assert [row[:2] for row in rows(output)[1:]] == [
+        ["draft_block_size", "4"],
+        ["context_drafts", "off"],
+    ]
+    for wrong in ("draft_top_p=7", "draft_top_q=1", "port=1", "draft_top_p"):
+        status, _, errors = run("settings", "depth=1", wrong)
+        assert status == 2
+        assert wrong.partition("=")[0] in errors
+    assert json.loads(run("settings", "--json")[1])["draft_block_size"] == 4
+    assert json.loads(run("settings", "depth=", "--json")[1])["draft_block_size"] == "auto"
+    assert not (home / "config.toml").exists()
+
+
+def test_save_applies_what_can_change_live_and_says_what_cannot(daemon, run, home):
+    status, _, errors = run("settings", "depth=2", "quantize=4", "draft_top_p=0.8", "--save")
+    assert status == 0
+    assert "Restart the daemon for quantize" in errors
+    assert "draft_top_p from a flag" in errors
+    assert daemon.client.settings().draft_block_size == 2
+    assert saved(home).items() >= {"draft_block_size": 2, "quantize": "4"}.items()
+
+
+def test_save_alone_keeps_the_live_changes(daemon, run, home):
+    assert run("settings", "--save")[0] == 2
+    daemon.client.update_settings(top_k=7, thinking=False, idle_unload_seconds="off", min_p="auto")
+    assert run("settings", "--save")[0] == 0
+    assert saved(home) == {
+        "format_version": 1,
+        "top_k": 7,
+        "min_p": "auto",
+        "thinking": False,
+        "idle_unload_seconds": "off",
+    }
+
+
+def test_save_works_with_no_daemon(run, home):
+    assert run("settings", "depth=1", "--save")[0] == 0
+    assert saved(home)["draft_block_size"] == 1
+
+
+def test_chat_keeps_the_conversation_until_told_to_forget_it(daemon, model, run):
+    model.reply = "Yes\x1b[2J."
+    status, output, errors = run("chat", "--system", "Sys", stdin="one\n\ntwo\r\n/new\nthree\n")
+    assert (status, output) == (0, "Yes[2J.\n" * 3)
+    assert errors.count("t/s") == 3
+    said = [[word in prompt for word in ("Sys", "one", "Yes")] for prompt in model.prompts]
+    assert said == [[True, True, False], [True, True, True], [True, False, False]]
+
+
+def test_chat_forgets_the_oldest_turns_when_the_context_is_full(daemon, model, run):
+    status, _, errors = run("chat", stdin="".join(f"{letter * 50}\n" for letter in "XYZ"))
+    assert status == 0
+    assert "forgotten" in errors
+    assert [letter in model.prompts[-1] for letter in "XYZ"] == [False, True, True]
+    assert run("chat", stdin="x" * 300)[0] == 2

@@ -9,6 +9,9 @@ from typing import Protocol
 
 from mtplxd.errors import MtplxError, UsageError
 
+# The LaunchAgent sets this, because launchd never rotates the output that it captures.
+LOG_FILE_VARIABLE = "MTPLXD_LOG_FILE"
+
 
 class _HasSocket(Protocol):
     @property

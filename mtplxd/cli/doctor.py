@@ -11,11 +11,11 @@ from typing import Literal
 
 from mtplxd import __version__, paths
 from mtplxd.cli.options import add_json_flag, add_settings_flags, settings_from
-from mtplxd.client import MTPLXClient, NotRunningError
 from mtplxd.errors import MtplxError, missing_backend_advice, printable
 from mtplxd.host.service import service_manager
 from mtplxd.host.socket import is_listening
 from mtplxd.settings import Settings
+from mtplxd.settings.model import as_typed
 
 Status = Literal["ok", "warning", "failed"]
 Finding = tuple[Status, str]
@@ -102,7 +102,7 @@ def _kernels() -> Finding:
         return "ok", "A GPU uses MLX's own kernels."
     if reason := cpu.unavailable_reason():
         return "warning", reason
-    return "ok", "The native CPU kernels are in use."
+    return "ok", f"Native: {cpu.describe()}"
 
 
 def _config(settings: Settings) -> Finding:
@@ -113,7 +113,7 @@ def _config(settings: Settings) -> Finding:
         if holder.exists() and holder.stat().st_mode & 0o077:
             return "warning", f"Other users can read the API key in {holder}. Give it mode 600."
     chosen = [
-        f"{name}={value} ({settings.source(name)})"
+        f"{name}={as_typed(name, value)} ({settings.source(name)})"
         for name, value in settings.shown().items()
         if settings.source(name) != "default"
     ]
@@ -144,6 +144,8 @@ def _service() -> Finding:
 
 
 def _daemon(settings: Settings) -> Finding:
+    from mtplxd.client import MTPLXClient, NotRunningError
+
     client = MTPLXClient(paths.socket_path(settings), timeout=5)
     try:
         health = client.health()
@@ -155,6 +157,6 @@ def _daemon(settings: Settings) -> Finding:
             f"The daemon is version {health.version}, and this is {__version__}. "
             "Restart it: `mtplxd service restart`, or stop it and run `mtplxd serve` again."
         )
-    if health.status in ("failed", "stopped"):
-        return "failed", f"Its engine has {health.status}. See its log, and restart it."
+    if health.status not in ("loading", "ready", "unloaded"):
+        return "failed", f"Its status is {health.status}. See its log, and restart it."
     return "ok", f"Version {health.version}, {health.status}, at {client.address}"

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from mtplxd import paths
 from mtplxd.cli.options import add_json_flag, add_settings_flags, flags_from, settings_from
-from mtplxd.client import MTPLXClient
 from mtplxd.errors import MtplxError, UsageError, printable
 from mtplxd.host.service import MANAGERS, service_manager
 from mtplxd.host.service.launch import plan_launch
@@ -79,9 +78,9 @@ def _install(manager: Manager, args: argparse.Namespace) -> int:
     launch = plan_launch(settings, flags_from(args))
     kept = [*launch.flags, *(f"{name}={value}" for name, value in launch.variables.items())]
     lines = ["Kept for the service:", *(f"  {item}" for item in kept), *launch.notes]
-    details = {"kept": kept, "notes": launch.notes, "content": manager.render(launch)}
+    content = manager.render(launch)
     if args.dry_run and not args.json:
-        print(details["content"], end="")
+        sys.stdout.buffer.write(content.encode())  # The managers read UTF-8, whatever the locale.
         print(*map(printable, lines), sep="\n", file=sys.stderr)
         return 0
     if not args.dry_run:
@@ -90,10 +89,12 @@ def _install(manager: Manager, args: argparse.Namespace) -> int:
         _refuse_a_rival(manager, socket)
         manager.install(launch)
         lines = [f"Wrote {manager.file}.", *lines, _wait_until_listening(socket)]
-    return _report(manager, args, lines, **details)
+    return _report(manager, args, lines, kept=kept, notes=launch.notes, content=content)
 
 
 def _status(manager: Manager, args: argparse.Namespace) -> int:
+    from mtplxd.client import MTPLXClient
+
     if not manager.file.exists():
         lines = ["The service is not installed. Run `mtplxd service install`."]
         _report(manager, args, lines, active=False, daemon=None)
@@ -109,9 +110,9 @@ def _status(manager: Manager, args: argparse.Namespace) -> int:
             health = client.health()
             lines.append(f"mtplxd {health.version} is {health.status} on {client.address}.")
         except MtplxError as error:
-            lines.append(f"Its daemon does not answer; see `mtplxd service logs`. {error}")
+            lines.append(f"Cannot reach its daemon; see `mtplxd service logs`. {error}")
     _report(manager, args, lines, active=active, daemon=health and health.model_dump(mode="json"))
-    return 0 if health else 1
+    return 0 if health and health.status in ("loading", "ready", "unloaded") else 1
 
 
 def _refuse_a_rival(manager: Manager, socket: Path) -> None:

@@ -14,9 +14,8 @@ import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
 from mtplxd.errors import printable
+from mtplxd.paths import LOG_FILE_VARIABLE
 
-# The LaunchAgent sets this, because launchd never rotates the output that it captures.
-LOG_FILE_VARIABLE = "MTPLXD_LOG_FILE"
 MAX_LOG_BYTES = 5_000_000
 OLD_LOGS_KEPT = 2
 _MAX_FIELD_LENGTH = 2000

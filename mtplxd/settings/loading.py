@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import structlog
 from pydantic_settings import EnvSettingsSource
 
 from mtplxd import paths
@@ -35,6 +34,8 @@ def load_settings(**flags: object) -> Settings:
     _read_key_file(layers)
     for name in given:
         if name in variables:
+            import structlog  # Slow to import, and a command's --help imports this module.
+
             structlog.get_logger().info(f"{flag_name(name)} overrides {variable_name(name)}")
     return Settings.from_layers(layers)
 

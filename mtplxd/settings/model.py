@@ -270,6 +270,14 @@ def allowed_values(name: str) -> str:
     return str(_note(name, "takes"))
 
 
+def as_typed(name: str, value: object) -> str:
+    """One of `shown()`'s values in the words that a user would type."""
+    if value is None:
+        word = allowed_values(name).replace(",", " ").split()[0]
+        return word if word in ("auto", "off") else "unset"
+    return ("on" if value else "off") if isinstance(value, bool) else str(value)
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback

@@ -130,3 +130,10 @@ def test_a_reader_that_has_left_is_no_error():
     result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_text_that_the_locale_lacks_is_escaped(home):
+    variables = {**os.environ, "MTPLX_HOME": f"{home}/日本", "PYTHONIOENCODING": "ascii"}
+    command = [sys.executable, "-m", "mtplxd", "doctor"]
+    result = subprocess.run(command, capture_output=True, env=variables)
+    assert rb"\u65e5\u672c" in result.stdout

@@ -104,11 +104,13 @@ def test_a_removed_python_or_a_damaged_file_is_named(machine, monkeypatch, capsy
     assert "is damaged" in capsys.readouterr().err
 
 
-def test_logs_shows_the_last_lines(machine, capfd):
+def test_logs_shows_the_services_last_lines(machine, monkeypatch, capfd):
+    verb("install")
     journalctl = machine.bin / "journalctl"
     journalctl.write_text('#!/bin/sh\necho "$@"\n')
     journalctl.chmod(0o700)
     paths.write_atomically(paths.log_dir() / "mtplxd.log", "one\ntwo\nthree\n")
+    monkeypatch.delenv("MTPLX_HOME")
     assert verb("logs", "-n", "2") == 0
     expected = {"launchd": "two\nthree\n", "systemd": "--lines=2\n"}[machine.manager]
     assert capfd.readouterr().out.endswith(expected)

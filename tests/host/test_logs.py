@@ -8,6 +8,7 @@ import pytest
 import structlog
 
 from mtplxd.host import logs
+from mtplxd.paths import LOG_FILE_VARIABLE
 
 HOSTILE = "a\nfake line\x1b[2J\x9b\u202e\ud800 日本"
 
@@ -57,7 +58,7 @@ def test_the_api_key_is_never_logged(capsys, daemon):
 
 
 def test_under_launchd_the_log_is_bounded(home, monkeypatch, capsys):
-    monkeypatch.setenv(logs.LOG_FILE_VARIABLE, str(home / "logs/mtplxd.log"))
+    monkeypatch.setenv(LOG_FILE_VARIABLE, str(home / "logs/mtplxd.log"))
     monkeypatch.setattr(logs, "MAX_LOG_BYTES", 5000)
     logs.configure_logging(daemon=True)
     for number in range(50):
@@ -73,7 +74,7 @@ def test_under_launchd_the_log_is_bounded(home, monkeypatch, capsys):
 def test_under_launchd_a_restart_loop_cannot_fill_the_disk(home):
     crashes = home / "stderr.log"
     crashes.write_bytes(b"x" * (logs.MAX_LOG_BYTES + 1))
-    variables = {**os.environ, logs.LOG_FILE_VARIABLE: str(home / "mtplxd.log")}
+    variables = {**os.environ, LOG_FILE_VARIABLE: str(home / "mtplxd.log")}
     with crashes.open("ab") as stderr:
         command = [sys.executable, "-m", "mtplxd", "serve", "--port=x"]
         assert subprocess.run(command, stderr=stderr, env=variables).returncode == 2

@@ -1,8 +1,8 @@
 """Stand-ins for systemctl and launchctl, so that no test reaches the user's own manager."""
 
 import os
-import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -46,7 +46,8 @@ class Machine:
         patch.setenv("HOME", str(self.home))
         patch.setenv("MTPLX_HOME", str(self.home / "m"))
         patch.setenv("PATH", f"{self.bin}:/usr/bin:/bin")
-        patch.setattr(sys, "platform", "darwin" if manager == "launchd" else "linux")
+        system = SimpleNamespace(platform="darwin" if manager == "launchd" else "linux")
+        patch.setattr("mtplxd.host.service.sys", system)
 
     @property
     def active(self) -> bool:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from mtplxd import paths
 from mtplxd.errors import MtplxError
-from mtplxd.host.logs import LOG_FILE_VARIABLE
 from mtplxd.host.service.launch import Launch
 from mtplxd.host.service.manager import Manager, call
 
 LABEL = "local.mtplxd"
+_LOG, _CRASH_LOG = "mtplxd.log", "stderr.log"
 # `bootout` returns before the job has gone, which can take the plist's ExitTimeOut.
 _UNLOAD_SECONDS = 25
 _POLL_SECONDS = 0.25
@@ -23,8 +23,6 @@ class Launchd(Manager):
     def __init__(self) -> None:
         self._domain = f"gui/{os.getuid()}"
         self._job = f"{self._domain}/{LABEL}"
-        self._log = paths.log_dir() / "mtplxd.log"
-        self._crash_log = paths.log_dir() / "stderr.log"
 
     @property
     def file(self) -> Path:
@@ -33,8 +31,12 @@ class Launchd(Manager):
     def render(self, launch: Launch) -> str:
         job = plistlib.loads(self._template().encode())
         job["ProgramArguments"] = launch.command
-        job["EnvironmentVariables"] = {**launch.variables, LOG_FILE_VARIABLE: str(self._log)}
-        job["StandardOutPath"] = job["StandardErrorPath"] = str(self._crash_log)
+        logs = paths.log_dir()
+        job["EnvironmentVariables"] = {
+            **launch.variables,
+            paths.LOG_FILE_VARIABLE: str(logs / _LOG),
+        }
+        job["StandardOutPath"] = job["StandardErrorPath"] = str(logs / _CRASH_LOG)
         return plistlib.dumps(job, sort_keys=False).decode()
 
     def _parse(self, content: str) -> tuple[list[str], dict[str, str]]:
@@ -56,7 +58,7 @@ class Launchd(Manager):
             call("launchctl", "kickstart", self._job)
             return
         # launchd does not create the folder of StandardErrorPath.
-        self._log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._log_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
         call("launchctl", "enable", self._job)
         bootstrap = ("launchctl", "bootstrap", self._domain, str(self.file))
         deadline = time.monotonic() + _UNLOAD_SECONDS
@@ -77,10 +79,18 @@ class Launchd(Manager):
         self.start()
 
     def logs_command(self, lines: int, follow: bool) -> list[str]:
-        files = [str(path) for path in (self._log, self._crash_log) if path.exists()]
+        logs = self._log_dir()
+        files = [str(path) for path in (logs / _LOG, logs / _CRASH_LOG) if path.exists()]
         if not files:
-            raise MtplxError(f"The service has written no log in {self._log.parent} yet.")
+            raise MtplxError(f"The service has written no log in {logs} yet.")
         return ["tail", "-n", str(lines), *(["-F"] if follow else []), *files]
+
+    def _log_dir(self) -> Path:
+        """The installed service's, as it may have another MTPLX_HOME than this shell."""
+        log = (
+            self.installed().variables.get(paths.LOG_FILE_VARIABLE) if self.file.exists() else None
+        )
+        return Path(log).parent if log else paths.log_dir()
 
     def _register(self) -> None:
         self.restart()

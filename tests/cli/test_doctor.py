@@ -1,0 +1,96 @@
+import json
+import sys
+
+import pytest
+
+from mtplxd import cpu, paths
+from mtplxd.cli import doctor, main
+from mtplxd.host.service import service_manager
+from mtplxd.host.service.launch import Launch
+from mtplxd.models.backend import backend
+from mtplxd.tuning.selftest import SelfTest
+from tests.support.daemon import running_daemon
+from tests.support.models import tiny_model
+from tests.support.services import Machine
+
+
+@pytest.fixture(autouse=True)
+def machine(home, monkeypatch):
+    return Machine(home, service_manager().name, monkeypatch)
+
+
+@pytest.fixture
+def examine(capsys):
+    def examine(*flags):
+        capsys.readouterr()
+        status = main(["doctor", "--json", *flags])
+        report = json.loads(capsys.readouterr().out)
+        assert status == (0 if report["ok"] else 1)
+        return report | {c["name"]: f"{c['status']}: {c['detail']}" for c in report["checks"]}
+
+    return examine
+
+
+def test_a_fresh_machine_passes_and_nothing_is_written(examine, machine):
+    report = examine("--depth", "2")
+    assert report["ok"]
+    assert report["backend"].startswith(f"ok: {backend()}")
+    assert "draft_block_size=2 (flag)" in report["config"]
+    assert "mtplxd serve" in report["daemon"]
+    assert list(machine.home.iterdir()) == []
+
+
+def test_a_wrong_config_fails_and_the_other_checks_still_run(examine):
+    paths.write_atomically(paths.config_file(), "top_kk = 1")
+    report = examine("--self-test")
+    assert [c["name"] for c in report["checks"] if c["status"] == "failed"] == ["config"]
+    assert "Did you mean top_k" in report["config"]
+    assert (report["ok"], report["daemon"][:2], report["self_test"]) == (False, "ok", None)
+
+
+def test_a_readable_key_is_a_warning_and_is_not_shown(examine):
+    paths.write_atomically(paths.config_file(), 'api_key = "hunter2"', mode=0o644)
+    assert examine()["config"].startswith("warning: Other users can read")
+    paths.config_file().chmod(0o600)
+    assert examine()["config"].startswith("ok")
+    assert "hunter2" not in str(examine())
+
+
+def test_a_file_where_the_state_folder_should_be(examine):
+    paths.state_dir().touch()
+    assert "is not a folder you can write" in examine()["paths"]
+
+
+def test_missing_kernels_are_a_warning_with_the_fix(examine, monkeypatch):
+    if not backend().startswith("cpu"):
+        pytest.skip("A GPU needs no native kernels.")
+    monkeypatch.setattr(cpu, "unavailable_reason", lambda: "Install a compiler.")
+    report = examine()
+    assert (report["ok"], report["kernels"]) == (True, "warning: Install a compiler.")
+
+
+@pytest.mark.parametrize(
+    ("python", "finding"), [(sys.executable, "warning: Installed but"), ("/gone", "failed: The")]
+)
+def test_a_stopped_or_orphaned_service(examine, python, finding):
+    manager = service_manager()
+    launch = Launch(python, [], {"MTPLX_HOME": str(paths.state_dir())})
+    paths.write_atomically(manager.file, manager.render(launch))
+    assert examine()["service"].startswith(finding)
+
+
+def test_a_daemon_of_another_version_needs_a_restart(examine, home, monkeypatch):
+    with running_daemon(model=tiny_model(home).folder):
+        assert "ready" in examine()["daemon"]
+        monkeypatch.setattr(doctor, "__version__", "99.0")
+        assert "service restart" in examine()["daemon"]
+
+
+def test_the_self_test_is_reported_and_decides_the_status(examine, home, monkeypatch, capsys):
+    flags = ["--self-test", "--model", str(tiny_model(home).folder)]
+    report = examine(*flags)
+    assert (report["ok"], report["self_test"]["model"]["backend"]) == (True, backend())
+
+    monkeypatch.setattr(SelfTest, "passed", False)
+    assert main(["doctor", *flags]) == 1
+    assert "self-test: FAILED" in capsys.readouterr().out

@@ -21,6 +21,7 @@ from mlx_lm.models import qwen3_5
 from tokenizers import Tokenizer, models
 
 from mtplxd import cpu
+from mtplxd.engine.memory import limit_mlx
 from mtplxd.host.logs import configure_logging
 from mtplxd.models.loading import load_model
 from mtplxd.models.one_layer import HeadLayers
@@ -118,6 +119,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), args.layers)
         model = load_model(Settings(model=folder, draft_lm_head=args.draft_lm_head))
+    limit_mlx(model.info.backend)
     # Low ids are the common tokens of English and code.
     prompt = mx.arange(args.context) % 1000
     plain, drafting = Decoder(model, prompt), Decoder(model, prompt)

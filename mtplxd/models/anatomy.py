@@ -75,10 +75,10 @@ def _trace(model: nn.Module) -> list[_Call]:
     tokens = mx.zeros((1, 3), mx.int32)
 
     def watch(path: str, module: nn.Module) -> None:
-        def record(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def record(method: Any, *args: Any, **kwargs: Any) -> Any:
             output = method(*args, **kwargs)
             if isinstance(output, mx.array) and output.shape[:-1] == tokens.shape:
-                calls.append(_Call(path, module, output))
+                calls.append(_Call(path, method.__self__, output))
             return output
 
         intercept(module, record)
@@ -88,7 +88,9 @@ def _trace(model: nn.Module) -> list[_Call]:
         for path, module, _ in modules.values():
             watch(path, module)
         model(tokens, cache=make_prompt_cache(model))
+        return list(calls)
     finally:
         for _, module, original in modules.values():
             module.__class__ = original
-    return calls
+        # The watchers wait for the garbage collector, and must not hold weights until then.
+        calls.clear()

@@ -16,6 +16,7 @@ from mtplxd.models.weights import operations
 from mtplxd.schema.model import Backend
 
 _QK_NORM_EPS = 1e-6
+_SIMD_WIDTH = 32  # The Metal kernel spreads each key over one SIMD group.
 
 
 class DeltaCache(ArraysCache):
@@ -48,6 +49,7 @@ class ReversibleDeltaNet(nn.Module):
         mixed, gate, b, a = self._project(x)
         if history is None:
             history = mx.zeros((1, layer.conv_kernel_size - 1, layer.conv_dim), mixed.dtype)
+            state = mx.zeros((1, layer.num_v_heads, layer.head_v_dim, layer.head_k_dim))
         window = mx.concatenate([history, mixed], axis=1)
         q, k, v = mx.split(nn.silu(layer.conv1d(window)), [layer.key_dim, 2 * layer.key_dim], -1)
         q, k = gated_delta.normalize_qk(
@@ -56,10 +58,13 @@ class ReversibleDeltaNet(nn.Module):
             inv_scale=layer.head_k_dim**-0.5,
             eps=_QK_NORM_EPS,
         )
-        inputs = q, k, v.reshape(1, rows, -1, layer.head_v_dim), a, b
+        decay = gated_delta.compute_g(layer.A_log, a, layer.dt_bias)
+        inputs = q, k, v.reshape(1, rows, -1, layer.head_v_dim), decay, mx.sigmoid(b)
 
         def recur(*per_token: mx.array) -> Any:
-            return gated_delta.gated_delta_update(*per_token, layer.A_log, layer.dt_bias, state)
+            if self._backend == "metal" and layer.head_k_dim % _SIMD_WIDTH == 0:
+                return gated_delta.gated_delta_kernel(*per_token, state, None)
+            return gated_delta.gated_delta_ops(*per_token, state, None)
 
         def before_last(dropped: int) -> list[mx.array | None]:
             kept = rows - dropped

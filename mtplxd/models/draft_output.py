@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -36,7 +37,7 @@ class DraftOutput:
         """The recent share of rare tokens, after these."""
         if not self.rare:
             return 0.0
-        for token in memoryview(tokens[-4 * _RARE_HORIZON :]).tolist():
+        for token in cast(list[int], tokens.tolist())[-4 * _RARE_HORIZON :]:
             before += ((token in self.rare) - before) / _RARE_HORIZON
         return before
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import mlx.nn as nn
 from mlx_lm import utils
+from transformers.utils import logging as transformers_logging
 
 from mtplxd.errors import ModelError
 from mtplxd.models.checkpoint import read_json
@@ -53,7 +54,7 @@ def open_model(trunk: StoredTrunk, *, trust_remote_code: bool) -> nn.Module:
 def model_classes(name: str, config: dict[str, Any]) -> tuple[Any, Any]:
     try:
         model_class, args_class = utils._get_classes(config)
-    except (ValueError, AttributeError) as error:
+    except (ValueError, AttributeError, SystemExit) as error:  # One exits if it lacks a package.
         raise ModelError(
             f"{name} is a {config['model_type']} model, which mlx-lm cannot run. "
             "Choose a text model that it supports."
@@ -62,6 +63,8 @@ def model_classes(name: str, config: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def open_tokenizer(trunk: StoredTrunk, *, trust_remote_code: bool) -> Any:
+    # It would remark on the model's config, which it has no part in running.
+    transformers_logging.set_verbosity_error()
     try:
         # Left unset, transformers would ask on stdin whether to run the checkpoint's code.
         return utils.load_tokenizer(
@@ -86,7 +89,7 @@ def generation_config(trunk: StoredTrunk) -> dict[str, Any]:
 
 def _end_tokens(trunk: StoredTrunk) -> list[int]:
     """Publishers list them in any of three places, and often not all in one."""
-    tokens = []
+    tokens: list[object] = []
     for config in (generation_config(trunk), trunk.config, trunk.config.get("text_config") or {}):
         listed = config.get("eos_token_id")
         tokens += listed if isinstance(listed, list) else [listed]

@@ -48,7 +48,7 @@ def trunk_fingerprint(folder: Path) -> str:
 def save_head(
     folder: Path,
     head: TrainedHead,
-    vocabulary: mx.array | Sequence[int],
+    vocabulary: mx.array | list[int],
     trunk: Mapping[str, str],
     recipe: Mapping[str, Any],
     acceptance: Sequence[float],

@@ -12,6 +12,7 @@ from mtplxd.models import weights
 from mtplxd.models.anatomy import Anatomy, intercept, part
 from mtplxd.models.cache import LayerCaches
 from mtplxd.models.delta import DeltaCache, ReversibleDeltaNet
+from mtplxd.models.latent import LatentAttention
 from mtplxd.models.protocols import Trunk, TrunkCache
 from mtplxd.schema.model import Backend
 
@@ -20,6 +21,7 @@ Layer = Callable[[mx.array], mx.array]
 # Nothing but an embedding, plain blocks, a norm and a projection.
 _FUSIBLE = {f"mlx_lm.models.{name}" for name in ("llama", "qwen2", "qwen3")}
 _DELTA_NETS = {"mlx_lm.models.qwen3_5", "mlx_lm.models.qwen3_next"}
+_LATENT_ATTENTION = "mlx_lm.models.deepseek_v3"
 
 
 def build_trunk(model: nn.Module, anatomy: Anatomy, backend: Backend) -> Trunk:
@@ -70,6 +72,8 @@ class ModelTrunk:
             if type(layer).__module__ in _DELTA_NETS and layer.is_linear:
                 layer.linear_attn = ReversibleDeltaNet(layer.linear_attn, backend)
                 self._delta_layers.append(index)
+            elif type(layer).__module__ == _LATENT_ATTENTION:
+                layer.self_attn = LatentAttention(layer.self_attn)
         self._sample = self.new_cache()
         self.forward(mx.zeros((2,), mx.int32), self._sample)
 

@@ -24,7 +24,7 @@ _SENSITIVE = ("gate", "shared_expert_gate", "router.proj", "fc", "centroids")
 
 def read(tensors: Tensors) -> Weights:
     """These tensors and no others, each read from disk when it is first used."""
-    weights = {}
+    weights: Weights = {}
     for file in {tensor.file for tensor in tensors.values()}:
         stored: Any = mx.load(str(file), format="safetensors")
         weights |= {name: stored[name] for name in stored if name in tensors}

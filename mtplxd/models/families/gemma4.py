@@ -113,10 +113,12 @@ class _State:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.arrays())
+        return 0 if self.hidden is None else self.hidden.nbytes
 
     def arrays(self) -> list[mx.array]:
-        return [] if self.hidden is None else [self.hidden]
+        # Left lazy, the state of an inner prefill chunk is replaced unevaluated. That spares the
+        # trunk its layers that own no keys and values, as it is spared them without a head.
+        return []
 
     def observe(self, tokens: mx.array, hidden: mx.array) -> None:
         self.hidden = mx.contiguous(hidden[-1:])
@@ -126,6 +128,7 @@ class _State:
         return self.assistant.draft(last_token, self.hidden, depth, pick, cache)
 
     def copy(self, length: int | None = None) -> "_State":
+        mx.eval(self.hidden)
         # After a cut the hidden state is stale, but the next `observe` replaces it.
         return replace(self)
 

@@ -1,0 +1,156 @@
+"""Rolling back and copying each kind of cache, judged by float32 logits."""
+
+import random
+
+import mlx.core as mx
+import pytest
+
+from mtplxd.models.loading import load_model
+from mtplxd.models.one_layer import QUEUE_ROWS
+from tests.support.models import golden_copy, tiny_model
+from tests.support.rounds import Sequence, assert_close
+
+WINDOW = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+MAMBA = {
+    "model_type": "mamba",
+    "state_size": 8,
+    "conv_kernel": 4,
+    "use_bias": False,
+    "use_conv_bias": True,
+    "time_step_rank": 8,
+}
+GOLDEN_KINDS = {"delta": "qwen3_5_hf", "shared window": "gemma4_centroid"}
+TINY_KINDS = {"attention": {"head": True}, "window": WINDOW | {"head": True}, "mamba": MAMBA}
+TEXT = random.Random(0).choices(range(256), k=400)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    new = tmp_path_factory.mktemp
+    settings = {k: golden_copy(v, new("m"), dtype=mx.float32) for k, v in GOLDEN_KINDS.items()}
+    settings |= {k: tiny_model(new("m"), **v).settings() for k, v in TINY_KINDS.items()}
+    return {kind: load_model(each) for kind, each in settings.items()}
+
+
+@pytest.fixture(params=[*GOLDEN_KINDS, *TINY_KINDS])
+def model(request, models):
+    return models[request.param]
+
+
+def logits(model, tokens, cache=None, **options):
+    trunk = model.trunk
+    return trunk.logits(trunk.forward(mx.array(tokens), cache or trunk.new_cache(), **options))
+
+
+def test_any_mix_of_passes_and_rollbacks_equals_one_pass(model):
+    expected = logits(model, TEXT[:110])
+    chance, cache = random.Random(1), model.trunk.new_cache()
+    while (done := cache.offset) < 100:
+        kept, dropped = chance.choice([0, 1, 1, 2, 4]), chance.choice([0, 0, 1, 3])
+        if kept + dropped:
+            found = logits(model, TEXT[done : done + kept] + [7] * dropped, cache, reversible=True)
+            cache.rollback(dropped)
+            assert cache.offset == done + kept
+            if kept:
+                assert_close(found[:kept], expected[done : done + kept])
+
+
+def test_a_window_of_16_decodes_as_plainly_before_and_after_it_fills(models):
+    plain, drafting = Sequence(models["window"], TEXT[:4]), Sequence(models["window"], TEXT[:4])
+    truth = [plain.tokens[0], *(plain.step() for _ in range(104))]
+    while (done := len(drafting.tokens)) < 100:
+        drafting.verify([t ^ (i == done % 4) for i, t in enumerate(truth[done : done + 3])])
+    assert drafting.tokens[:100] == truth[:100]
+
+
+@pytest.mark.parametrize("wrong", [0, 1, 2])
+def test_recurrent_and_convolution_state_match_plain_decoding(models, wrong):
+    plain, drafting = Sequence(models["delta"], TEXT[:9]), Sequence(models["delta"], TEXT[:9])
+    truth = [plain.step() for _ in range(wrong + 1)]
+    assert drafting.verify([*truth[:wrong], truth[wrong] ^ 1, 5, 5][:3]) == wrong
+    for ours, theirs in zip(drafting.cache.layers[:3], plain.cache.layers[:3], strict=True):
+        assert_close(ours[0], theirs[0], 1e-4)
+        assert_close(ours[1], theirs[1], 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["delta", "shared window", "window"])
+def test_rollback_makes_no_second_pass(models, kind, monkeypatch):
+    cache = Sequence(models[kind], TEXT[:40]).cache
+    logits(models[kind], TEXT[:4], cache, reversible=True)
+    monkeypatch.setattr(models[kind].trunk, "forward", None)
+    cache.rollback(2)
+    assert cache.offset == 42
+
+
+def test_verifying_does_not_expand_the_latent_context(tmp_path):
+    latent = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "v_head_dim": 256}
+    tiny = tiny_model(tmp_path, model_type="deepseek_v3", num_hidden_layers=1, **latent)
+    sequence = Sequence(load_model(tiny.settings()), TEXT)
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    sequence.verify([1, 2, 3])
+    assert mx.get_peak_memory() - before < len(TEXT) * 256 * 4  # The values of one head.
+
+
+def test_a_copy_and_its_original_go_their_own_ways(model):
+    original = model.trunk.new_cache()
+    for tokens in (TEXT[:20], TEXT[20:21]):
+        mx.eval(logits(model, tokens, original), original.arrays())
+    copy = original.copy()
+    for index in range(3):
+        for cache, tail in ((original, TEXT[50:]), (copy, TEXT[90:])):
+            expected = logits(model, TEXT[:21] + tail[: index + 1])[-1:]
+            assert_close(logits(model, tail[index : index + 1], cache), expected)
+
+
+def test_only_plain_attention_can_be_cut(models):
+    assert [kind for kind, m in models.items() if m.trunk.new_cache().can_cut] == ["attention"]
+    with pytest.raises(ValueError, match="cannot cut"):
+        Sequence(models["delta"], TEXT[:9]).cache.copy(4)
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_cut_copy_drafts_like_a_fresh_start(tmp_path, native, request):
+    if not native:
+        request.getfixturevalue("stock_kernels")
+    model = load_model(tiny_model(tmp_path, head=True).settings())
+    long = Sequence(model, TEXT[:300])
+    long.read(TEXT[300:310])  # These wait in the head's queue.
+    for length in (1, 30, 298, 299, 300, 301, 305, 310):
+        cut = Sequence(model, [0])
+        cut.cache, cut.state = long.cache.copy(length), long.state.copy(length)
+        assert length > 30 or cut.cache.nbytes < long.cache.nbytes / 4
+        cut.tokens = [cut.read([TEXT[length], 9])]
+        fresh = Sequence(model, [*TEXT[: length + 1], 9])
+        assert_close(cut.logits, fresh.logits)
+        assert_close(cut.draft(2)[1], fresh.draft(2)[1], 1e-2)
+
+
+def test_drafting_leaves_no_trace_and_a_plain_run_is_caught_up(models):
+    model = models["delta"]
+    running = Sequence(model, TEXT[:5])
+    for index in range(5, 2 * QUEUE_ROWS + 20):
+        running.tokens = [running.read(TEXT[index : index + 1])]
+        if index in (9, 10):
+            running.draft(3)
+        assert len(running.state.arrays()) <= 2 * QUEUE_ROWS + 2
+    assert_close(running.draft(3)[1], Sequence(model, TEXT[: index + 1]).draft(3)[1])
+
+
+def test_sizes_are_those_of_the_memory_held(model):
+    def settled():
+        mx.synchronize()
+        return mx.get_active_memory()
+
+    Sequence(model, TEXT[:2])
+    before = settled()
+    sequence = Sequence(model, TEXT[:256])
+    del sequence.logits
+    parts = [each for each in (sequence.cache, sequence.state) if each]
+    mx.eval([each.arrays() for each in parts])
+    held = settled() - before
+    # Some of Mamba's state is a view that mlx-lm keeps of the last pass.
+    if model.info.family != "mamba":
+        assert sum(each.nbytes for each in parts) == pytest.approx(held, rel=0.1, abs=70_000)
+    assert 0 < model.trunk.cache_bytes(256) <= sequence.cache.nbytes

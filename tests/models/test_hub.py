@@ -1,0 +1,87 @@
+"""Downloads, by the real client from a hub of the test's own."""
+
+import json
+
+import pytest
+from structlog.testing import capture_logs
+
+from mtplxd.errors import ModelError
+from mtplxd.models import hub as hub_module
+from mtplxd.models.discovery import known_head
+from mtplxd.models.hub import GPU_MODEL
+from mtplxd.models.loading import load_model
+from mtplxd.settings import Settings
+from tests.support.models import GOLDEN, edit_json, golden, golden_case, golden_copy
+from tests.support.rounds import Sequence
+
+GPU_HEAD = "mlx-community/Qwen3.5-4B-MTP-4bit"
+
+
+def weights(hub):
+    return sorted(name for name in hub.downloads if name.endswith(".safetensors"))
+
+
+def test_a_model_is_downloaded_once_with_its_sidecar_and_without_its_code(hub, tmp_path, capfd):
+    golden_copy("qwen3_5_mtplx", tmp_path)
+    pack = hub.repositories["org/pack"] = tmp_path / "target"
+    (pack / "mtp.safetensors").rename(pack / "odd[1].safetensors")
+    edit_json(pack / "config.json", mlx_lm_extra_tensors={"mtp_file": "odd[1].safetensors"})
+    (pack / "own.py").touch()
+    assert load_model(Settings(model="org/pack")).head is not None
+    assert "org/pack/own.py" not in hub.downloads
+    assert "100%" in capfd.readouterr().err
+    hub.requests = 0
+    assert load_model(Settings(model="org/pack")).head is not None
+    assert hub.requests == 0
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_hf", "qwen3_next", "glm4_moe"])
+def test_only_the_heads_shards_of_an_original_are_downloaded(hub, case):
+    original = hub.repositories["org/original"] = GOLDEN / case / "target"
+    settings = golden(case, head="org/original")
+    sequence = Sequence(load_model(settings), golden_case(case)["input_ids"])
+    assert sequence.draft(3)[0] == golden_case(case)["round_drafts"][0]
+    index = json.loads((original / "model.safetensors.index.json").read_text())["weight_map"]
+    holders = {file for name, file in index.items() if "mtp." in name} or {"mtp.safetensors"}
+    assert weights(hub) == sorted(f"org/original/{file}" for file in holders)
+    hub.requests = 0
+    load_model(settings)
+    assert hub.requests == 0
+
+
+def test_a_failed_download_is_one_line_and_the_next_try_finishes_it(hub):
+    hub.repositories["org/model"] = GOLDEN / "qwen3_next/target"
+    hub.forbidden = {"model-00002-of-00002.safetensors"}
+    with pytest.raises(ModelError, match=r"^Could not download org/model: .*403.*try again.*$"):
+        load_model(Settings(model="org/model"))
+    hub.forbidden = set()
+    assert load_model(Settings(model="org/model")).head is not None
+
+
+def test_an_unknown_model(hub):
+    with pytest.raises(ModelError, match="org/typo is neither a folder nor a model"):
+        load_model(Settings(model="org/typo"))
+
+
+def test_a_gpu_defaults_to_qwen_and_survives_the_loss_of_its_head(hub, monkeypatch):
+    monkeypatch.setattr(hub_module, "backend", lambda: "metal")
+    hub.repositories[GPU_MODEL] = GOLDEN / "qwen3_5_split_4bit/target"
+    with capture_logs() as logs:
+        assert load_model(Settings()).head is None
+    assert any(GPU_HEAD in line.get("reason", "") for line in logs if "plainly" in line["event"])
+    hub.repositories[GPU_HEAD] = GOLDEN / "qwen3_5_split_4bit/head"
+    info = load_model(Settings()).info
+    assert (info.id, info.head, info.depths.maximum) == (GPU_MODEL, GPU_HEAD, 3)
+
+
+@pytest.mark.parametrize(
+    ("model", "head"),
+    [
+        ("mlx-community/Qwen3.8-27B-8bit", "mlx-community/Qwen3.8-27B-MTP-4bit"),
+        ("mlx-community/gemma-4-e4b-it-4bit", "google/gemma-4-E4B-it-assistant"),
+        ("/c/models--mlx-community--Qwen3.5-4B-MLX-4bit/snapshots/1", GPU_HEAD),
+        ("mlx-community/Qwen3.5-4B-Base-4bit", None),
+    ],
+)
+def test_known_pairs(model, head):
+    assert known_head(model) == head

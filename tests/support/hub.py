@@ -1,0 +1,83 @@
+"""A Hugging Face hub on a loopback port, which serves folders to the real client."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+COMMIT = "1" * 40
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.repositories: dict[str, Path] = {}
+        self.forbidden: set[str] = set()
+        self.requests = 0
+        self.downloads: list[str] = []
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self) -> None:
+        self.server.requests += 1
+        path = unquote(urlsplit(self.path).path)
+        api, name, rest = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(.*)", path).groups()
+        folder = self.server.repositories.get(name)
+        if folder is None:
+            return self._send(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        if api:
+            tree = [_entry(file) for file in folder.iterdir()]
+            reply = tree if rest.startswith("/tree") else {"id": name, "sha": COMMIT}
+            return self._send(200, json.dumps(reply).encode())
+        file = folder / rest.rpartition("/")[2]
+        if file.name in self.server.forbidden:
+            return self._send(403, b"{}")
+        content, headers = file.read_bytes(), {"ETag": _entry(file)["oid"], "X-Repo-Commit": COMMIT}
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self._send(206, content[int(span[1]) : int(span[2]) + 1], headers)
+        if self.command == "GET":
+            self.server.downloads.append(f"{name}/{file.name}")
+        return self._send(200, content, headers)
+
+    do_HEAD = do_GET
+
+    def _send(self, status: int, body: bytes, headers=None) -> None:
+        self.send_response(status)
+        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args) -> None:
+        pass
+
+
+def _entry(file: Path) -> dict:
+    oid = hashlib.sha1(file.read_bytes()).hexdigest()
+    return {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": oid}
+
+
+@contextmanager
+def local_hub(cache: Path):
+    """Point huggingface_hub at a new, empty hub, and at an empty cache."""
+    with Hub() as hub, pytest.MonkeyPatch.context() as patch:
+        endpoint = f"http://127.0.0.1:{hub.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        patch.setattr(constants, "ENDPOINT", endpoint)
+        patch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        patch.setattr(constants, "HF_HUB_OFFLINE", False)
+        patch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()

@@ -107,7 +107,7 @@ def _gather(
 
     def go_on(written: int) -> bool:
         done, spent = len(parts) * rows * length + written, time.monotonic() - started
-        progress(stage, min(max(done / total, spent / limit), 1), f"{done:,} tokens")
+        progress(stage, min(max(done / total, spent / limit), 0.99), f"{done:,} tokens")
         # Rows open with a prompt, so a first batch that is cut too soon holds no reply.
         return spent < limit or done < rows * length // 4
 
@@ -126,7 +126,9 @@ def _gather(
         seconds = time.monotonic() - started
         workspace.add_text(index, part, seconds)
         parts.append(part)
-    return Corpus.join(parts)
+    corpus = Corpus.join(parts)
+    progress(stage, 1, f"{corpus.counted.sum():,} usable tokens")
+    return corpus
 
 
 def _train(

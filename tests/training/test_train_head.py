@@ -128,15 +128,17 @@ def test_an_interrupted_run_resumes_to_the_same_head(tiny, tmp_path, monkeypatch
 
     heard = []
     train(tiny, resumed, progress=lambda stage, share, _: heard.append((stage, share)))
-    assert heard[0] == ("Training", 0.5)
+    assert heard[:2] == [("Writing", 1), ("Training", 0.5)]
     assert sorted(path.name for path in resumed.iterdir()) == ["config.json", "model.safetensors"]
     for name in ("config.json", "model.safetensors"):
         assert (resumed / name).read_bytes() == (whole / name).read_bytes()
 
 
-def test_the_clock_ends_training(tiny, tmp_path):
-    report = train(tiny, tmp_path, replace(SMALL, tokens=768, steps=10**6, train_minutes=0.001))
+def test_the_clock_ends_training_and_each_stage_finishes_once(tiny, tmp_path):
+    recipe, heard = replace(SMALL, tokens=700, steps=10**6, train_minutes=0.001), []
+    report = train(tiny, tmp_path, recipe, lambda stage, share, _: heard.append((stage, share)))
     assert 0 < report.steps < 1000
+    assert [stage for stage, share in heard if share == 1] == ["Writing", "Training", "Measuring"]
 
 
 def test_other_files_and_running_runs_are_left_alone(tiny, tmp_path):

@@ -101,7 +101,8 @@ class Daemon:
     def applied_settings(self) -> AppliedSettings:
         values, totals = self.settings.shown(), self.telemetry.totals()
         control = self.draft_control() if self.chat else None
-        fixed = control.value if control else self.settings.draft_block_size
+        # With no head the depth is not clamped, as it still bounds drafts from the context.
+        fixed = control.value if control and control.maximum else self.settings.draft_block_size
         return AppliedSettings(
             **{**values, "draft_block_size": "auto" if fixed is None else fixed},
             draft_control=control,

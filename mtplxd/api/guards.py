@@ -70,6 +70,9 @@ async def read_body(request: web.Request) -> bytes:
 
 def parse_object(body: bytes) -> dict[str, Any]:
     """A body as a JSON object. A large one takes a while, so keep this off the event loop."""
+    if sum(map(body.count, b",[{")) > limits.JSON_MARKS:
+        message = f"The request body has over {limits.JSON_MARKS:,} commas and opening brackets."
+        raise Refusal(413, "request_too_large", message)
     too_deep = RequestError(
         f"The request body is nested more than {limits.NESTING} levels deep.", code="invalid_json"
     )

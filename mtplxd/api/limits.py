@@ -2,6 +2,8 @@
 
 BODY_BYTES = 8 * 2**20
 NESTING = 64
+# Commas and opening brackets. Parsing holds the GIL, and millions of values take seconds.
+JSON_MARKS = 500_000
 # Completions from their first byte to their last, however slowly they are sent or read.
 OPEN_COMPLETIONS = 128
 EVENT_STREAMS = 32

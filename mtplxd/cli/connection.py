@@ -1,7 +1,6 @@
 """What the commands that talk to a running daemon share."""
 
 import argparse
-import json
 from typing import TYPE_CHECKING
 
 from mtplxd.errors import printable
@@ -29,12 +28,16 @@ def client_from(args: argparse.Namespace) -> "MTPLXClient":
 
 def settings_table(applied: "AppliedSettings", names: list[str] | None = None) -> str:
     """Each value in force and where it came from. A star marks those that can change live."""
+    from mtplxd.settings import Settings
+
     values = applied.values()
     rows = [("setting", "value", "from")]
-    for name in names or values:
+    for name in names or Settings.model_fields:
         source = applied.sources[name]
         label = f"{name} *" if name in applied.live and not names else name
-        rows.append((label, _spelt(name, values[name]), _SOURCES.get(source, source)))
+        rows.append(
+            (label, printable(spelt(name, values[name]) or "-"), _SOURCES.get(source, source))
+        )
     name_width, value_width = (max(len(row[column]) for row in rows) for column in (0, 1))
     lines = [f"{a:{name_width}}  {b:{min(value_width, 28)}}  {c}" for a, b, c in rows]
     if not names:
@@ -42,13 +45,13 @@ def settings_table(applied: "AppliedSettings", names: list[str] | None = None) -
     return "\n".join(lines)
 
 
-def _spelt(name: str, value: object) -> str:
-    """A value as the user would type it."""
+def spelt(name: str, value: object) -> str | None:
+    """A value as the user would type it. Some settings have no word for being unset."""
     from mtplxd.settings.model import allowed_values
 
     if value is None:
-        first_word = allowed_values(name).partition(",")[0]
-        return first_word if first_word in ("auto", "off") else "-"
+        first_word = allowed_values(name).split()[0].rstrip(",")
+        return first_word if first_word in ("auto", "off") else None
     if isinstance(value, bool):
         return "on" if value else "off"
-    return printable(value) if isinstance(value, str) else json.dumps(value)
+    return str(value)

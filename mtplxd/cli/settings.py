@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from mtplxd.cli.connection import add_connection_flags, client_from, settings_table
+from mtplxd.cli.connection import add_connection_flags, client_from, settings_table, spelt
 from mtplxd.cli.options import add_json_flag
 from mtplxd.errors import UsageError, printable
 from mtplxd.settings import LIVE_SETTINGS, save_settings
@@ -43,7 +43,8 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--save writes this machine's config.toml, so it cannot go with --url.")
     client = client_from(args)
     if args.save:
-        applied = _apply_and_save(client, changes or _live_changes(client))
+        changes = changes or _live_changes(client)
+        applied = _apply_and_save(client, changes)
     else:
         applied = client.update_settings(**changes) if changes else client.settings()
     if args.json:
@@ -65,13 +66,13 @@ def _change(word: str) -> tuple[str, str | None]:
     return name, value
 
 
-def _live_changes(client: "MTPLXClient") -> Changes:
+def _live_changes(client: "MTPLXClient") -> dict[str, str | None]:
     applied = client.settings()
-    changes = {}
-    for name, value in applied.values().items():
-        if applied.sources[name] == "live":
-            unset = "off" if name == "idle_unload_seconds" else "auto"
-            changes[name] = unset if value is None else str(value)
+    changes = {
+        name: spelt(name, value)
+        for name, value in applied.values().items()
+        if applied.sources[name] == "live"
+    }
     if not changes:
         raise UsageError("There is nothing to save. Give the changes as KEY=VALUE.")
     return changes

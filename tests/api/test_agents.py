@@ -15,7 +15,7 @@ from tests.support.scripted import ScriptedModel
 
 streamed_or_not = pytest.mark.parametrize("stream", [False, True])
 FILES = {"a.py": "print('a')", "b.py": "print('b')"}
-MERGED = 'print("a\\n")\n\tprint("é 🙂")\n' * 20
+MERGED = 'print("a\\n")\n\tprint("é 🙂")\n' * 3
 
 
 def ask(client, stream, **fields):
@@ -87,8 +87,8 @@ def test_what_cannot_be_served_is_a_400_that_says_why(stream):
     refused = {
         "image_url": {"messages": image},
         "no place for tools": {"messages": QUESTION, "tools": TOOLS},
-        "invalid_schema": {"messages": QUESTION, "response_format": schema},
-        "context_length_exceeded": {"messages": QUESTION * 100},
+        "Invalid type: thing": {"messages": QUESTION, "response_format": schema},
+        "maximum context length": {"messages": QUESTION * 100},
     }
     with running_daemon(ScriptedModel(context_length=200).load) as daemon:
         for words, fields in refused.items():

@@ -110,6 +110,7 @@ def test_a_body_over_the_limit_gets_a_413_however_it_is_sent(daemon):
     for data, headers in [
         (None, {"Content-Length": str(2**40)}),
         (body + b" ", {}),
+        (b'{"prompt": [' + b"1," * limits.JSON_MARKS + b"1]}", {}),
         (iter([body, b" "]), {}),
         (gzip.compress(body + b" "), {"Content-Encoding": "gzip"}),
     ]:

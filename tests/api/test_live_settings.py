@@ -82,6 +82,7 @@ def test_model_controls_give_the_range_the_start_and_its_source(daemon):
 
 def test_a_model_without_a_head_offers_no_depths():
     with running_daemon(ScriptedModel(head=None).load) as daemon:
+        assert daemon.client.update_settings(draft_block_size=2).draft_block_size == 2
         daemon.client.chat_completion(HELLO)
         control, stats = daemon.client.model_controls().draft_control, daemon.client.stats()
     assert (control.maximum, control.default, control.value_labels) == (0, 0, [])

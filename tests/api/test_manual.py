@@ -49,6 +49,7 @@ def test_every_route_and_limit_is_stated(daemon):
         assert f"{path}`" in MANUAL
     for figure in (
         f"over {limits.BODY_BYTES >> 20} MiB",
+        f"over {limits.JSON_MARKS:,} commas",
         f"over {limits.NESTING} levels",
         f"{limits.OPEN_COMPLETIONS} completions or {limits.EVENT_STREAMS} event streams",
         f"over {limits.CLIENT_SECONDS:.0f} s",

@@ -20,7 +20,6 @@ from mtplxd.settings import load_settings
 from mtplxd.telemetry import Telemetry
 from mtplxd.tuning.startup import make_controller
 
-
 HELLO = [{"role": "user", "content": "Hello"}]
 
 

@@ -6,9 +6,9 @@ from mtplxd.cpu.library import active, native, threads
 
 
 def use_fast_blas() -> None:
-    """Make MLX use OpenBLAS. It has no effect once MLX has multiplied float32 matrices.
+    """Make MLX use OpenBLAS. It must have been imported with RTLD_LAZY, and not yet multiplied.
 
-    MLX looks `cblas_sgemm` up at its first call, and takes one that is global by then. The
+    It then looks `cblas_sgemm` up at its first call, and takes one that is global by then. The
     OpenBLAS wheel exports it under another name, so the extension forwards to it.
     """
     if not active():

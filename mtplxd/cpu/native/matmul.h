@@ -1,157 +1,74 @@
 // The multi-row matmul: each weight is unpacked once and applied to several rows.
-//
-// Against quantized weights, inputs become int16 with a scale for each group. That keeps about
-// five digits, and on AVX2 an int16 product costs no more than an int8 one.
 #pragma once
 
-#include "simd.h"
+#include "integer_sums.h"
 
 namespace mtplx {
 namespace {
 
-// A prepared group is size / 2 words of int16 pairs, then its scale, then its sum. A pair holds
-// the inputs of the two weights that one shift and mask leaves in a word's halves.
-template <int BITS>
+// Calls body.operator()<bits of a weight, bits of an input>().
+//
+// Against quantized weights, inputs become integers with a scale for each group. int16 keeps about
+// five digits, and beside 8-bit weights costs AVX2 no more than int8. Beside 4-bit weights int8 is
+// twice as fast, so a model that was stored to compute in bfloat16 gets that.
+template <class Body>
+INLINE void with_format(const Matrix& matrix, Body body) {
+  if (matrix.bits == 32) return body.template operator()<32, 32>();
+  if (matrix.bits == 16) return body.template operator()<16, 32>();
+  if (matrix.bits == 8) return body.template operator()<8, 16>();
+  if (matrix.wide_scales || matrix.group > 64) return body.template operator()<4, 16>();
+  body.template operator()<4, 8>();
+}
+
+template <int BITS, int INPUT>
 void prepare_groups(const Matrix& matrix, const float* row, uint32_t* prepared) {
-  constexpr int PAIRS = 16 / BITS;
+  constexpr int STEPS = INPUT / BITS, PER_WORD = 32 / INPUT;
   const int size = matrix.group;
-  for (const float* end = row + matrix.inputs; row < end; row += size, prepared += size / 2 + 2) {
+  for (const float* end = row + matrix.inputs; row < end; row += size) {
     Floats top{}, total{};
     for (int i = 0; i < size; i += LANES) top = larger((Floats)(load<Words>(row + i) << 1 >> 1), top);
-    float scale = larger(maximum(top), 1e-30f) / 32767, inverse = 1 / scale;
+    const float scale = larger(maximum(top), 1e-30f) / ((1 << (INPUT - 1)) - 1), inverse = 1 / scale;
     int32_t levels[128];
     for (int i = 0; i < size; i += LANES) {
       Floats level = rounded(load<Floats>(row + i) * inverse);
       total += level;
       store(levels + i, __builtin_convertvector(level, Ints));
     }
-    for (int i = 0; i < size; i += 2 * PAIRS) {
-      UNROLLED for (int j = 0; j < PAIRS; j++) {
-        prepared[i / 2 + j] = uint16_t(levels[i + j]) | uint32_t(levels[i + j + PAIRS]) << 16;
+    for (int i = 0; i < size; i += STEPS * PER_WORD) {
+      UNROLLED for (int step = 0; step < STEPS; step++, prepared++) {
+        uint32_t word = 0;
+        UNROLLED for (int part = 0; part < PER_WORD; part++) {
+          word |= (levels[i + step + part * STEPS] & ((1u << INPUT) - 1)) << (part * INPUT);
+        }
+        *prepared = word;
       }
     }
-    store(prepared + size / 2, scale);
-    store(prepared + size / 2 + 1, scale * sum(total));
+    GroupEnd tail{scale, scale * sum(total), {}};
+    for (int lane = 0; INPUT == 8 && lane < LANES; lane++) {
+      tail.middles[lane / 4 % 2] += 8 * int(total[lane]);  // only AVX2 reads these
+    }
+    store(prepared, tail);
+    prepared += sizeof tail / 4;
   }
 }
 
 void prepare(const Matrix& matrix, const float* row, uint32_t* prepared) {
-  if (matrix.bits == 4) return prepare_groups<4>(matrix, row, prepared);
-  if (matrix.bits == 8) return prepare_groups<8>(matrix, row, prepared);
-  __builtin_memcpy(prepared, row, matrix.inputs * sizeof(float));
-}
-
-// Asks for the next tile while this one is in use, so that memory and arithmetic overlap.
-struct Prefetcher {
-  const char* next;
-  size_t step;
-  INLINE void operator()() {
-    __builtin_prefetch(next, 0, 2);
-    next += step;
-  }
-};
-
-// The exact integer sums of one group. Leaves `line` and `x` at the group's scales.
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
-// In assembly, because it needs all 16 registers, and compilers spill. Registers 0 to 11 are the
-// sums, 12 and 13 the weights, and 14 a pair of inputs.
-template <int BITS, int ROWS>
-INLINE void sum_group(const uint32_t*& line, int lines, const uint32_t*& x, size_t stride,
-                      Prefetcher& prefetch, Ints (&sums)[ROWS][PER_TILE]) {
-  static constexpr Shorts MASK = Shorts{} + uint16_t((1 << BITS) - 1);
-  const uint32_t* x3 = x + 3 * stride;
-  asm volatile(R"(
-    .macro ROW row, low, high, input:vararg
-      .if \row < %c[rows]
-        vpbroadcastd \input, %%ymm14
-        vpmaddwd %%ymm12, %%ymm14, %%ymm15
-        vpmaddwd %%ymm13, %%ymm14, %%ymm14
-        vpaddd %%ymm15, %%ymm\low, %%ymm\low
-        vpaddd %%ymm14, %%ymm\high, %%ymm\high
-      .endif
-    .endm
-    .macro UNPACK pair, offset, to
-      vmovdqa \offset(%[line]), %%ymm\to
-      .if \pair > 0
-        vpsrlw $(\pair * %c[bits]), %%ymm\to, %%ymm\to
-      .endif
-      .if \pair + 1 < %c[pairs]
-        vpand %[mask], %%ymm\to, %%ymm\to
-      .endif
-    .endm
-    .irp sum, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11
-      .if \sum < 2 * %c[rows]
-        vpxor %%xmm\sum, %%xmm\sum, %%xmm\sum
-      .endif
-    .endr
-  1:
-    prefetcht1 (%[next])
-    .irp pair, 0, 1, 2, 3
-      .if \pair < %c[pairs]
-        UNPACK \pair, 0, 12
-        UNPACK \pair, 32, 13
-        ROW 0, 0, 1, 4*\pair(%[x])
-        ROW 1, 2, 3, 4*\pair(%[x],%[stride],4)
-        ROW 2, 4, 5, 4*\pair(%[x],%[stride],8)
-        ROW 3, 6, 7, 4*\pair(%[x3])
-        ROW 4, 8, 9, 4*\pair(%[x3],%[stride],4)
-        ROW 5, 10, 11, 4*\pair(%[x3],%[stride],8)
-      .endif
-    .endr
-    add %[step], %[next]
-    add $(4 * %c[pairs]), %[x]
-    add $(4 * %c[pairs]), %[x3]
-    add $64, %[line]
-    dec %[lines]
-    jnz 1b
-    .irp sum, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11
-      .if \sum < 2 * %c[rows]
-        vmovdqa %%ymm\sum, 32*\sum(%[sums])
-      .endif
-    .endr
-    .purgem ROW
-    .purgem UNPACK)"
-      : [line] "+&r"(line), [lines] "+&r"(lines), [x] "+&r"(x), [x3] "+&r"(x3),
-        [next] "+&r"(prefetch.next)
-      : [stride] "r"(stride), [step] "r"(prefetch.step), [sums] "r"(sums), [mask] "m"(MASK),
-        [rows] "i"(ROWS), [bits] "i"(BITS), [pairs] "i"(16 / BITS)
-      : "memory", "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8",
-        "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");
-}
-#else
-template <int BITS, int ROWS>
-INLINE void sum_group(const uint32_t*& line, int lines, const uint32_t*& x, size_t stride,
-                      Prefetcher& prefetch, Ints (&sums)[ROWS][PER_TILE]) {
-  // Two chains of additions, so that a lone row does not wait for its own last sum.
-  constexpr int PAIRS = 16 / BITS, CHAINS = PER_TILE > 1 ? 1 : 2;
-  Ints chains[CHAINS][ROWS][PER_TILE] = {};
-  for (int i = 0; i < lines; i++, line += TILE, x += PAIRS) {
-    prefetch();
-    UNROLLED for (int j = 0; j < PAIRS; j++) {
-      UNROLLED for (int v = 0; v < PER_TILE; v++) {
-        Ints weights = (Ints)(load<Shorts>(line + v * LANES) >> (j * BITS) & uint16_t((1 << BITS) - 1));
-        UNROLLED for (int r = 0; r < ROWS; r++) {
-          Ints& chain = chains[j % CHAINS][r][v];
-          chain = madd_pairs(weights, Ints{} + int32_t(x[r * stride + j]), chain);
-        }
-      }
+  with_format(matrix, [&]<int BITS, int INPUT>() {
+    if constexpr (INPUT == 32) {
+      __builtin_memcpy(prepared, row, matrix.inputs * sizeof(float));
+    } else {
+      prepare_groups<BITS, INPUT>(matrix, row, prepared);
     }
-  }
-  UNROLLED for (int r = 0; r < ROWS; r++) {
-    UNROLLED for (int v = 0; v < PER_TILE; v++) {
-      sums[r][v] = CHAINS > 1 ? chains[0][r][v] + chains[CHAINS - 1][r][v] : chains[0][r][v];
-    }
-  }
+  });
 }
-#endif
 
-template <int BITS, int ROWS>
+template <int BITS, int INPUT, int ROWS>
 INLINE void sum_quantized(const Matrix matrix, const uint32_t* line, const uint32_t* x,
                           Prefetcher& prefetch, Floats (&totals)[ROWS][PER_TILE]) {
   const size_t stride = matrix.inputs;
-  for (int done = 0; done < matrix.inputs; done += matrix.group, x += 2) {
+  for (int done = 0; done < matrix.inputs; done += matrix.group, x += sizeof(GroupEnd) / 4) {
     Ints sums[ROWS][PER_TILE];
-    sum_group<BITS>(line, matrix.group * BITS / 32, x, stride, prefetch, sums);
+    sum_group<BITS, INPUT>(line, matrix.group * BITS / 32, x, stride, prefetch, sums);
     prefetch();
     Floats scales[PER_TILE], biases[PER_TILE];
     UNROLLED for (int v = 0; v < PER_TILE; v++) {
@@ -161,7 +78,8 @@ INLINE void sum_quantized(const Matrix matrix, const uint32_t* line, const uint3
     }
     line += matrix.wide_scales ? 2 * TILE : TILE;
     UNROLLED for (int r = 0; r < ROWS; r++) {
-      const Floats scale = splat(load<float>(x + r * stride)), total = splat(load<float>(x + r * stride + 1));
+      const GroupEnd* tail = (const GroupEnd*)(x + r * stride);
+      const Floats scale = splat(tail->scale), total = splat(tail->total);
       UNROLLED for (int v = 0; v < PER_TILE; v++) {
         Floats product = __builtin_convertvector(sums[r][v], Floats) * scale;
         totals[r][v] = madd(product, scales[v], madd(biases[v], total, totals[r][v]));
@@ -188,7 +106,7 @@ INLINE void sum_floats(const Matrix& matrix, const uint32_t* line, const uint32_
   }
 }
 
-template <int BITS, int ROWS>
+template <int BITS, int INPUT, int ROWS>
 __attribute__((noinline)) void multiply_rows(const Matrix& matrix, int tile, const uint32_t* x,
                                              Prefetcher prefetch, float* out, bool accumulate) {
   Floats totals[ROWS][PER_TILE];
@@ -197,7 +115,7 @@ __attribute__((noinline)) void multiply_rows(const Matrix& matrix, int tile, con
   }
   const uint32_t* line = matrix.words + tile * matrix.tile_words;
   if constexpr (BITS <= 8) {
-    sum_quantized<BITS>(matrix, line, x, prefetch, totals);
+    sum_quantized<BITS, INPUT>(matrix, line, x, prefetch, totals);
   } else {
     sum_floats<BITS>(matrix, line, x, prefetch, totals);
   }
@@ -222,12 +140,10 @@ void multiply(const Matrix& matrix, int tile, const uint32_t* x, int rows, float
     int count = (rows - first) / (passes - pass);
     Prefetcher prefetch{next_tile + pass * step * (matrix.tile_words / TILE), step};
     with_constant<MAX_ROWS>(count, [&]<int ROWS>() {
-      auto kernel = matrix.bits == 4    ? multiply_rows<4, ROWS>
-                    : matrix.bits == 8  ? multiply_rows<8, ROWS>
-                    : matrix.bits == 16 ? multiply_rows<16, ROWS>
-                                        : multiply_rows<32, ROWS>;
-      kernel(matrix, tile, x + size_t(first) * matrix.inputs, prefetch,
-             out + size_t(first) * matrix.outputs, accumulate);
+      with_format(matrix, [&]<int BITS, int INPUT>() {
+        multiply_rows<BITS, INPUT, ROWS>(matrix, tile, x + size_t(first) * matrix.inputs, prefetch,
+                                         out + size_t(first) * matrix.outputs, accumulate);
+      });
     });
     first += count;
   }

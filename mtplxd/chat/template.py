@@ -14,6 +14,7 @@ from mtplxd.errors import RequestError
 from mtplxd.schema.requests import ChatRequest, Tool, replace_lone_surrogates
 
 _THINKING = (Thinking("<think>", "</think>"), Thinking("<|channel>thought", "<channel|>"))
+_EFFORTS = ("low", "medium", "high", "xhigh", "max")
 
 # Transformers takes these as its own arguments; `chat_template` would run a client's template.
 _RESERVED = {
@@ -37,6 +38,11 @@ class Template:
 
         user, reply = _turn("user", "QUESTION"), _turn("assistant", "REPLY")
         system, again = _turn("system", "RULES"), _turn("user", "FOLLOWUP")
+        # Some vision models' templates read content only as parts, and skip a plain string.
+        self._wants_parts = False
+        if "QUESTION" not in self._sample([user]):
+            self._wants_parts = "QUESTION" in self._sample([_in_parts(user)])
+        reminded = self._sample([system, user, reply, _turn("system", "REMINDER"), again])
         as_object, as_string = (self._tool_sample(a) for a in ({"key": 1}, json.dumps({"key": 1})))
         # A template that expects a string fails on an object, or prints it as Python would.
         takes_object = "CALLED" not in as_string or (
@@ -45,7 +51,7 @@ class Template:
         sample = as_object if takes_object else as_string
         self._can = Abilities(
             system="RULES" in self._sample([system, user]),
-            later_system="RULES" in self._sample([user, reply, system, again]),
+            later_system="RULES" in reminded and "REMINDER" in reminded,
             calls="CALLED" in sample,
             results="RESULT" in sample,
             arguments_as_object=takes_object,
@@ -56,6 +62,12 @@ class Template:
         self.markup = self.syntax.markup if self.syntax else ""
         if self._thinking:
             self.markup += self._thinking.opener + self._thinking.closer
+        self._efforts = [
+            effort
+            for effort in _EFFORTS
+            if "reasoning_effort" in self._source
+            and self._sample([user], enable_thinking=True, reasoning_effort=effort)
+        ]
         self._turn_openers = self._find_turn_openers(self._sample([user, reply, again]))
 
     def render(self, body: ChatRequest, tools: Sequence[Tool], thinks: bool | None) -> str:
@@ -111,9 +123,12 @@ class Template:
             )
         variables: dict[str, Any] = {}
         if body.reasoning_effort is not None:
-            thinks = body.reasoning_effort not in ("none", "minimal")
-            if thinks and "reasoning_effort" in self._source:
-                variables["reasoning_effort"] = body.reasoning_effort
+            thinks = body.reasoning_effort in _EFFORTS
+            if thinks and self._efforts:
+                # Templates refuse the levels that they lack. Take the next one up.
+                at_least = _EFFORTS[_EFFORTS.index(body.reasoning_effort) :]
+                known = (effort for effort in self._efforts if effort in at_least)
+                variables["reasoning_effort"] = next(known, self._efforts[-1])
         thinks = given.get("enable_thinking", given.get("thinking", thinks))
         if thinks is not None:
             variables["enable_thinking"] = thinks
@@ -122,14 +137,16 @@ class Template:
         return variables | given
 
     def _apply(self, turns: list[Turn], tools: list[Turn] | None, variables: dict[str, Any]) -> str:
+        if self._wants_parts:
+            turns = list(map(_in_parts, turns))
         text: str = self._renderer.apply_chat_template(
             turns, tools=tools, tokenize=False, add_generation_prompt=True, **variables
         )
         return text
 
-    def _sample(self, turns: list[Turn], tools: list[Turn] | None = None) -> str:
+    def _sample(self, turns: list[Turn], tools: list[Turn] | None = None, **variables: Any) -> str:
         try:
-            return self._apply(turns, tools, {})
+            return self._apply(turns, tools, variables)
         except Exception:
             return ""
 
@@ -167,6 +184,10 @@ class Template:
 
 def _turn(role: str, content: str) -> Turn:
     return {"role": role, "content": content}
+
+
+def _in_parts(turn: Turn) -> Turn:
+    return turn | {"content": [{"type": "text", "text": turn["content"]}]}
 
 
 _SAMPLE_TOOL = {

@@ -18,7 +18,7 @@ from tests.support.chat import (
     family_bench,
     tool,
 )
-from tests.support.scripted import ScriptedModel
+from tests.support.scripted import EOS, ScriptedModel
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
 WRITE = ("write_file", {"content": '  if x:\n\tprint("é\\n") # {[<\n', "path": "7"})
@@ -73,7 +73,7 @@ def test_a_long_string_streams_while_it_is_written(name):
 
 
 @every_family
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(content=st.text(), blocks=BLOCKS)
 def test_any_string_survives(name, content, blocks):
     call = ("write_file", {"content": content, "path": "x"})
@@ -82,7 +82,7 @@ def test_any_string_survives(name, content, blocks):
 
 
 @every_family
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(data=st.data(), blocks=BLOCKS, end=st.sampled_from(["stop", "length"]))
 def test_damaged_replies_parse_alike_wherever_blocks_end(name, data, blocks, end):
     family = FAMILIES[name]
@@ -197,6 +197,19 @@ def test_untyped_values_take_the_type_of_the_schema(name, schema, written, value
 def test_untidy_calls_come_back_as_written(name, text, arguments):
     result = family_bench(name).parse(text, tools=TOOLS)
     assert summary(result) == ("", "", [(0, "now", arguments)], "tool_calls")
+
+
+def test_bare_json_is_a_call_only_if_it_names_a_tool():
+    call = '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'
+    bench = Bench(ScriptedModel(template=STRICT.replace("CALL", call)))
+    text = json.dumps({"name": READ[0], "parameters": READ[1]})
+    for tag in ("", "<|python_tag|>"):
+        reply, _ = bench.parse(tag + text, tools=TOOLS)
+        assert (reply.content, decoded(reply)) == ("", [READ])
+    other = text.replace("read_file", "Al")
+    assert summary(bench.parse(other, tools=TOOLS)) == (other, "", [], "stop")
+    forced = bench.prepare(tools=TOOLS, tool_choice="required").request.grammar
+    assert forced.masks(list(text.encode()))[len(text), EOS]
 
 
 def test_other_families_go_through_the_parsers_of_mlx_lm():

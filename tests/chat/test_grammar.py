@@ -3,10 +3,22 @@ import json
 import jsonschema
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import normalizers
 
 from mtplxd.errors import RequestError
-from tests.support.chat import FAMILIES, STRING, TOOLS, decoded, family_bench, template_bench, tool
-from tests.support.scripted import EOS
+from tests.support.chat import (
+    FAMILIES,
+    STRING,
+    TOOLS,
+    Bench,
+    decoded,
+    family_bench,
+    template_bench,
+    tool,
+)
+from tests.support.scripted import EOS, ScriptedModel
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
 READ = ("read_file", {"lines": [1, 2], "number": 7, "path": 'a "b"\n<c>'})
@@ -22,7 +34,7 @@ EDIT = tool(
     dry={"type": "boolean"},
     mode={"enum": ["add", "cut", 3]},
     note={"anyOf": [STRING, {"type": "null"}]},
-    tags={"type": "array", "items": {"enum": ["a", "b"]}},
+    tags={"type": "array", "items": {"$ref": "#/properties/mode"}},
     who={"$ref": "#/$defs/Person"},
 )
 EDIT["function"]["parameters"] |= {"$defs": {"Person": PERSON}, "additionalProperties": False}
@@ -51,7 +63,7 @@ def wander(bench, seed, **fields):
                 (
                     ending
                     for text in ('<|"|>', "</arg_value>", "\n</parameter>")
-                    if text.strip() in bench.chat._template.markup
+                    if text.strip() in bench.model.tokenizer.chat_template
                     and len(grammar.masks(ending := bench.model.encode(text))) > len(ending)
                 ),
                 [],
@@ -167,3 +179,38 @@ def test_a_schema_that_cannot_be_enforced_is_refused(schema, words):
     with pytest.raises(RequestError, match=words) as refusal:
         bench.prepare(tools=[tool("f", ["x"], x=schema)], tool_choice="required")
     assert refusal.value.param == "tools"
+
+
+def test_forced_text_is_exact_though_the_tokenizer_would_change_it():
+    model = ScriptedModel()
+    model.tokenizer.backend_tokenizer.normalizer = normalizers.Prepend(" ")
+    tokens = wander(Bench(model), 0, response_format=following({"const": "é"}))
+    assert json.loads(bytes(tokens)) == "é"
+
+
+KEYWORDS = ["type", "properties", "required", "items", "enum", "const", "anyOf", "allOf", "$ref"]
+WORDS = st.sampled_from(
+    ["string", "array", "object", "integer", "#", "x", '"\n/>', "", 1, True, None]
+)
+ANY_SCHEMA = st.recursive(
+    WORDS,
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(
+            st.sampled_from([*KEYWORDS, "additionalProperties", "x"]), inner, max_size=3
+        )
+    ),
+    max_leaves=6,
+)
+
+
+@pytest.mark.parametrize("name", ["json", "qwen", "gemma"])
+@settings(max_examples=60)
+@given(schema=ANY_SCHEMA)
+def test_any_schema_is_followed_or_refused_and_never_breaks_reading(name, schema):
+    bench, tools = family_bench(name), [tool("f", ["x"], x=schema)]
+    assert bench.parse(FAMILIES[name].calls(("f", {"x": 1})), tools=tools)[1] == "tool_calls"
+    try:
+        assert bench.prepare(tools=tools, tool_choice="required").request.grammar.masks(()).any()
+    except RequestError as refusal:
+        assert refusal.param == "tools"

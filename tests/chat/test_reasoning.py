@@ -54,3 +54,12 @@ def test_a_call_inside_thinking_counts_only_if_it_ends_the_turn(name):
 def test_the_request_then_the_setting_then_the_template_decides(setting, fields, variables):
     bench = template_bench("{{ enable_thinking }}|{{ thinking }}|{{ reasoning_effort }}")
     assert bench.prompt(settings=Settings(thinking=setting), **fields) == variables
+
+
+@pytest.mark.parametrize(("asked", "given"), [("low", "low"), ("high", "xhigh"), ("max", "xhigh")])
+def test_an_effort_that_the_template_lacks_becomes_one_that_it_has(asked, given):
+    bench = template_bench(
+        "{% if reasoning_effort | default('low') not in ['low', 'xhigh'] %}"
+        "{{ raise_exception('No.') }}{% endif %}{{ reasoning_effort }}"
+    )
+    assert bench.prompt(reasoning_effort=asked) == given

@@ -74,9 +74,9 @@ def test_half_an_emoji_becomes_a_replacement_character():
 
 
 def test_fields_reach_the_engine():
-    sampling = dict(temperature=0.5, top_p=0.9, top_k=5, min_p=0.1, seed=3, presence_penalty=1.0)
-    sampling |= dict(frequency_penalty=-1.0, repetition_penalty=1.1, logit_bias={7: -100})
-    fields = dict(max_tokens=9, max_completion_tokens=4, draft_block_size=0, top_logprobs=3)
+    sampling = {"temperature": 0.5, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "logit_bias": {7: -100}}
+    sampling |= {"presence_penalty": 1, "frequency_penalty": -1, "repetition_penalty": 2, "seed": 3}
+    fields = {"max_tokens": 9, "max_completion_tokens": 4, "draft_block_size": 0, "top_logprobs": 3}
     request = template_bench().prepare(**sampling, **fields, logprobs=True).request
     assert request.sampling == Sampling(**sampling)
     assert (request.max_tokens, request.draft_block_size, request.top_logprobs) == (4, 0, 3)

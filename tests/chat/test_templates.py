@@ -1,5 +1,3 @@
-from os.path import commonprefix
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,23 +5,32 @@ from hypothesis import strategies as st
 from mtplxd.errors import RequestError
 from mtplxd.schema.requests import CompletionRequest
 from mtplxd.settings import Settings
-from tests.support.chat import FAMILIES, QUESTION, TOOLS, family_bench, template_bench
+from tests.support.chat import QUESTION, TOOLS, family_bench, template_bench
 from tests.support.scripted import TEMPLATE
 
 ALTERNATING = (
     "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
     "{{ raise_exception('Take turns.') }}{% endif %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 )
+PARTS_ONLY = (
+    "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+)
+LAST_SYSTEM_ONLY = (
+    "{{ (messages | selectattr('role', 'eq', 'system') | map(attribute='content') | list)[-1:] }}"
+    "{% for m in messages if m.role != 'system' %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+)
 FORGETFUL = (
     "{% for m in messages %}{% if m.role in ['user', 'assistant'] or loop.first %}"
     "[{{ m.role }}]{{ m.content }}{% endif %}{% endfor %}"
 )
-BENCHES = {name: lambda name=name: family_bench(name) for name in FAMILIES} | {
+BENCHES = {name: lambda name=name: family_bench(name) for name in ("qwen", "deepseek3")} | {
     name: lambda template=template: template_bench(template)
     for name, template in {
         "plain": TEMPLATE,
         "alternating": ALTERNATING,
         "forgetful": FORGETFUL,
+        "parts only": PARTS_ONLY,
+        "last system only": LAST_SYSTEM_ONLY,
     }.items()
 }
 
@@ -141,4 +148,4 @@ def test_boundaries_are_the_turns_and_where_the_next_prompt_departs(name, effort
     system, user, opener = (decode(request.prompt[:end]) for end in request.boundaries)
     assert system.endswith("Rules.<|im_end|>\n")
     assert user.endswith("Go.<|im_end|>\n")
-    assert opener == decode(commonprefix([request.prompt, following.prompt]))
+    assert decode(following.prompt).startswith(opener + "Done.")

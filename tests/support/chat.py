@@ -90,9 +90,9 @@ def glm(gap):
         return f"<tool_call>{name}{gap}{''.join(pairs)}</tool_call>"
 
     template = (
-        f"<tool_call>{{{{ f.name }}}}{gap}{{% for k, v in f.arguments.items() %}}<arg_key>{{{{ k }}}}"
-        f"</arg_key>{gap}<arg_value>{VALUE}</arg_value>{gap}{{% endfor %}}</tool_call>"
-    )
+        "<tool_call>{{ f.name }}GAP{% for k, v in f.arguments.items() %}<arg_key>{{ k }}</arg_key>"
+        "GAP<arg_value>" + VALUE + "</arg_value>GAP{% endfor %}</tool_call>"
+    ).replace("GAP", gap)
     return Family(
         template, (*TAGS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"), write
     )

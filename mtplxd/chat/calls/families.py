@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mtplxd.chat.calls.gemma import Gemma
-from mtplxd.chat.calls.json_arguments import DeepSeek, Hermes
+from mtplxd.chat.calls.json_arguments import DeepSeek, Hermes, Llama
 from mtplxd.chat.calls.syntax import Calls, Syntax, Tools
 from mtplxd.chat.calls.tagged import Glm, QwenXml
 from mtplxd.chat.lark import Lark
@@ -15,7 +15,7 @@ from mtplxd.errors import RequestError
 
 
 def find_syntax(sample: str, tokenizer: Any) -> Syntax | None:
-    """`sample` is a conversation with tools and a call, as the model's template renders it."""
+    """`sample` is a conversation with a call to the tool CALLED, in the model's template."""
     if "<|tool_call>call:" in sample:
         return Gemma()
     if DeepSeek.openers[0] in sample:
@@ -26,6 +26,8 @@ def find_syntax(sample: str, tokenizer: Any) -> Syntax | None:
         return QwenXml() if "<function=" in sample else Hermes()
     if tokenizer.has_tool_calling:
         return Library((tokenizer.tool_call_start,), tokenizer.tool_call_end, tokenizer.tool_parser)
+    if '{"name": "CALLED", "parameters":' in sample:
+        return Llama()
     return None
 
 

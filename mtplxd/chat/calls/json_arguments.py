@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 
-from mtplxd.chat.calls.syntax import NAME_CHARACTER, Calls, Tools
+from mtplxd.chat.calls.syntax import NAME_CHARACTER, Calls, Tools, quote
 from mtplxd.chat.lark import Lark, any_of, literal
 from mtplxd.chat.scanner import Emit, Scanner, Step
 from mtplxd.schema.requests import replace_lone_surrogates
@@ -96,6 +96,35 @@ class Hermes:
         before, after = literal('<tool_call>\n{"name": "'), literal("}\n</tool_call>")
         call = lark.rule(f"{before} {named} {after}")
         return call if single else rf'{call} ("\n" {call})*'
+
+
+class Llama:
+    """Bare `{"name": "f", "parameters": {...}}`. Only a tool's name tells it from other JSON."""
+
+    openers = ("<|python_tag|>", '{"name":')
+    closer = "}"
+    markup = ""
+
+    def read(self, scanner: Scanner, calls: Calls, tools: Tools) -> Step[bool]:
+        yield from scanner.take("<|python_tag|>")
+        if not (yield from scanner.take_spaced('{"name":')):
+            return False
+        if not (name := (yield from scanner.take_spaced(*map(quote, tools)))):
+            return False
+        for expected in (",", '"parameters"', ":"):
+            if not (yield from scanner.take_spaced(expected)):
+                return False
+        calls.begin_call(json.loads(name))
+        yield from _read_arguments(scanner, calls.add_arguments)
+        yield from scanner.take_spaced(self.closer)
+        return True
+
+    def grammar(self, lark: Lark, tools: Tools, *, single: bool) -> str:
+        """Always a single call: these templates refuse a history with two in one turn."""
+        return any_of(
+            literal(f'{{"name": "{name}", "parameters": ') + f' {lark.json(parameters)} "}}"'
+            for name, parameters in tools.items()
+        )
 
 
 _ALL_BEGIN, _ALL_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"  # noqa: RUF001

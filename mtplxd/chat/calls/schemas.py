@@ -1,5 +1,6 @@
 """What a tool's JSON Schema says of its arguments. Nothing here trusts the schema's shape."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -68,10 +69,13 @@ def properties(schema: Schema, root: Schema) -> dict[str, tuple[object, bool]]:
     return found
 
 
-def standalone(schema: object, root: Schema) -> Schema:
-    """A part of `root`, with the definitions that it may refer to."""
-    shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
-    return {**shared, **schema} if isinstance(schema, dict) else {}
+def standalone(schema: Schema, root: Schema) -> Schema:
+    """A part of `root` as a schema of its own, whose references still lead where they did."""
+    if '"$ref"' not in json.dumps(schema):
+        return schema
+    text = json.dumps({**schema, "$defs": {"root": root}})
+    moved: Schema = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+    return moved
 
 
 def _follow(reference: str, root: Schema) -> object:

@@ -120,6 +120,7 @@ def attempt(client, cases, number):
     endless = request | {"max_tokens": 2000, "stop": []}
     if number % 10:
         text = ask_streamed(client, endless, chunks=rng.randint(1, 3), **depth)
+        expected = expected.rstrip("\ufffd")  # max_tokens may have cut a character
         return "cancelled" if text.startswith(expected) or expected.startswith(text) else "wrong"
     with suppress(NotRunningError):
         ask(MTPLXClient(timeout=rng.uniform(0.01, 0.3)), endless, ignore_eos=True)

@@ -89,11 +89,14 @@ class Daemon:
         self.loaded_chat()
         depths, controller = self.engine.info.depths, self.engine.controller
         fixed = self.settings.draft_block_size
+        # With no head the depth is not clamped, as it still bounds drafts from the context.
+        if fixed and depths.maximum:
+            fixed = min(fixed, depths.maximum)
         return DraftControl(
             minimum=depths.minimum,
             maximum=depths.maximum,
             default=controller.start_depth,
-            value=None if fixed is None else min(fixed, depths.maximum),
+            value=fixed,
             source=controller.source,
             value_labels=[f"D{d}" for d in range(max(1, depths.minimum), depths.maximum + 1)],
         )
@@ -101,8 +104,7 @@ class Daemon:
     def applied_settings(self) -> AppliedSettings:
         values, totals = self.settings.shown(), self.telemetry.totals()
         control = self.draft_control() if self.chat else None
-        # With no head the depth is not clamped, as it still bounds drafts from the context.
-        fixed = control.value if control and control.maximum else self.settings.draft_block_size
+        fixed = control.value if control else self.settings.draft_block_size
         return AppliedSettings(
             **{**values, "draft_block_size": "auto" if fixed is None else fixed},
             draft_control=control,
@@ -126,13 +128,14 @@ class Daemon:
             stats.model = self.engine.info
             stats.draft_control = control = self.draft_control()
             stats.policy = "expected_value" if controller.adaptive else "none"
-            stats.depth = controller.start_depth
+            stats.depth = controller.depth if controller.adaptive else controller.start_depth
             if control.value is not None:
                 stats.policy, stats.depth = "fixed", control.value
             stats.costs = [
                 DepthCost(
                     depth=estimate.depth,
                     round_seconds=estimate.seconds,
+                    measured=estimate.measured,
                     expected_tokens_per_second=estimate.tokens_per_second,
                     break_even=estimate.break_even,
                 )

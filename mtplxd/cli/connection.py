@@ -28,30 +28,16 @@ def client_from(args: argparse.Namespace) -> "MTPLXClient":
 
 def settings_table(applied: "AppliedSettings", names: list[str] | None = None) -> str:
     """Each value in force and where it came from. A star marks those that can change live."""
-    from mtplxd.settings import Settings
+    from mtplxd.settings.model import Settings, as_typed
 
     values = applied.values()
     rows = [("setting", "value", "from")]
     for name in names or Settings.model_fields:
         source = applied.sources[name]
         label = f"{name} *" if name in applied.live and not names else name
-        rows.append(
-            (label, printable(spelt(name, values[name]) or "-"), _SOURCES.get(source, source))
-        )
+        rows.append((label, printable(as_typed(name, values[name])), _SOURCES.get(source, source)))
     name_width, value_width = (max(len(row[column]) for row in rows) for column in (0, 1))
     lines = [f"{a:{name_width}}  {b:{min(value_width, 28)}}  {c}" for a, b, c in rows]
     if not names:
         lines.append("* changes without a restart: mtplxd settings KEY=VALUE")
     return "\n".join(lines)
-
-
-def spelt(name: str, value: object) -> str | None:
-    """A value as the user would type it. Some settings have no word for being unset."""
-    from mtplxd.settings.model import allowed_values
-
-    if value is None:
-        first_word = allowed_values(name).split()[0].rstrip(",")
-        return first_word if first_word in ("auto", "off") else None
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    return str(value)

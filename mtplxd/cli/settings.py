@@ -6,12 +6,12 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from mtplxd.cli.connection import add_connection_flags, client_from, settings_table, spelt
+from mtplxd.cli.connection import add_connection_flags, client_from, settings_table
 from mtplxd.cli.options import add_json_flag
 from mtplxd.errors import UsageError, printable
 from mtplxd.settings import LIVE_SETTINGS, save_settings
 from mtplxd.settings.file import read_config
-from mtplxd.settings.model import parse_value, setting_name
+from mtplxd.settings.model import as_typed, parse_value, setting_name
 
 if TYPE_CHECKING:
     from mtplxd.client import MTPLXClient
@@ -69,7 +69,7 @@ def _change(word: str) -> tuple[str, str | None]:
 def _live_changes(client: "MTPLXClient") -> dict[str, str | None]:
     applied = client.settings()
     changes = {
-        name: spelt(name, value)
+        name: as_typed(name, value)
         for name, value in applied.values().items()
         if applied.sources[name] == "live"
     }

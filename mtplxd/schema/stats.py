@@ -47,6 +47,7 @@ class DepthCost(BaseModel):
 
     depth: int
     round_seconds: float | None = None
+    measured: bool = Field(False, description="False while the cost is inferred, not timed.")
     expected_tokens_per_second: float | None = None
     break_even: float | None = Field(
         None, description="The acceptance at which this depth equals plain decoding."

@@ -174,8 +174,6 @@ class Telemetry:
             ]
             stats.recent_requests = list(self._finished)
             stats.decisions = list(self._decisions)
-        if stats.policy == "expected_value" and stats.decisions:
-            stats.depth = stats.decisions[-1].depth
         max_depth = stats.model.depths.maximum if stats.model else 0
         stats.acceptance = Acceptance(
             recent=figures.acceptance_by_depth(recent, max_depth),

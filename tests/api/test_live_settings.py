@@ -86,4 +86,4 @@ def test_a_model_without_a_head_offers_no_depths():
         daemon.client.chat_completion(HELLO)
         control, stats = daemon.client.model_controls().draft_control, daemon.client.stats()
     assert (control.maximum, control.default, control.value_labels) == (0, 0, [])
-    assert (stats.depth, stats.acceptance.total, stats.head_probably_mismatched) == (0, [], False)
+    assert (stats.depth, stats.acceptance.total, stats.head_probably_mismatched) == (2, [], False)

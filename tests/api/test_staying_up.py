@@ -1,5 +1,6 @@
 """Hang-ups, slow readers, full queues and failures."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import pytest
 
 from mtplxd.api import limits, relay, server
 from mtplxd.client import APIError
+from mtplxd.engine.messages import Request
 from mtplxd.errors import ModelError
 from mtplxd.schema.routes import CHAT, COMPLETIONS, EVENTS
 from tests.support.daemon import HELLO, Gate, running_daemon, wait_until
@@ -167,3 +169,22 @@ def test_a_dead_engine_ends_the_server_with_an_error(model, monkeypatch):
         model.before_pass = die
         assert daemon.fetch("POST", CHAT, {"messages": HELLO}).status == 503
         assert "died" in str(wait_until(lambda: daemon.error))
+
+
+def test_requests_leave_nothing_behind_however_they_end(daemon, model):
+    def alive():
+        gc.collect()
+        return sum(type(thing) in (relay.Relay, Request) for thing in gc.get_objects())
+
+    before = alive()
+    model.reply, model.delay = "x" * 30000, 0.001
+    for stream in (False, True):
+        body = {"prompt": "a", "stream": stream}
+        assert daemon.fetch("POST", COMPLETIONS, {**body, "max_tokens": 3}).status == 200
+        connection = daemon.send("POST", COMPLETIONS, body)
+        wait_until(lambda: daemon.client.stats().active_requests)
+        connection.close()
+        wait_until(lambda: not daemon.client.stats().running_requests)
+    model.before_pass = lambda tokens: 1 / 0
+    assert daemon.fetch("POST", COMPLETIONS, {"prompt": "b"}).status == 500
+    wait_until(lambda: alive() <= before, seconds=5)

@@ -45,7 +45,14 @@ def report(path, limit=10):
     for customer, total in ranked[:limit]:
         print(f"{customer:<30} {total:>10.2f}")
 '''
-EDIT = f"```python\n{FILE}```\n\nRepeat this whole file, with the default tax changed to 0.25."
+# A small model rewrites parts of the file that it was asked to repeat, some more than others.
+EDITS = [
+    f"```python\n{FILE}```\n\nRepeat this whole file, with the default tax changed to 0.25.",
+    f"Rewrite this file with the default tax changed to 0.25. Keep everything else the same."
+    f"\n\n```python\n{FILE}```",
+    f"Here is orders.py:\n\n```python\n{FILE}```\n\n"
+    "Rename the function report to print_report and show the complete updated code.",
+]
 PROSE = [
     "Describe how a river changes on its way from the mountains to the sea.",
     "Write a letter to a friend about your first week in a new city.",
@@ -123,10 +130,10 @@ def main():
 
     with Engine(Settings(model=args.model), fresh_controller) as engine:
         bench = Bench(engine)
-        for prompt in (EDIT, PROSE[0]):  # the controller learns this machine's costs
+        for prompt in (EDITS[0], PROSE[0]):  # the controller learns this machine's costs
             bench.copying(prompt, args.tokens, copy_first=True)
         orders = [repeat % 2 == 0 for repeat in range(args.repeats)]
-        edits = [bench.copying(EDIT, args.tokens, order) for order in orders]
+        edits = [bench.copying(text, args.tokens, order) for order in orders for text in EDITS]
         prose = [bench.copying(text, args.tokens, order) for order in orders for text in PROSE]
         turns = [bench.second_turn(args.context_tokens) for _ in orders]
     results = {

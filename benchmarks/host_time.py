@@ -22,6 +22,7 @@ import mlx.core as mx
 
 from mtplxd import cpu
 from mtplxd.controller import DepthController
+from mtplxd.engine.decoder import Decoder
 from mtplxd.engine.messages import Request, Sampling
 from mtplxd.engine.worker import Engine
 from mtplxd.host.logs import configure_logging
@@ -43,9 +44,9 @@ class Meter:
 
     def timed(self, name, function):
         def call(*args, **kwargs):
-            started = perf_counter()
+            started, waited = perf_counter(), self._round["waiting"]
             result = function(*args, **kwargs)
-            self._round[name] += perf_counter() - started
+            self._round[name] += perf_counter() - started - (self._round["waiting"] - waited)
             return result
 
         return call
@@ -95,6 +96,7 @@ def measure(args):
         stack.enter_context(engine)
         stack.enter_context(patch.object(mx, "eval", meter.evaluating(mx.eval, 1)))
         stack.enter_context(patch.object(mx, "async_eval", meter.evaluating(mx.async_eval, 0)))
+        stack.enter_context(patch.object(Decoder, "_draft", meter.timed("head", Decoder._draft)))
         prompt = engine.tokenizer.encode(PROMPT)
         for name, sampling in SAMPLINGS.items():
             for depth in sorted({min(depth, engine.info.depths.maximum) for depth in (0, 1, 3)}):
@@ -107,6 +109,7 @@ def measure(args):
                     "depth": depth,
                     "python_ms": 1000 * median(each["python"] for each in timed),
                     "beyond_trunk_ms": 1000 * median(r["python"] - r["trunk"] for r in timed),
+                    "drafting_ms": 1000 * median(each["head"] for each in timed),
                     "graph_nodes": median(each["nodes"] for each in counted),
                     "host_syncs": median(each["syncs"] for each in timed),
                 }
@@ -126,11 +129,11 @@ def main():
         print(json.dumps(rows))
         return
     print(f"Medians for each round, on {rows[0]['backend']}")
-    print("sampling  depth  Python ms  beyond the trunk  graph nodes  host syncs")
+    print("sampling  depth  Python ms  beyond the trunk  of it drafting  graph nodes  host syncs")
     for row in rows:
         print(
             "{sampling:8}  {depth:5}  {python_ms:9.3f}  {beyond_trunk_ms:16.3f}  "
-            "{graph_nodes:11.0f}  {host_syncs:10.0f}".format(**row)
+            "{drafting_ms:14.3f}  {graph_nodes:11.0f}  {host_syncs:10.0f}".format(**row)
         )
 
 

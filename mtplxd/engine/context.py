@@ -26,17 +26,9 @@ class ContextIndex:
         self._indexed = 0
         self._distance = 0  # from the last match to the end of the text
 
-    def extend(self, length: int) -> None:
-        """Index the n-grams that end before `length`."""
-        tokens = self._tokens
-        for size in _KEY_LENGTHS:
-            ends = range(max(self._indexed, size), length)
-            self._follows.update((hash(tuple(tokens[end - size : end])), end) for end in ends)
-        self._indexed = max(self._indexed, length)
-
     def match(self) -> Match | None:
         tokens, end = self._tokens, len(self._tokens)
-        self.extend(end)
+        self._index(end)
         # A copy under way keeps its place, unless another source agrees for longer.
         sources = [end - self._distance] if self._distance else []
         for size in _KEY_LENGTHS:
@@ -53,6 +45,14 @@ class ContextIndex:
         """The tokens after a match. One that reaches the end of the text goes on repeating."""
         period = len(self._tokens) - match.source
         return [self._tokens[match.source + index % period] for index in range(count)]
+
+    def _index(self, length: int) -> None:
+        """Index the n-grams that end before `length`."""
+        tokens = self._tokens
+        for size in _KEY_LENGTHS:
+            ends = range(max(self._indexed, size), length)
+            self._follows.update((hash(tuple(tokens[end - size : end])), end) for end in ends)
+        self._indexed = length
 
     def _measure(self, source: int) -> Match:
         tokens, length, limit = self._tokens, 0, min(source, _LONGEST_MATCH)

@@ -48,7 +48,6 @@ class Job:
         self.reply = Reply(request, ticket.max_tokens, model.eos_tokens)
         self._model = model
         self._policy = policy
-        self._prefixes = prefixes
         self._telemetry = telemetry
         started = perf_counter()
         self._prefill = Prefill(model, request, prefixes)
@@ -78,8 +77,7 @@ class Job:
 
     def finish(self) -> Outcome:
         """Leave what has been read to the prefix cache, and sum up."""
-        if self._prefill.state.length > self._prefill.cached_tokens:
-            self._prefixes.store(self.reply.text, self._prefill.state)
+        self._prefill.leave(self.reply.text)
         usage = self._usage
         usage.completion_tokens = self.ticket.max_tokens - self.reply.remaining
         usage.total_tokens = usage.prompt_tokens + usage.completion_tokens

@@ -25,16 +25,19 @@ class Prefill:
         cached, shared = prefixes.lookup(request.prompt)
         self.state = cached or ModelState.empty(model)
         self.cached_tokens = self.state.length
-        self._checkpoints: deque[int] = deque()
-        if not self.state.cache.can_cut:
-            self._checkpoints.extend(
-                length
-                for length in _checkpoints(
-                    len(self._prompt), request.boundaries, shared, self._chunk
-                )
-                if length > self.cached_tokens
-                and prefixes.has_room_for(self._trunk.cache_bytes(length))
-            )
+        boundaries = sorted(end for end in request.boundaries if 0 < end < len(self._prompt))
+        # With room for few copies, later ones would evict the one that the next turn needs.
+        self._keeps_one = (
+            bool(boundaries)
+            and not self.state.cache.can_cut
+            and not prefixes.has_room_for(3 * self._trunk.cache_bytes(len(self._prompt)))
+        )
+        self._checkpoints = deque(
+            length
+            for length in self._checkpoint_lengths(boundaries, shared)
+            if self.cached_tokens < length < len(self._prompt)
+            and prefixes.has_room_for(self._trunk.cache_bytes(length))
+        )
 
     def read_chunk(self) -> mx.array | None:
         """Read one chunk. After the last, return the final token's hidden state [1, H]."""
@@ -52,17 +55,23 @@ class Prefill:
             self._prefixes.store(self._prompt, self.state.copy())
         return None
 
+    def leave(self, text: Sequence[int]) -> None:
+        """Hand the state, which has gone on to read some of `text`, to the prefix cache."""
+        has_its_one = self._keeps_one and not self._checkpoints
+        if self.state.length > self.cached_tokens and not has_its_one:
+            self._prefixes.store(text, self.state)
 
-def _checkpoints(
-    prompt_length: int, boundaries: Sequence[int], shared: int, chunk: int
-) -> list[int]:
-    """Where to copy a cache that cannot be cut back. Copies are large, so they are few."""
-    inner = sorted(length for length in boundaries if 0 < length < prompt_length)
-    lengths = {
-        *inner[:1],  # the system prompt, which other conversations share
-        *inner[-_RECENT_BOUNDARIES:],
-        shared,  # where an earlier text branched off, a later one may too
-        prompt_length - 1,  # for a retry
-        *(chunk << doublings for doublings in range(prompt_length.bit_length())),
-    }
-    return sorted(length for length in lengths if length < prompt_length)
+    def _checkpoint_lengths(self, boundaries: list[int], shared: int) -> list[int]:
+        """Where to copy a cache that cannot be cut back. Copies are large, so they are few."""
+        if self.state.cache.can_cut:
+            return []
+        if self._keeps_one:
+            return boundaries[-1:]
+        lengths = {
+            *boundaries[:1],  # the system prompt, which other conversations share
+            *boundaries[-_RECENT_BOUNDARIES:],
+            shared,  # where an earlier text branched off, a later one may too
+            len(self._prompt) - 1,  # for a retry
+            *(self._chunk << doublings for doublings in range(len(self._prompt).bit_length())),
+        }
+        return sorted(lengths)

@@ -51,7 +51,7 @@ class PrefixCache:
         """A copy of the longest usable state, and the most tokens that any entry shares."""
         tokens = np.asarray(prompt, np.int32)
         best, best_length, most_shared = None, 0, 0
-        for entry in self._entries:
+        for entry in reversed(self._entries):  # of equals, the most recent serves
             shared = entry.shared_with(tokens)
             most_shared = max(most_shared, shared)
             if (length := entry.reusable(shared, len(tokens))) > best_length:

@@ -76,15 +76,21 @@ def sample(
         return mx.argmax(logits, axis=-1).astype(mx.int32)
     scores = logits / temperature
     floor = _least_survivor(scores, top_k, top_p, min_p)
-    if floor is not None:
-        scores = mx.where(scores >= floor, scores, -mx.inf)
-    return mx.argmax(scores + gumbel_noise(keys, logits.shape[-1]), axis=-1).astype(mx.int32)
+    ids = mx.arange(logits.shape[-1], dtype=mx.uint32)
+    noisy = _add_noise(scores, mx.array(-mx.inf) if floor is None else floor, ids, keys[:, None])
+    return mx.argmax(noisy, axis=-1).astype(mx.int32)
 
 
-def gumbel_noise(keys: mx.array, vocab_size: int) -> mx.array:
-    ids = mx.arange(vocab_size, dtype=mx.uint32)
-    bits = _mix32(_mix32(ids + _uint32(0x9E3779B9)) ^ keys[:, None])
-    uniform = ((bits >> 9).astype(mx.float32) + 0.5) * 2.0**-23
+# Compiled, this is one pass over the vocabulary instead of thirty.
+@mx.compile
+def _add_noise(scores: mx.array, floor: mx.array, ids: mx.array, keys: mx.array) -> mx.array:
+    return mx.where(scores >= floor, scores + gumbel_noise(ids, keys), -mx.inf)
+
+
+def gumbel_noise(ids: mx.array, keys: mx.array) -> mx.array:
+    bits = _mix32(_mix32(ids + _uint32(0x9E3779B9)) ^ keys)
+    # A division, since a compiled kernel spells its constants in decimal and 2**23 is exact there.
+    uniform = ((bits >> 9).astype(mx.float32) + 0.5) / 2**23
     return -mx.log(-mx.log(uniform))
 
 

@@ -19,7 +19,7 @@ from mtplxd.telemetry import Telemetry
 
 # Most requests may use the whole context and few do, so memory is set aside only this far ahead.
 _RESERVED_TOKENS = 1024
-MEMORY_CHECK_SECONDS = 1.0
+_MEMORY_CHECK_SECONDS = 1.0
 
 log = structlog.get_logger()
 
@@ -61,7 +61,7 @@ class Scheduler:
             self._seconds.pop(job, None)
             result = _failure(ticket, error)
         del job  # so that an ended job's caches are not in the memory that is reported
-        if result or perf_counter() - self._memory_checked > MEMORY_CHECK_SECONDS:
+        if result or perf_counter() - self._memory_checked > _MEMORY_CHECK_SECONDS:
             self.check_memory(settings)
         if result:
             self._intake.end(ticket, result)

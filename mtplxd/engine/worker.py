@@ -14,7 +14,7 @@ from mtplxd.engine.collect import Collector, Completion, OnTokens
 from mtplxd.engine.intake import Intake, allowed_tokens
 from mtplxd.engine.job import Ticket
 from mtplxd.engine.messages import Listener, Request
-from mtplxd.engine.scheduler import MEMORY_CHECK_SECONDS, Scheduler
+from mtplxd.engine.scheduler import Scheduler
 from mtplxd.engine.warmup import warm_up
 from mtplxd.errors import ModelError, MtplxError, UnavailableError
 from mtplxd.host.awake import KeepAwake
@@ -26,6 +26,7 @@ from mtplxd.telemetry import Telemetry
 
 Status = Literal["loading", "ready", "unloaded", "failed", "stopped"]
 
+_TIDY_SECONDS = 0.25
 _SAVE_SECONDS = 60.0
 
 log = structlog.get_logger()
@@ -187,8 +188,7 @@ class Engine:
             else:
                 self._awake.release()
                 self._tidy()
-                wait = min(self.settings.idle_unload_seconds or 1e9, MEMORY_CHECK_SECONDS)
-                self._intake.changed.wait(wait)
+                self._intake.changed.wait(_TIDY_SECONDS)
 
     def _work(self) -> None:
         if self._scheduler is None:
@@ -201,7 +201,7 @@ class Engine:
         self._last_work = monotonic()
 
     def _tidy(self) -> None:
-        """What an idle engine does, about once a second."""
+        """What an idle engine does, a few times a second."""
         settings, now = self._current_settings(), monotonic()
         if now - self._last_save > _SAVE_SECONDS:
             self._save()
@@ -216,7 +216,7 @@ class Engine:
             log.info("unloaded the idle model; the next request loads it again")
             return
         self._scheduler.check_memory(settings)
-        if idle >= MEMORY_CHECK_SECONDS:
+        if idle >= _TIDY_SECONDS:
             mx.clear_cache()
 
     def _current_settings(self) -> Settings:

@@ -93,3 +93,17 @@ def test_the_least_recently_used_is_evicted_and_the_budget_is_live():
         assert [hit(b"a"), hit(b"b")] == [True, False]
         engine.update(engine.settings.with_changes({"prefix_cache_bytes": 0}))
         assert [hit(b"b"), hit(b"b")] == [False, False]
+
+
+def test_a_cut_stops_one_token_before_the_branch_which_the_heads_last_row_has_seen():
+    with running(ScriptedModel()) as engine:
+        engine.run(request(b"shared A"))
+        assert cached(engine.run(request(b"shared B"))) == len(b"shared ") - 1
+
+
+def test_a_tight_budget_keeps_the_checkpoint_that_the_next_turn_needs(monkeypatch):
+    monkeypatch.setattr("tests.support.scripted._Cache.can_cut", False)
+    history = b"x" * 100
+    with running(ScriptedModel(), prefix_cache_bytes=150 * BYTES_PER_TOKEN) as engine:
+        engine.run(request(history + b"<think>", boundaries=[10, 100]))
+        assert cached(engine.run(request(history + b"<reply><user>", boundaries=[10, 107]))) == 100

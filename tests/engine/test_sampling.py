@@ -54,7 +54,8 @@ def test_the_native_sampler_agrees_with_the_reference(temperature, filters):
 
 
 def test_noise_is_finite_and_gumbel():
-    noise = np.array(gumbel_noise(mx.array([0, 1, 2**32 - 1], mx.uint32), 100_000))
+    keys = mx.array([[0], [1], [2**32 - 1]], mx.uint32)
+    noise = np.array(gumbel_noise(mx.arange(100_000, dtype=mx.uint32), keys))
     assert np.isfinite(noise).all()
     assert noise.mean() == pytest.approx(np.euler_gamma, abs=0.01)
     assert abs(np.corrcoef(noise)[0, 1]) < 0.01

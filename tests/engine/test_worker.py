@@ -291,7 +291,7 @@ def test_a_request_waits_for_the_memory_that_another_holds(model):
 
 def test_when_requests_outgrow_memory_together_the_newest_gives_way(model, monkeypatch):
     monkeypatch.setattr("mtplxd.engine.scheduler._RESERVED_TOKENS", 1)
-    monkeypatch.setattr("mtplxd.engine.scheduler.MEMORY_CHECK_SECONDS", 0)
+    monkeypatch.setattr("mtplxd.engine.scheduler._MEMORY_CHECK_SECONDS", 0)
     gate = Gate(model)
     with running(model, limits=small(200), draft_block_size=0) as engine:
         first, second = (start(engine, name, 90) for name in "ab")

@@ -5,7 +5,8 @@
 Python time is a whole turn of the engine's loop, less the time inside MLX's evaluation calls.
 "Beyond the trunk" leaves out building the trunk's own graph, which plain decoding needs too.
 The target is under 1 ms. `--mlx-operations` builds the graphs that Metal and CUDA get;
-on a CPU it is slow, so use few tokens.
+on a CPU it is slow, so use few tokens. It overstates both figures, since a GPU also compiles the
+sampler's noise and has one kernel for each recurrent layer.
 """
 
 import argparse

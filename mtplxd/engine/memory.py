@@ -2,7 +2,6 @@
 
 import bisect
 import ctypes
-import gc
 import sys
 from dataclasses import dataclass
 
@@ -54,7 +53,6 @@ def shortage() -> int:
 
 def return_to_system() -> None:
     """Hand back the memory of arrays that nothing refers to any more."""
-    gc.collect()
     mx.synchronize()
     mx.clear_cache()
     # glibc keeps freed blocks for itself until it is told otherwise.

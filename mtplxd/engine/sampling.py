@@ -81,7 +81,7 @@ def sample(
     return mx.argmax(noisy, axis=-1).astype(mx.int32)
 
 
-# Compiled, this is one pass over the vocabulary instead of thirty.
+# On a GPU, compiling makes this one pass over the vocabulary instead of thirty.
 @mx.compile
 def _add_noise(scores: mx.array, floor: mx.array, ids: mx.array, keys: mx.array) -> mx.array:
     return mx.where(scores >= floor, scores + gumbel_noise(ids, keys), -mx.inf)

@@ -1,5 +1,6 @@
 """The engine: one thread that owns MLX, and the methods that other threads may call."""
 
+import gc
 import threading
 from collections.abc import Callable, Mapping
 from time import monotonic
@@ -27,6 +28,7 @@ from mtplxd.telemetry import Telemetry
 Status = Literal["loading", "ready", "unloaded", "failed", "stopped"]
 
 _TIDY_SECONDS = 0.25
+_TRIM_AFTER_SECONDS = 1.0
 _SAVE_SECONDS = 60.0
 
 log = structlog.get_logger()
@@ -76,7 +78,7 @@ class Engine:
         self._scheduler: Scheduler | None = None
         self._applied = settings
         self._awake = KeepAwake()
-        self._last_work = self._last_save = monotonic()
+        self._last_work = self._last_save = self._last_trim = monotonic()
 
     def __enter__(self) -> Self:
         self.start()
@@ -210,14 +212,16 @@ class Engine:
         idle = now - self._last_work
         if settings.idle_unload_seconds and idle >= settings.idle_unload_seconds:
             self._scheduler = None
+            gc.collect()
             memory.return_to_system()
             self._telemetry.memory(mx.get_active_memory(), 0)
             self.status = "unloaded"
             log.info("unloaded the idle model; the next request loads it again")
             return
         self._scheduler.check_memory(settings)
-        if idle >= _TIDY_SECONDS:
-            mx.clear_cache()
+        if idle >= _TRIM_AFTER_SECONDS and self._last_trim < self._last_work:
+            self._last_trim = now
+            memory.return_to_system()
 
     def _current_settings(self) -> Settings:
         settings = self.settings

@@ -14,6 +14,13 @@ from mtplxd.engine.sampling import Sampler, gumbel_noise, sample
 FILTERS = [(0, 1.0, 0.0), (5, 1.0, 0.0), (0, 0.8, 0.0), (0, 1.0, 0.2), (8, 0.7, 0.1), (0, 0.0, 0.0)]
 
 
+@pytest.fixture(autouse=True)
+def compiled_only_on_a_gpu():
+    """As when a model has been loaded: on a CPU, each compiled kernel is a run of g++."""
+    if mx.default_device().type == mx.DeviceType.cpu:
+        mx.disable_compile()
+
+
 def distribution(logits, temperature, top_k, top_p, min_p):
     """What the filters mean, written the slow way."""
     weights = np.exp((logits - logits.max()).astype(np.float64) / temperature)

@@ -236,6 +236,19 @@ def test_an_idle_model_is_freed_and_comes_back_with_what_was_learned(model):
         assert (len(loaded), engine.controller) == (2, controller)
 
 
+def test_freed_memory_goes_back_to_the_system_once_after_work(model, monkeypatch):
+    trims = []
+    monkeypatch.setattr(worker, "_TIDY_SECONDS", 0.001)
+    monkeypatch.setattr(worker, "_TRIM_AFTER_SECONDS", 0.0)
+    monkeypatch.setattr(memory, "return_to_system", lambda: trims.append(True))
+    with running(model) as engine:
+        eventually(lambda: trims)
+        engine.run(request())
+        eventually(lambda: len(trims) > 1)
+        time.sleep(0.02)
+    assert len(trims) == 2
+
+
 def test_a_model_that_changed_while_unloaded_is_not_served(model):
     with running(model, idle_unload_seconds=0.01) as engine:
         eventually(lambda: engine.status == "unloaded")

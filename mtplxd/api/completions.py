@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Iterable
 import structlog
 from aiohttp import web
 
-from mtplxd.api import failures, guards, sse
+from mtplxd.api import failures, guards, sending
 from mtplxd.api.daemon import DAEMON, REQUEST_ID
 from mtplxd.api.formats import Body, ChatFormat, TextFormat
 from mtplxd.api.relay import WAIT_SECONDS, Relay
@@ -47,14 +47,14 @@ async def _complete(
             try:
                 if body.stream:
                     chunks = _chunks(relay, format, body.stream_options.include_usage)
-                    return await sse.stream(request, chunks)
-                return await _whole(relay, format)
+                    return await sending.stream(request, chunks)
+                return await sending.whole(request, await _whole(relay, format))
             except asyncio.CancelledError:
                 log.info("request cancelled by its client")
                 raise
 
 
-async def _whole(relay: Relay, format: Format) -> web.Response:
+async def _whole(relay: Relay, format: Format) -> str:
     deltas = [delta async for batch in relay.deltas(WAIT_SECONDS) for delta in batch]
     finish_reason = _finish(relay)
 
@@ -62,7 +62,7 @@ async def _whole(relay: Relay, format: Format) -> web.Response:
         return json.dumps(format.whole(collect(deltas), finish_reason, relay.outcome))
 
     # With log probabilities, a long reply runs to megabytes.
-    return web.json_response(text=await asyncio.to_thread(render))
+    return await asyncio.to_thread(render)
 
 
 async def _chunks(

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from aiohttp import web
 from pydantic import BaseModel
 
-from mtplxd.api import guards, sse
+from mtplxd.api import guards, sending
 from mtplxd.api.daemon import DAEMON, Daemon
 from mtplxd.schema.controls import ModelControls
 from mtplxd.schema.events import StatsEvent
@@ -53,7 +53,7 @@ async def health(request: web.Request) -> web.Response:
 async def events(request: web.Request) -> web.StreamResponse:
     daemon = request.app[DAEMON]
     with daemon.event_slots.take():
-        return await sse.stream(request, _events(daemon, daemon.telemetry.feed.position))
+        return await sending.stream(request, _events(daemon, daemon.telemetry.feed.position))
 
 
 async def _events(daemon: Daemon, position: int) -> AsyncGenerator[list[str], None]:

@@ -68,7 +68,7 @@ def _change(word: str) -> tuple[str, str | None]:
 
 def _live_changes(client: "MTPLXClient") -> dict[str, str | None]:
     applied = client.settings()
-    changes = {
+    changes: dict[str, str | None] = {
         name: as_typed(name, value)
         for name, value in applied.values().items()
         if applied.sources[name] == "live"

@@ -3,6 +3,7 @@
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.client import IncompleteRead
 
 import openai
 import pytest
@@ -80,6 +81,18 @@ def test_a_reader_that_stalls_holds_up_nobody_and_is_dropped(daemon, model, monk
     wait_until(lambda: ended(daemon) == {"stop": 1, "cancelled": 1})
     for connection in stalled:
         connection.close()
+
+
+def test_an_unread_reply_keeps_its_slot_until_it_is_dropped(model, monkeypatch):
+    monkeypatch.setattr(limits, "OPEN_COMPLETIONS", 1)
+    monkeypatch.setattr(limits, "CLIENT_SECONDS", 0.2)
+    model.reply = "x" * 1000
+    body = {"messages": HELLO, "logprobs": True, "top_logprobs": 20, "draft_block_size": 4}
+    with running_daemon(model.load) as daemon:
+        unread = daemon.send("POST", CHAT, body).getresponse()
+        wait_until(lambda: daemon.fetch("POST", CHAT, {**body, "max_tokens": 1}).status == 200)
+        with pytest.raises(IncompleteRead):
+            unread.read()
 
 
 def test_a_full_queue_answers_429_with_retry_after(model):

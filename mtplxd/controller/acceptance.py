@@ -15,6 +15,7 @@ RECORD_DRIFT = 0.005**2  # each draft
 EASE = 0.7**2  # between texts
 
 EASE_TOKENS = 600  # the length of text over which its ease is mostly forgotten
+AGEING_STEP = 16  # tokens
 FIRST_TOKENS, RECORD_TOKENS = 100, 3000  # the text that a new and a settled record stand for
 LEAST_CHANCE = 0.01  # keeps odds finite, and within reach of new evidence
 
@@ -52,6 +53,7 @@ class Acceptance:
         self._record = record
         self._ease = 1.0  # multiplies the odds
         self._variance = EASE
+        self._passed = 0
 
     def chances(self, optimism: float = 0.0) -> list[float]:
         """The chance for each class, raised by `optimism` standard deviations."""
@@ -74,6 +76,10 @@ class Acceptance:
 
     def advance(self, tokens: int) -> None:
         """The text has moved on, so what it showed earlier counts for less."""
+        self._passed += tokens
+        if self._passed < AGEING_STEP:
+            return
+        tokens, self._passed = self._passed, 0
         kept = exp(-tokens / EASE_TOKENS)
         self._ease = self._record.absorb(self._ease, tokens) ** kept
         self._variance = EASE + kept * kept * (self._variance - EASE)

@@ -16,7 +16,7 @@ from mtplxd.settings import Settings
 
 Source = Literal["setting", "tuned", "hardware", "model"]
 Chance = Annotated[float, Field(ge=0, le=1)]
-Cost = Annotated[float, Field(gt=1e-9, lt=1e6)]
+Cost = Annotated[float, Field(gt=1e-30, lt=1e30)]
 
 GUESSED_ACCEPTANCE = 0.7
 COPY_SHARE = 0.7  # of a draft's cost is the trunk's, which a copied draft pays too

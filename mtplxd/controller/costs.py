@@ -18,6 +18,7 @@ UNKNOWN_LEVEL, NEW_REQUEST = 3.0**2, 0.1**2  # shared
 GUESSED, MEASURED, NEW_BAND = 0.35**2, 0.12**2, 0.08**2  # of ratios
 
 
+SHORTEST, LONGEST = 1e-6, 1e3  # seconds; outside these, the clock is at fault
 OUTLIER_SIGMAS = 2.5
 BATCH = 5  # rounds of one kind whose median makes one update
 SHORT_CONTEXT = 2048  # each doubling beyond this has a curve of its own
@@ -31,7 +32,8 @@ class Curve:
         # An error in the price of drafting shows in every kind that drafts, more so in deep ones.
         self._reach = [(count / 2) ** 0.25 for count in drafts]
         self._covariance = [[0.0] * len(seconds) for _ in seconds]
-        self._kind = self._updated_kind = 0
+        self._shared = 0.0  # still to be added to every entry of it
+        self.last_timed = self._updated_kind = 0
         self._batch: list[float] = []
         self.forget(doubt)
 
@@ -41,11 +43,11 @@ class Curve:
         return sqrt(max(0.0, mine[kind] + theirs[other] - 2 * mine[other]))
 
     def observe(self, kind: int, seconds: float) -> None:
-        if kind != self._kind and self._batch:
+        if kind != self.last_timed and self._batch:
             self._update()
-        self._kind = kind
+        self.last_timed = kind
         self._batch.append(seconds)
-        if len(self._batch) == BATCH or self._covariance[kind][kind] > TIMING_NOISE:
+        if len(self._batch) == BATCH or self._variance(kind) > TIMING_NOISE:
             self._update()
 
     def forget(self, doubt: float) -> None:
@@ -57,12 +59,15 @@ class Curve:
 
     def loosen(self, shared: float, own: float = 0.0) -> None:
         """Allow that all costs have moved together, and each by itself."""
-        self._covariance = [[value + shared for value in row] for row in self._covariance]
+        self._shared += shared
         for kind, row in enumerate(self._covariance):
             row[kind] += own
 
+    def _variance(self, kind: int) -> float:
+        return self._covariance[kind][kind] + self._shared
+
     def _update(self) -> None:
-        kind, batch, self._batch = self._kind, self._batch, []
+        kind, batch, self._batch = self.last_timed, self._batch, []
         self.loosen(len(batch) * SHARED_DRIFT, len(batch) * OWN_DRIFT)
         error = log(median(batch) / self.seconds[kind])
         noise = TIMING_NOISE / len(batch)
@@ -70,18 +75,19 @@ class Curve:
         needed = (error / OUTLIER_SIGMAS) ** 2
         # A stall makes a few rounds slow. It never makes one fast, nor a whole batch slow.
         lasting = len(batch) == BATCH and log(min(batch) / self.seconds[kind]) > error / 2
-        if needed > 2 * (self._covariance[kind][kind] + noise) and (error < 0 or lasting):
+        if needed > 2 * (self._variance(kind) + noise) and (error < 0 or lasting):
             self.loosen(error**2, min(error**2 / 100, NEW_BAND))
             if kind != self._updated_kind:  # it came with a switch, so it may be this kind's alone
                 self._covariance[kind][kind] += error**2
-        column = self._covariance[kind]
+        shared, self._shared = self._shared, 0.0
+        column = [value + shared for value in self._covariance[kind]]
         spread = max(column[kind] + noise, needed)
         gains = [value / spread for value in column]
         costs = [cost * exp(gain * error) for cost, gain in zip(self.seconds, gains, strict=True)]
         costs[0] = min(costs[0], costs[kind])  # no round is cheaper than a plain step
         self.seconds, self._updated_kind = costs, kind
         self._covariance = [
-            [value - gain * shared for value, shared in zip(row, column, strict=True)]
+            [value + shared - gain * tie for value, tie in zip(row, column, strict=True)]
             for row, gain in zip(self._covariance, gains, strict=True)
         ]
 
@@ -113,7 +119,7 @@ class Costs:
         """Says whether the time counted. A kind's first does not: it may have compiled kernels."""
         first_use = kind not in self._used
         self._used.add(kind)
-        if first_use or not seconds:
+        if first_use or seconds is None or not SHORTEST < seconds < LONGEST:
             return False
         self.at(context_tokens).observe(kind, seconds)
         self.timed.add(kind)

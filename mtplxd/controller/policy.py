@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 START_ROUNDS = 4  # at the starting depth, before the estimates take over
 SWITCH_GAIN = 1.01  # a smaller gain is not worth a change of depth
 COPY_GAIN = 1.03
-COPY_OPTIMISM = 0.5  # standard deviations of a copy's cost
+COPY_SIGMAS = 0.5  # standard deviations of a copy's cost
 
 
 @dataclass(frozen=True)
@@ -75,24 +75,25 @@ class Policy:
     ) -> int:
         """How many of `available` drafts from the context to use instead of the head's, or 0."""
         controller = self._controller
-        curve = controller.curve(context_tokens)
-        chances = self._copy.chances()
+        curve, chances = controller.curve(context_tokens), self._copy.chances()
         most = controller.cap(context_tokens, min(available, MAX_COPY_WIDTH))
         tokens = expected_tokens([chances[index] for index in copy_classes(match_length, most)])
-        head_tokens = expected_tokens(self.head.chances())[head_depth]
-        best, best_speed = 0, COPY_GAIN * head_tokens / curve.seconds[head_depth]
-        for kind, width in enumerate(COPY_WIDTHS, controller.max_depth + 1):
-            if width > most:
-                break
-            # Copies cannot be probed at will, so a width with a doubtful price gets its chance.
-            speed = (
-                tokens[width]
-                / curve.seconds[kind]
-                * exp(COPY_OPTIMISM * curve.doubt(kind, head_depth))
-            )
-            if speed > best_speed:
-                best, best_speed = width, speed
-        return best
+        speed, kind, width = max(
+            (
+                (tokens[width] / curve.seconds[kind], kind, width)
+                for kind, width in enumerate(COPY_WIDTHS, controller.max_depth + 1)
+                if width <= most
+            ),
+            default=(0.0, 0, 0),
+        )
+        # A copy must beat the best depth, not a probe of a worse one.
+        rival = self.depth if self._probe else head_depth
+        rival_speed = expected_tokens(self.head.chances()[:rival])[-1] / curve.seconds[rival]
+        # Copies cannot be probed at will. Instead, the side that was not timed last gets the
+        # benefit of the doubt, so that a close call is tried both ways until it is settled.
+        favour = -COPY_SIGMAS if curve.last_timed > controller.max_depth else COPY_SIGMAS
+        speed *= exp(favour * curve.doubt(kind, rival))
+        return width if speed > COPY_GAIN * rival_speed else 0
 
     def observe_copy(
         self,
@@ -108,6 +109,7 @@ class Policy:
         # A grammar or the end of the reply may have cut the copy to a width that has no price.
         narrower = sum(width < drafted for width in COPY_WIDTHS[:-1])
         timed = seconds if drafted in COPY_WIDTHS else None
+        self._probe = None
         self._finish(self._controller.max_depth + 1 + narrower, accepted, timed, context_tokens)
 
     def observe_unused_copy(

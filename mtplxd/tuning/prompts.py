@@ -28,14 +28,14 @@ CODE = tuple(
         "count the free spaces and compute the fee. Add docstrings and a usage example.",
         "Write a Python script that reads a web server log, counts the requests for each status "
         "code and prints a table. Handle missing files and explain each function.",
-        "Write a JavaScript class for a countdown timer with start, pause, resume and reset "
-        "methods, then show how to use it in a web page.",
-        "Implement Dijkstra's shortest path algorithm in Python with a heap. Include comments "
-        "and run it on a small example graph.",
-        "Write a Java class for a weather station that stores temperature readings and reports "
-        "the minimum, maximum and average. Include a main method.",
-        "Write a Python program that keeps recipes in SQLite, with functions to create the table, "
-        "add a recipe, search by ingredient and delete a recipe.",
+        "Write a JavaScript function that validates a sign-up form (email, password length, age) "
+        "and shows error messages. Explain how it works.",
+        "Write a Python function that finds the shortest path through a maze with breadth-first "
+        "search. Include comments and a small example.",
+        "Write a C program that reads temperatures into an array and prints the minimum, maximum "
+        "and average. Comment each step.",
+        "Write a Python script that renames the photos in a folder by their modification date. "
+        "Use argparse and handle errors.",
     )
 )
 PROSE = tuple(
@@ -45,8 +45,9 @@ PROSE = tuple(
         "Explain in detail how glaciers form, how they move and how they shape a landscape.",
         "Write an essay on what a town gains and loses when its railway station closes.",
         "Give detailed advice to someone who is about to keep bees for the first time.",
-        "Write a long letter to a grandchild about what you learned from forty years of sailing.",
-        "Describe the history of the spice trade and its effects on cooking around the world.",
+        "Write a detailed travel guide to a small fishing village, covering its food, walks and "
+        "festivals.",
+        "Describe in detail how paper is made, from the forest to the finished sheet.",
     )
 )
 KINDS = {"code": CODE, "prose": PROSE}

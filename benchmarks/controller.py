@@ -1,0 +1,152 @@
+"""What the depth controller costs, and how near it comes to the best fixed depth.
+
+    python benchmarks/controller.py overhead       microseconds a round; the bound is 50
+    python benchmarks/controller.py auto           auto / the best fixed depth, on code and prose
+    python benchmarks/controller.py random-head    auto with a head of random weights / no head
+    python benchmarks/controller.py curves         the simulation on random cost curves
+
+The real-model runs are greedy and interleaved, with no profile and no drafts from the context.
+The controller has seen one reply when timing starts.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from random import Random
+from statistics import fmean, median
+from time import perf_counter
+
+from mtplxd.controller import DepthController
+from mtplxd.host.logs import configure_logging
+from mtplxd.settings import Settings
+from mtplxd.tuning.prompts import KINDS
+from mtplxd.tuning.simulation import WORKLOADS, Machine, contest
+
+
+def overhead(args):
+    """Every call that the engine makes, with a match in the context never and always."""
+    return {
+        name: median(_microseconds(matches, 2000) for _ in range(9))
+        for name, matches in (("microseconds", False), ("microseconds_with_a_match", True))
+    }
+
+
+def _microseconds(matches, rounds):
+    random = Random(0)
+    outcomes = [(random.randrange(5), random.lognormvariate(0, 0.1)) for _ in range(rounds)]
+    policy = DepthController(max_depth=6).start_request()
+    started = perf_counter()
+    for right, noise in outcomes:
+        depth = policy.choose(500)
+        if matches:
+            policy.choose_copy(context_tokens=500, head_depth=depth, available=15, match_length=3)
+        seconds = 0.005 * (1 + 0.15 * depth) * noise
+        policy.observe(depth=depth, accepted=min(right, depth), seconds=seconds, context_tokens=500)
+        if matches:
+            policy.observe_unused_copy(proposed=[1, 2, 3], written=[1, right, 4], match_length=3)
+        policy.take_decision()
+    return 1e6 * (perf_counter() - started) / rounds
+
+
+def auto(args):
+    from mtplxd.tuning.grid import depth_grid
+    from mtplxd.tuning.harness import open_bench
+
+    report = {}
+    for kind in args.kinds:
+        with open_bench(Settings(model=args.model, head=args.head, temperature=0)) as bench:
+            bench.require_head()
+            depths = args.depths or range(bench.info.depths.maximum + 1)
+            prompts = KINDS[kind][: args.prompts]
+            grid = depth_grid(
+                bench, kind, prompts, depths, repeats=args.repeats, max_tokens=args.max_tokens
+            )
+        report[kind] = {
+            "auto_over_best_fixed": grid.policy_share_of_best,
+            "mean_depth": grid.cells[-1].mean_depth,
+            "tokens_per_second": {cell.name: round(cell.speed, 1) for cell in grid.cells},
+            "round_ms": {cell.name: round(cell.verify_ms, 2) for cell in grid.cells},
+        }
+    return report
+
+
+def random_head(args):
+    from mtplxd.tuning.harness import HEADLESS, POLICY, open_bench
+    from mtplxd.tuning.measurement import paired_ratio
+
+    prompts = [prompt for kind in args.kinds for prompt in KINDS[kind][: args.prompts]]
+    with tempfile.TemporaryDirectory() as folder:
+        _scramble_head(args.head, Path(folder))
+        with open_bench(Settings(model=args.model, head=folder, temperature=0)) as bench:
+            found = bench.measure(
+                [HEADLESS, POLICY], prompts, repeats=args.repeats, max_tokens=args.max_tokens
+            )
+    plain, policy = found.values()
+    return {
+        "auto_over_plain": paired_ratio(policy.speeds, plain.speeds),
+        "plain_tokens_per_second": plain.speed,
+        "mean_depth": policy.mean_depth,
+        "acceptance": policy.acceptance,
+    }
+
+
+def _scramble_head(head, folder):
+    """A copy of a trained head with the weights of each matrix shuffled. It costs the same."""
+    import mlx.core as mx
+
+    from mtplxd.models.discovery import SHIPPED_HEADS
+
+    shutil.copytree(head or SHIPPED_HEADS / "smollm2-135m-instruct", folder, dirs_exist_ok=True)
+    mx.random.seed(0)
+    tensors = {
+        name: mx.random.permutation(tensor.flatten()).reshape(tensor.shape)
+        if tensor.ndim > 1
+        else tensor
+        for name, tensor in mx.load(str(folder / "model.safetensors")).items()
+    }
+    mx.eval(tensors)
+    mx.save_safetensors(str(folder / "model.safetensors"), tensors)
+
+
+def curves(args):
+    """Curves with slopes, cliffs and dips drawn at random, under each built-in workload."""
+    shares = []
+    for seed in range(args.seed, args.seed + args.curves):
+        random, costs = Random(seed), [1.0]
+        slope = random.uniform(0.05, 0.6)
+        for _ in range(random.randint(3, 6)):
+            step = random.choices([slope, slope + 0.8, -slope / 2], [8, 1, 1])[0]
+            costs.append(max(1.05, costs[-1] + step * random.uniform(0.7, 1.3)))
+        machine = Machine(f"random {seed}", 10.0, costs)
+        shares += [contest(machine, each, 8000, seed).share_of_best for each in WORKLOADS]
+    below = sum(share < 0.97 for share in shares)
+    return {"runs": len(shares), "mean": fmean(shares), "worst": min(shares), "below_0.97": below}
+
+
+def main():
+    benchmarks = {"overhead": overhead, "auto": auto, "random-head": random_head, "curves": curves}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("benchmark", choices=benchmarks)
+    parser.add_argument("--model")
+    parser.add_argument("--head", help="For random-head, a folder written by train-head.")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
+    parser.add_argument("--depths", nargs="+", type=int)
+    parser.add_argument("--prompts", type=int, default=6, help="Of each kind.")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--max-tokens", type=int, default=200)
+    parser.add_argument("--curves", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["MTPLX_HOME"] = home
+        configure_logging(daemon=False)
+        print(json.dumps(benchmarks[args.benchmark](args), indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+from dataclasses import replace
+
+import pytest
+
+from mtplxd.settings import Settings
+from mtplxd.tuning.harness import HEADLESS, POLICY, Variant, fixed, open_bench
+from mtplxd.tuning.measurement import Measurement
+from mtplxd.tuning.prompts import CODE, Prompt
+from mtplxd.tuning.quality import judge_quality
+from mtplxd.tuning.selftest import self_test
+from tests.support.clock import UNREPEATED, clocked_model
+from tests.support.models import tiny_model
+from tests.support.scripted import ScriptedModel
+
+GENTLE = (1, 1.2, 1.4, 1.6, 1.8)
+
+
+def test_variants_take_turns_after_a_warm_up_and_leave_nothing_behind(monkeypatch, home):
+    model, order = clocked_model(monkeypatch, GENTLE, "again and " * 20), []
+    with open_bench(Settings(draft_block_size=1), model.load) as bench:
+        found = bench.measure(
+            [fixed(0), fixed(3), POLICY],
+            CODE[:1],
+            repeats=2,
+            max_tokens=81,
+            progress=lambda name, done, total: order.append(name),
+        )
+    assert order == ["AR", "D3", "auto", "AR", "D3", "auto", "D3", "auto", "AR"]
+    assert found["AR"].speeds == pytest.approx([100, 100])
+    assert found["D3"].speeds == pytest.approx([250, 250])
+    assert found["auto"].mean_depth > 3
+    usages = [run.completion.outcome.usage for each in found.values() for run in each.runs]
+    assert not any(
+        u.context_drafts.drafted or u.prompt_tokens_details.cached_tokens for u in usages
+    )
+    assert list(home.iterdir()) == []
+
+
+def test_the_headless_variant_never_touches_the_head(monkeypatch):
+    model = ScriptedModel()
+    with open_bench(Settings(), model.load) as bench:
+        monkeypatch.setattr(model, "new_state", None)
+        assert bench.run(HEADLESS, bench.request(CODE[0], 5)).tokens == model.encode("Hello")
+
+
+def test_a_prompt_is_padded_to_its_length_inside_the_users_turn():
+    model = ScriptedModel()
+    with open_bench(Settings(), model.load) as bench:
+        tokens = bench.request(Prompt("Why?", context_tokens=700), 5).prompt
+    assert len(tokens) == 700
+    text = model.tokenizer.decode(tokens)
+    assert text.startswith("<|im_start|>user\n")
+    assert text.endswith(".\n\nWhy?<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_one_seed_gives_one_text_under_the_policy(tmp_path):
+    with open_bench(tiny_model(tmp_path, head=True).settings(temperature=1)) as bench:
+        found = bench.measure(
+            [fixed(0), Variant("default", {"adaptive_ev_base_depth": 2})],
+            CODE[:1],
+            repeats=1,
+            max_tokens=60,
+            ignore_eos=True,
+        )
+        assert len({each.depth for each in found["default"].rounds}) > 1
+        assert judge_quality(bench, found["default"], found["AR"]) == "exact"
+
+
+@pytest.mark.parametrize(("gap", "quality"), [(0.0005, "near tie"), (0.01, "failed")])
+def test_only_a_near_tie_excuses_another_token(gap, quality):
+    model = ScriptedModel(UNREPEATED)
+    certain = model.certain
+
+    def with_a_runner_up(tokens):
+        logits = certain(tokens)
+        logits[:, 7] = 50 - gap
+        return logits
+
+    model.certain = with_a_runner_up
+    with open_bench(Settings(temperature=0), model.load) as bench:
+        plain = bench.measure([fixed(0)], CODE[:1], repeats=1, max_tokens=20)["AR"]
+        (run,) = plain.runs
+        other = run.completion._replace(tokens=[*UNREPEATED[:10], 7, 8, 9])
+        assert (
+            judge_quality(bench, Measurement([[replace(run, completion=other)]]), plain) == quality
+        )
+
+
+@pytest.mark.parametrize(
+    ("head", "passed", "line"),
+    [
+        ("good", True, "ok     speed-up    2.7"),
+        ("bad", False, "failed acceptance  0% of first drafts"),
+        (None, True, "note   head        none, so 100.0 t/s"),
+    ],
+)
+def test_the_self_test(monkeypatch, head, passed, line):
+    report = self_test(Settings(), clocked_model(monkeypatch, GENTLE, head=head).load, 41)
+    assert report.passed == report.model_dump(mode="json")["passed"] == passed
+    assert line in report.text()

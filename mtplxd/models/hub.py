@@ -125,7 +125,8 @@ def _explained(name: str) -> Iterator[None]:
         else:
             advice = "Check the name and the network, then try again; finished files are kept."
         cause = error.__cause__ or error
-        reason = (str(cause).strip() or type(cause).__name__).splitlines()[0].rstrip(".")
+        reason = (str(cause).strip() or type(cause).__name__).splitlines()[0]
+        reason = reason.rstrip(".").removesuffix(": None")
         raise ModelError(f"Could not download {name}: {reason}. {advice}") from error
 
 

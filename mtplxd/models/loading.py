@@ -83,7 +83,8 @@ def trunk_bits(settings: Settings, device: Backend, anatomy: Anatomy) -> int | N
     if anatomy.projection is None:
         return None  # The model multiplies by its embedding's raw weight, which must stay a matrix.
     if settings.quantize == "auto":
-        return _CPU_TRUNK_BITS if device.startswith("cpu") else None
+        # Stock MLX on a CPU is slower with quantized weights than without.
+        return _CPU_TRUNK_BITS if device == "cpu-native" else None
     return None if settings.quantize == "none" else int(settings.quantize)
 
 

@@ -1,5 +1,6 @@
 """Rolling back and copying each kind of cache, judged by float32 logits."""
 
+import itertools
 import random
 
 import mlx.core as mx
@@ -58,8 +59,13 @@ def test_any_mix_of_passes_and_rollbacks_equals_one_pass(model):
 def test_a_window_of_16_decodes_as_plainly_before_and_after_it_fills(models):
     plain, drafting = Sequence(models["window"], TEXT[:4]), Sequence(models["window"], TEXT[:4])
     truth = [plain.tokens[0], *(plain.step() for _ in range(104))]
+    expected = logits(models["window"], TEXT[:4] + truth)
+    positions = itertools.cycle(range(4))
     while (done := len(drafting.tokens)) < 100:
-        drafting.verify([t ^ (i == done % 4) for i, t in enumerate(truth[done : done + 3])])
+        wrong = next(positions)
+        drafts = [token ^ (i == wrong) for i, token in enumerate(truth[done : done + 3])]
+        assert drafting.verify(drafts) == wrong
+        assert_close(drafting.logits[0], expected[done + 3])
     assert drafting.tokens[:100] == truth[:100]
 
 
@@ -146,11 +152,11 @@ def test_sizes_are_those_of_the_memory_held(model):
     Sequence(model, TEXT[:2])
     before = settled()
     sequence = Sequence(model, TEXT[:256])
-    del sequence.logits
-    parts = [each for each in (sequence.cache, sequence.state) if each]
+    parts = [each.copy() for each in (sequence.cache, sequence.state) if each]
+    del sequence
     mx.eval([each.arrays() for each in parts])
     held = settled() - before
     # Some of Mamba's state is a view that mlx-lm keeps of the last pass.
     if model.info.family != "mamba":
-        assert sum(each.nbytes for each in parts) == pytest.approx(held, rel=0.1, abs=70_000)
-    assert 0 < model.trunk.cache_bytes(256) <= sequence.cache.nbytes
+        assert sum(each.nbytes for each in parts) == pytest.approx(held, rel=0.1, abs=20_000)
+    assert 0 < model.trunk.cache_bytes(256) <= parts[0].nbytes

@@ -89,12 +89,16 @@ def test_quantize_decides_the_weights_and_the_fingerprint(tmp_path):
     assert load_model(golden("qwen3_5_mtplx", quantize="8")).info.quantization == "4-bit"
 
 
-@on_cpu
-def test_a_cpu_quantizes_the_trunk_by_default_and_logs_it(tmp_path):
+@pytest.mark.skipif(not cpu.active(), reason="needs the native CPU kernels")
+def test_the_native_kernels_get_an_8_bit_trunk_by_default(tmp_path):
     with capture_logs() as logs:
         info = load_model(tiny_model(tmp_path).settings(quantize="auto")).info
     assert info.quantization == "8-bit"
     assert any(line.get("bits") == 8 for line in logs)
+
+
+def test_other_back_ends_keep_the_trunk_as_stored(tmp_path, stock_kernels):
+    assert load_model(tiny_model(tmp_path).settings(quantize="auto")).info.quantization == "float32"
 
 
 def test_a_trained_head_drafts_as_it_was_trained(tmp_path):

@@ -1,0 +1,1 @@
+"""mtplx-tui: a dashboard of the daemon's stats and events."""

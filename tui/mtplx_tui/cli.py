@@ -1,0 +1,83 @@
+"""The `mtplx-tui` command."""
+
+import argparse
+import gc
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mtplxd import __version__
+from mtplxd.cli.connection import add_connection_flags
+from mtplxd.cli.parser import Parser
+from mtplxd.errors import MtplxError, UsageError, printable
+
+if TYPE_CHECKING:
+    from mtplx_tui.app import Dashboard
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parse(argv)
+    try:
+        with ExitStack() as files:
+            app = _dashboard(args, files)
+            app.run()
+    except MtplxError as error:
+        print(f"mtplx-tui: {printable(str(error))}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    return app.return_code or 0
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = Parser(
+        prog="mtplx-tui",
+        description="Watch whether speculation is paying, and why. Press ? inside for the keys.",
+    )
+    parser.add_argument("--version", action="version", version=f"mtplx-tui {__version__}")
+    add_connection_flags(parser)
+    files = parser.add_mutually_exclusive_group()
+    files.add_argument(
+        "--record", metavar="FILE", type=Path, help="Also save the events to a new file."
+    )
+    files.add_argument(
+        "--replay", metavar="FILE", type=Path, help="Play a recording, with no daemon."
+    )
+    parser.add_argument("--light", action="store_true", help="Start in the light theme.")
+    args = parser.parse_args(argv)
+    if args.replay and (args.socket or args.url):
+        parser.error("--replay uses no daemon, so leave out --socket and --url.")
+    return args
+
+
+def _dashboard(args: argparse.Namespace, files: ExitStack) -> "Dashboard":
+    # Imports make no garbage, and looking for it is a sixth of the time to open.
+    gc.disable()
+    try:
+        from mtplx_tui.recording import Recorder, Recording
+
+        if args.replay:
+            from mtplx_tui.replay import ReplayDashboard
+
+            recording = files.enter_context(Recording(args.replay))
+            _need_terminal()
+            return ReplayDashboard(recording, light=args.light)
+
+        from mtplx_tui.live import LiveDashboard
+        from mtplxd.client import AsyncMTPLXClient
+
+        client = AsyncMTPLXClient(args.socket, url=args.url)
+        _need_terminal()
+        recorder = files.enter_context(Recorder(args.record)) if args.record else None
+        return LiveDashboard(client, recorder, light=args.light)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _need_terminal() -> None:
+    # Textual draws on stderr.
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        raise UsageError("The dashboard needs a terminal. In a script, use `mtplxd status --json`.")

@@ -1,0 +1,66 @@
+"""Which panels a page shows in a terminal of a given size."""
+
+from typing import Literal, NamedTuple, get_args
+
+from mtplx_tui.panels.activity import DecisionsPanel, RequestsPanel, RoundsPanel
+from mtplx_tui.panels.base import Panel
+from mtplx_tui.panels.charts import AcceptanceChart, DepthChart, SpeedChart
+from mtplx_tui.panels.depths import AcceptancePanel, CostsPanel
+from mtplx_tui.panels.tiles import ControllerPanel, DaemonPanel, DecodePanel, PrefillPanel
+
+Page = Literal["Overview", "Charts", "Costs", "Log"]
+PAGES: tuple[Page, ...] = get_args(Page)
+
+TILE_WIDTH = 38
+TILE_HEIGHT = 6
+
+
+class Row(NamedTuple):
+    """Panels side by side, each with its share of the width. `height` is the least it takes."""
+
+    shares: dict[type[Panel], int]
+    height: int
+    grows: bool = False
+
+
+def arrange(page: Page, width: int, height: int, max_depth: int) -> list[Row]:
+    """Rows that do not fit are scrolled to."""
+    # Borders, a heading, and a row more than the depths: the copies, or depth 0.
+    table_height = max(1, max_depth) + 4
+    if page == "Overview":
+        return _overview(width, height, table_height)
+    if page == "Charts":
+        return [Row({SpeedChart: 1}, 8, True), Row({DepthChart: 1, AcceptanceChart: 1}, 8, True)]
+    if page == "Costs":
+        return [Row({CostsPanel: 1}, table_height), Row({RoundsPanel: 1}, 5, True)]
+    return [Row({RequestsPanel: 1}, 5, True), Row({DecisionsPanel: 1}, 5, True)]
+
+
+def _overview(width: int, height: int, table_height: int) -> list[Row]:
+    tiles = (DecodePanel, ControllerPanel, PrefillPanel, DaemonPanel)
+    across = next(n for n in (4, 2, 1) if n == 1 or width >= n * TILE_WIDTH)
+    rows = [
+        Row(dict.fromkeys(tiles[first : first + across], 1), TILE_HEIGHT)
+        for first in range(0, len(tiles), across)
+    ]
+    wide = width >= 130
+    tables: dict[type[Panel], int] = (
+        {AcceptancePanel: 5, CostsPanel: 3} if wide else {AcceptancePanel: 1}
+    )
+    rows.insert(1, Row(tables, table_height))
+
+    charts = (SpeedChart, AcceptanceChart, DepthChart)[: 3 if width >= 120 else 2]
+    logs: dict[type[Panel], int] = (
+        {RequestsPanel: 5, DecisionsPanel: 4} if wide else {RequestsPanel: 1}
+    )
+    for extra in (
+        Row({RoundsPanel: 1}, max(5, table_height - 2)),
+        Row(dict.fromkeys(charts, 1), 10, True),
+        Row(logs, 6, True),
+    ):
+        if sum(row.height for row in rows) + extra.height <= height:
+            rows.append(extra)
+    if not any(row.grows for row in rows):
+        last = -1 if RoundsPanel in rows[-1].shares else 1
+        rows[last] = rows[last]._replace(grows=True)
+    return rows

@@ -1,0 +1,136 @@
+"""The dashboard of a running daemon, with the keys that steer it."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import aclosing
+from functools import partial
+from typing import ClassVar
+
+from textual import work
+from textual.app import SystemCommand
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
+
+from mtplx_tui.app import SHARED_BINDINGS, Dashboard
+from mtplx_tui.recording import Recorder
+from mtplx_tui.text import Line, Span
+from mtplxd.client import AsyncMTPLXClient, NotRunningError
+from mtplxd.errors import MtplxError
+from mtplxd.schema.events import Event, StatsEvent
+from mtplxd.schema.stats import Status
+
+RETRY_SECONDS = 0.5
+TOP_P_STEP = 0.05
+
+_STATUSES: dict[Status, Span] = {
+    "loading": ("◌ loading the model", "warn"),
+    "ready": ("● ready", "good"),
+    "unloaded": ("○ idle, model unloaded", "muted"),
+    "stuck": ("! stuck", "bad"),
+    "failed": ("! failed", "bad"),
+    "stopped": ("○ stopping", "warn"),
+}
+
+
+class LiveDashboard(Dashboard):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("1", "depth(1)", "depth", key_display="1-9", tooltip="Fix the depth"),
+        *(Binding(str(depth), f"depth({depth})", show=False) for depth in range(2, 10)),
+        Binding("a", "auto", "auto", tooltip="Let the controller choose the depth"),
+        Binding("0", "off", "off", tooltip="Turn speculation off"),
+        Binding("minus", "lower_top_p", show=False, key_display="-", tooltip="Lower draft_top_p"),
+        Binding(
+            "plus,equals_sign",
+            "raise_top_p",
+            "top-p",
+            key_display="-/+",
+            tooltip="Raise draft_top_p",
+        ),
+        *SHARED_BINDINGS,
+    ]
+
+    def __init__(
+        self, client: AsyncMTPLXClient, recorder: Recorder | None = None, *, light: bool = False
+    ) -> None:
+        super().__init__(light=light)
+        self._client = client
+        self._recorder = recorder
+        self._changing = asyncio.Lock()
+        self.notice = ("Connecting…", client.address)
+
+    async def follow(self) -> None:
+        while True:
+            try:
+                async with aclosing(self._client.events()) as events:
+                    async for event in events:
+                        await self._take(event)
+            except NotRunningError as error:
+                self.notice = ("Waiting for the daemon", str(error), "This connects by itself.")
+            except MtplxError as error:
+                self.notice = ("Cannot use this daemon", str(error), "This keeps trying.")
+            except ValueError:
+                self.notice = ("Cannot use this daemon", "It sent an event that cannot be read.")
+            await self.redraw()
+            await asyncio.sleep(RETRY_SECONDS)
+
+    def status(self) -> Line:
+        recording: Line = [("◉ recording  ", "bad")] if self._recorder else []
+        state: Span = ("○ not connected", "warn")
+        return [*recording, state if self.notice else _STATUSES[self.view.stats.status]]
+
+    def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
+        for depth in range(1, self.view.max_depth + 1):
+            yield SystemCommand(f"Fix the depth at D{depth}", "", partial(self.action_depth, depth))
+        yield from super().get_system_commands(screen)
+
+    def action_depth(self, depth: int) -> None:
+        self._change(depth=depth)
+
+    def action_auto(self) -> None:
+        self._change(depth="auto")
+
+    def action_off(self) -> None:
+        self._change(depth=0)
+
+    def action_lower_top_p(self) -> None:
+        self._change(top_p_step=-TOP_P_STEP)
+
+    def action_raise_top_p(self) -> None:
+        self._change(top_p_step=TOP_P_STEP)
+
+    async def _take(self, event: Event) -> None:
+        if self._recorder:
+            try:
+                self._recorder.write(event)
+            except MtplxError as error:
+                self._recorder = None
+                self.tell(f"{error} The recording has stopped.", "error")
+        self.view.add(event)
+        # Stats come twice a second, which sets the pace of painting however fast the rounds are.
+        if isinstance(event, StatsEvent):
+            self.notice = ()
+            await self.redraw()
+
+    @work(group="settings")
+    async def _change(self, depth: int | str | None = None, top_p_step: float = 0.0) -> None:
+        # One at a time, so that quick presses add up and the last one wins.
+        async with self._changing:
+            try:
+                if depth is None:
+                    stepped = round((await self._client.settings()).draft_top_p + top_p_step, 4)
+                    top_p = min(1.0, max(TOP_P_STEP, stepped))
+                    applied = await self._client.update_settings(draft_top_p=top_p)
+                    self.tell(f"Applied draft_top_p = {applied.draft_top_p:g}")
+                else:
+                    applied = await self._client.update_settings(draft_block_size=depth)
+                    self.tell(_describe_depth(depth, applied.draft_block_size))
+                self.view.stats = await self._client.stats()
+            except MtplxError as error:
+                self.tell(str(error), "error")
+        await self.redraw()
+
+
+def _describe_depth(asked: int | str, value: int | str) -> str:
+    if value == asked:
+        return f"Applied draft_block_size = {value}{': speculation is off' if value == 0 else ''}"
+    return f"Applied draft_block_size = {value}, this model's maximum"

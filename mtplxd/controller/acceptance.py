@@ -6,7 +6,7 @@ quickly. All classes share the ease, so a shallow round also tells what a deep o
 """
 
 from collections.abc import Sequence
-from math import exp
+from math import exp, sqrt
 
 # Variances of log odds.
 GUESSED = 0.6**2
@@ -43,7 +43,9 @@ class Record:
         variance = self._variance[index] + RECORD_DRIFT
         self._variance[index] = variance = variance / (1 + variance * information)
         odds = self.odds[index] * exp(variance * surprise)
-        self.odds[index] = min(max(odds, LEAST_CHANCE), 1 / LEAST_CHANCE)
+        if not LEAST_CHANCE < odds < 1 / LEAST_CHANCE:
+            odds = min(max(odds, LEAST_CHANCE), 1 / LEAST_CHANCE)
+        self.odds[index] = odds
 
 
 class Acceptance:
@@ -57,8 +59,8 @@ class Acceptance:
 
     def chances(self, optimism: float = 0.0) -> list[float]:
         """The chance for each class, raised by `optimism` standard deviations."""
-        ease = self._ease * exp(optimism * self._variance**0.5)
-        return [odds * ease / (1 + odds * ease) for odds in self._record.odds]
+        difficulty = exp(-optimism * sqrt(self._variance)) / self._ease
+        return [odds / (odds + difficulty) for odds in self._record.odds]
 
     def observe(self, classes: Sequence[int], accepted: int) -> None:
         """Note a run of drafts. Those behind the first rejected one say nothing."""

@@ -1,15 +1,13 @@
 """The arithmetic of speculation, shared by the controller, tune and the simulator."""
 
 from collections.abc import Iterable
+from itertools import accumulate
+from operator import mul
 
 
 def expected_tokens(acceptance: Iterable[float]) -> list[float]:
     """Tokens a round yields at depths 0, 1, ..., from each draft's chance given those before."""
-    tokens, reached = [1.0], 1.0
-    for chance in acceptance:
-        reached *= chance
-        tokens.append(tokens[-1] + reached)
-    return tokens
+    return list(accumulate(accumulate(acceptance, mul), initial=1.0))
 
 
 def accepted_share(tokens: float, depth: int) -> float:

@@ -39,7 +39,7 @@ def make_controller(info: ModelInfo, settings: Settings) -> DepthController:
     details: dict[str, object] = {"policy": policy, "resumed": controller.resumed}
     if source == "hardware" and (row := hardware_class(hardware)):
         details |= {"hardware": str(hardware), "evidence": row.evidence}
-    log.info("starting depth", draft_block_size=size, source=source, **details)
+    log.info(f"draft_block_size={size} source={source}", **details)
     if profile and not profile.depth and source == "tuned" and not controller.adaptive:
         log.info("tune found plain decoding fastest; set a depth or a policy to use the head")
     return controller

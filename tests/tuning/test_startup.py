@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from structlog.testing import capture_logs
@@ -33,9 +34,10 @@ def profile(**changes):
 def started(info=INFO, **settings):
     with capture_logs() as logs:
         controller = make_controller(info, Settings(**settings))
-    (line,) = [each for each in logs if "draft_block_size" in each]
+    (line,) = [each["event"] for each in logs if "draft_block_size" in each["event"]]
+    size, source = re.fullmatch(r"draft_block_size=(\d+) source=(\w+)", line).groups()
     warnings = [each["reason"] for each in logs if each["log_level"] == "warning"]
-    return controller, (line["draft_block_size"], line["source"]), warnings
+    return controller, (int(size), source), warnings
 
 
 @pytest.mark.parametrize(

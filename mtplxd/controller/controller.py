@@ -49,6 +49,7 @@ class Estimate:
 
     depth: int
     seconds: float
+    measured: bool  # whether the seconds are more than a guess
     tokens_per_second: float
     acceptance: float | None
     break_even: float | None
@@ -134,11 +135,13 @@ class DepthController:
         policy, learns = self._latest, self.settings.adaptive_verify_cost_feedback
         context_tokens = policy.context_tokens if policy else 0
         seconds = (self.costs.nearest(context_tokens) if learns else self.costs.fixed).seconds
+        tuned = len(self._start.round_cost) if self._start.source == "tuned" else 0
         chances = policy.head.chances() if policy else self.head_record.chances()
         return [
             Estimate(
                 depth,
                 seconds[depth],
+                depth < tuned or (learns and (self.resumed or depth in self.costs.timed)),
                 tokens / seconds[depth],
                 accepted_share(tokens, depth) if depth else None,
                 break_even(seconds[depth] / seconds[0], depth) if depth else None,

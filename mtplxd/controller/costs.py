@@ -101,6 +101,7 @@ class Costs:
         self._drafts = drafts
         self._bands: dict[int, Curve] = {}
         self._used: set[int] = set()
+        self.timed: set[int] = set()
 
     def at(self, context_tokens: int) -> Curve:
         band = _band(context_tokens)
@@ -121,6 +122,7 @@ class Costs:
         if first_use or seconds is None or not SHORTEST < seconds < LONGEST:
             return False
         self.at(context_tokens).observe(kind, seconds)
+        self.timed.add(kind)
         return True
 
     def export(self) -> dict[int, list[float]]:

@@ -145,6 +145,7 @@ def test_drafts_behind_a_rejected_one_say_nothing():
 
 def test_estimates_give_each_depths_break_even():
     learner = controller()
+    assert not any(each.measured for each in learner.estimates())
     request = Request(learner)
     for depth in [*range(4)] * 5:
         request.run_at(depth, *[0.01 * STEEP[depth]] * 6)
@@ -152,6 +153,7 @@ def test_estimates_give_each_depths_break_even():
     assert plain.break_even is None
     assert plain.tokens_per_second == pytest.approx(100, rel=0.02)
     assert [each.break_even for each in drafted] == pytest.approx([0.42, 0.45, 0.447], abs=0.02)
+    assert all(each.measured for each in drafted)
 
 
 def test_warmup_rounds_are_at_the_maximum_once_after_loading():

@@ -73,11 +73,13 @@ class Scanner:
         """
         pattern = re.compile("|".join(map(re.escape, markers)) or "(?!)")
         while True:
+            certain = unfinished_marker(self.text, markers, self.at)
             match = pattern.search(self.text, self.at)
+            if match and match.start() > certain and (not self.ended or self._in_cut_call):
+                match = None  # It may be the inside of a longer marker.
             if match:
                 piece = self.text[self.at : match.start()]
             else:
-                certain = self.at + unfinished_marker(self.text[self.at :], markers)
                 self._drop_half_marker(certain)
                 piece = self.text[self.at : None if self.ended else certain]
             if trim and (match or not self.ended):
@@ -99,7 +101,11 @@ class Scanner:
     def exhausted(self) -> bool:
         return self.ended and self.at == len(self.text)
 
+    @property
+    def _in_cut_call(self) -> bool:
+        return self.in_call and self.cut_short
+
     def _drop_half_marker(self, start: int) -> None:
         """In a call that was cut short, the start of a tag is not part of the arguments."""
-        if self.in_call and self.cut_short:
+        if self._in_cut_call:
             self.text = self.text[:start]

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from mtplxd.chat.vocabulary import Vocabulary
 
 
-def unfinished_marker(text: str, markers: Iterable[str]) -> int:
+def unfinished_marker(text: str, markers: Iterable[str], after: int = 0) -> int:
     """Where the longest end of `text` that could grow into a marker starts, else `len(text)`."""
     earliest = len(text)
     for marker in markers:
-        start = text.find(marker[0], max(0, len(text) - len(marker) + 1), earliest)
+        start = text.find(marker[0], max(after, len(text) - len(marker) + 1), earliest)
         while start >= 0 and not marker.startswith(text[start:]):
             start = text.find(marker[0], start + 1, earliest)
         if start >= 0:

@@ -7,13 +7,13 @@ import mlx.core as mx
 import openai
 import pytest
 
-from mtplxd.models.hub import default_model
 from tests.support.chat import FAMILIES, QUESTION, TOOLS
 from tests.support.daemon import running_daemon
 from tests.support.models import edit_json, golden_copy
 from tests.support.scripted import ScriptedModel
 
 streamed_or_not = pytest.mark.parametrize("stream", [False, True])
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = {"a.py": "print('a')", "b.py": "print('b')"}
 MERGED = 'print("a\\n")\n\tprint("é 🙂")\n' * 3
 
@@ -145,10 +145,29 @@ SCHEMAS = {
 }
 
 
+def test_a_schema_leaves_drafting_on_and_exact(tmp_path):
+    settings = golden_copy("qwen3_5_hf", tmp_path, dtype=mx.float32)
+    schema = next(iter(SCHEMAS.values()))
+    with running_daemon(model=settings.model, quantize="none") as daemon:
+        plain, drafted = (
+            daemon.client.chat_completion(
+                messages=QUESTION,
+                response_format={"type": "json_schema", "json_schema": {"schema": schema}},
+                seed=1,
+                temperature=1,
+                draft_block_size=depth,
+            )
+            for depth in (0, 3)
+        )
+    assert drafted["choices"] == plain["choices"]
+    jsonschema.validate(json.loads(plain["choices"][0]["message"]["content"]), schema)
+    assert drafted["usage"]["accepted_draft_tokens"] > 0
+
+
 @pytest.mark.real_model
 def test_sampled_replies_of_the_real_model_follow_their_schemas():
     finished = accepted = 0
-    with running_daemon(model=default_model(), draft_block_size=2) as daemon:
+    with running_daemon(model=MODEL, draft_block_size=2) as daemon:
         client = daemon.openai()
         for question, schema in SCHEMAS.items():
             for seed in range(10):

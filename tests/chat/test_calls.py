@@ -95,6 +95,8 @@ def test_damaged_replies_parse_alike_wherever_blocks_end(name, data, blocks, end
     bench = family_bench(name)
     whole = bench.parse(text, [10_000], end, tools=TOOLS)
     assert summary(bench.parse(text, blocks, end, tools=TOOLS)) == summary(whole)
+    spelled_out = text.encode()
+    assert summary(bench.parse(spelled_out, blocks, end, tools=TOOLS)) == summary(whole)
 
 
 @every_family
@@ -141,6 +143,7 @@ def test_a_stop_string_inside_a_call_is_a_stop():
     assert reply.calls[0].arguments.endswith('"path": "a')
 
 
+TAGS = "</parameter></function> </arg_value></tool_call>"
 OPTIONAL = {"anyOf": [STRING, {"type": "null"}]}
 
 
@@ -154,6 +157,7 @@ OPTIONAL = {"anyOf": [STRING, {"type": "null"}]}
         (STRING, "\n x\n", "\n x\n"),
         (STRING, "</parameter> or </arg_value>.", "</parameter> or </arg_value>."),
         (STRING, "<tool_call>x</tool_call>", "<tool_call>x</tool_call>"),
+        ({"type": "array"}, json.dumps([TAGS]), [TAGS]),
         (OPTIONAL, "None", None),
         (OPTIONAL, "nullable", "nullable"),
         (OPTIONAL, "12", "12"),

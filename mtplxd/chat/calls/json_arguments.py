@@ -21,7 +21,7 @@ def read_string(scanner: Scanner, emit: Emit) -> Step[None]:
             emit(escaped)
 
 
-def _read_arguments(scanner: Scanner, emit: Emit, *limits: str) -> Step[None]:
+def read_json(scanner: Scanner, emit: Emit, *limits: str) -> Step[None]:
     """Pass on one JSON value. If its brackets do not balance, stop at a limit outside a string."""
     yield from scanner.run(r"\s")
     if (yield from scanner.take('"')):
@@ -85,7 +85,7 @@ class Hermes:
         if not (yield from scanner.take_spaced('"arguments"', '"parameters"')):
             return False
         yield from scanner.take_spaced(":")
-        yield from _read_arguments(scanner, emit, self.closer, *self.openers)
+        yield from read_json(scanner, emit, self.closer, *self.openers)
         return True
 
     def grammar(self, lark: Lark, tools: Tools, *, single: bool) -> str:
@@ -115,7 +115,7 @@ class Llama:
             if not (yield from scanner.take_spaced(expected)):
                 return False
         calls.begin_call(json.loads(name))
-        yield from _read_arguments(scanner, calls.add_arguments)
+        yield from read_json(scanner, calls.add_arguments)
         yield from scanner.take_spaced(self.closer)
         return True
 
@@ -150,7 +150,7 @@ class DeepSeek:
         if not name or not (yield from scanner.take_spaced(_SEPARATOR, "```json")):
             return False
         calls.begin_call(name)
-        yield from _read_arguments(scanner, calls.add_arguments, _END)
+        yield from read_json(scanner, calls.add_arguments, _END)
         for closing in ("```", _END, _ALL_END):
             yield from scanner.take_spaced(closing)
         return True

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from mtplxd.chat.calls import schemas
+from mtplxd.chat.calls.json_arguments import read_json
 from mtplxd.chat.calls.schemas import Schema
 from mtplxd.chat.calls.syntax import NAME_CHARACTER, PYTHON_WORDS, Calls, Tools, escape, quote
 from mtplxd.chat.lark import Lark, any_of, literal
@@ -59,6 +60,7 @@ class _Tagged:
                     emit('"')
                 return closed
         elif types and "string" not in types and (yield from scanner.peek("{", "[")):
+            yield from read_json(scanner, emit, self.padding + self.value_closer, self.value_closer)
             return (yield from self._raw_value(scanner, emit))
         pieces: list[str] = []
         closed = yield from self._raw_value(scanner, pieces.append)

@@ -3,7 +3,7 @@
 from mtplxd.cpu.blas import use_fast_blas
 from mtplxd.cpu.blocks import FusedBlocks, fuse
 from mtplxd.cpu.layers import accelerate
-from mtplxd.cpu.library import active, describe, sample, unavailable_reason
+from mtplxd.cpu.library import active, describe, sample, softmax, unavailable_reason
 from mtplxd.cpu.routing import operations
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "fuse",
     "operations",
     "sample",
+    "softmax",
     "unavailable_reason",
     "use_fast_blas",
 ]

@@ -54,6 +54,12 @@ def describe() -> str:
     return unavailable_reason() or f"{native().variants()[0]}, {threads()} threads"
 
 
+def softmax(x: mx.array) -> tuple[mx.array, mx.array]:
+    """The softmax and the log-sum-exp along the last axis."""
+    shares, total = native().softmax(x)
+    return shares, total
+
+
 def sample(
     logits: mx.array, keys: mx.array, temperature: float, top_k: int, top_p: float, min_p: float
 ) -> mx.array:

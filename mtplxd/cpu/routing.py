@@ -77,7 +77,12 @@ def _attention(
 ) -> Any:
     _require(sinks is None)
     if not isinstance(mask, mx.array):
-        return native().attention(q, k, v, scale, mask == "causal", None)
+        if len(q) == 1:
+            return native().attention(q, k, v, scale, mask == "causal", None)
+        # A batch is one sequence with more heads.
+        merged = (x.flatten(0, 1)[None] for x in (q, k, v))
+        attended = native().attention(*merged, scale, mask == "causal", None)
+        return attended.reshape(*q.shape[:-1], -1)
     if mask.dtype == mx.bool_:
         mask = mx.where(mask, 0.0, mx.finfo(mx.float32).min)
     return native().attention(q, k, v, scale, False, mask)

@@ -32,11 +32,6 @@ def stored(layer, dtype, packing):
     return layer.to_quantized(*packing) if packing else layer
 
 
-def tolerance(dtype, packing):
-    takes_int8 = dtype == mx.bfloat16 and packing in [(32, 4), (64, 4)]
-    return 2e-2 if takes_int8 else 1e-4
-
-
 def width(packing, count):
     return count * packing[0] if packing else count * 13
 
@@ -49,7 +44,7 @@ def test_matmul(kernels, rows, outputs, groups, packing, dtype, bias):
     layer = stored(nn.Linear(width(packing, groups), outputs, bias=bias), dtype, packing)
     packed, x = PackedLinear(layer), normal(1, rows, width(packing, groups))
     layer.set_dtype(mx.float32)
-    assert_close(packed(x), layer(x), tolerance(dtype, packing))
+    assert_close(packed(x), layer(x), 1e-4)
 
 
 @few
@@ -71,7 +66,7 @@ def test_experts(kernels, rows, outputs, experts, packing, dtype, bias):
     packed, x = PackedExperts(layer), normal(1, rows, 1, 1, width(packing, 2))
     choices = mx.array(np.random.default_rng(rows).integers(experts, size=(1, rows, 3)), mx.uint32)
     layer.set_dtype(mx.float32)
-    assert_close(packed(x, choices), layer(x, choices), tolerance(dtype, packing))
+    assert_close(packed(x, choices), layer(x, choices), 1e-4)
 
 
 @pytest.mark.parametrize("packing", [None, (64, 8), (32, 4)])
@@ -80,17 +75,6 @@ def test_a_rows_bits_do_not_depend_on_the_other_rows(kernels, packing):
     alone = mx.concatenate([packed(x[row : row + 1]) for row in range(90)])
     for rows in [*range(2, 19), 90]:
         assert mx.array_equal(packed(x[:rows]), alone[:rows])
-
-
-@pytest.mark.parametrize("group", [32, 64])
-def test_int8_sums_are_exact_at_their_limits(kernels, group):
-    levels = np.random.default_rng(0).integers(-127, 128, size=(4, 128))
-    levels[0], levels[1], levels[:, 5::32] = 127, -127, 127
-    layer = nn.QuantizedLinear(128, 3, bias=False, group_size=group, bits=4)
-    layer.weight = mx.array([[word] * 16 for word in (0, 0xFFFFFFFF, 0x1F3A90C7)], mx.uint32)
-    layer.scales = layer.biases = mx.ones(layer.scales.shape, mx.bfloat16)
-    x = mx.array(levels, mx.float32)
-    assert mx.array_equal(PackedLinear(layer)(x), layer(x))
 
 
 def test_matmul_survives_extreme_rows(kernels):
@@ -107,6 +91,8 @@ def test_matmul_survives_extreme_rows(kernels):
 def test_norm_and_activations(kernels, rows, size, has_gain):
     x, gain = 30 * normal(size, rows).T, normal(size) if has_gain else None
     assert_close(kernels.rms_norm(x, gain, 1e-5), mx.fast.rms_norm(x, gain, 1e-5))
+    assert_close(kernels.softmax(x)[0], mx.softmax(x, axis=-1))
+    assert_close(kernels.softmax(x)[1], mx.logsumexp(x, axis=-1, keepdims=True))
     assert_close(kernels.sigmoid(x), mx.sigmoid(x))
     assert_close(kernels.silu(x), nn.silu(x))
     assert_close(kernels.gelu(x), nn.gelu_approx(x))
@@ -150,6 +136,10 @@ def test_attention(kernels, rows, past, key_heads, sharing, tiles, kind):
     }[kind]
     expected = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.3, mask=mask)
     assert_close(routing._attention(q, k, v, scale=0.3, mask=mask), expected)
+    if kind == "causal":
+        batch = [mx.concatenate([x, x[:, :, ::-1]]) for x in (q, k, v)]
+        expected = mx.fast.scaled_dot_product_attention(*batch, scale=0.3, mask=mask)
+        assert_close(routing._attention(*batch, scale=0.3, mask=mask), expected)
 
 
 @few

@@ -73,10 +73,11 @@ def test_native_kernels(name):
     model = load_model(golden(name))
     assert model.info.backend == "cpu-native"
     assert_same_rounds(model, golden_case(name))
-    if model.info.quantization == "bfloat16":  # The kernels round the inputs of 4-bit weights.
-        sequence, expected = Sequence(model, golden_case(name)["input_ids"]), golden_tensors(name)
-        assert_close(sequence.logits[0], expected["last_logits"])
-        assert_close(sequence.draft(3)[1], expected["round_logits"][0])
+    sequence, expected = Sequence(model, golden_case(name)["input_ids"]), golden_tensors(name)
+    # The kernels round the inputs of quantized weights to 16 bits.
+    tolerance = 1e-3 if model.info.quantization == "bfloat16" else 1e-2
+    assert_close(sequence.logits[0], expected["last_logits"], tolerance)
+    assert_close(sequence.draft(3)[1], expected["round_logits"][0], tolerance)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "qwen3_next", "gemma4_centroid", "deepseek_v3"])

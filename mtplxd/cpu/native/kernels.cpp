@@ -24,6 +24,19 @@ void activate(Activation kind, const float* input, const float* factor, int size
   }
 }
 
+float softmax(const float* row, int size, float* out) {
+  const float top = row_maximum(row, size);
+  Floats totals{};
+  for (int i = 0; i < size; i += LANES) {
+    Floats weight = exponential(load_some(row + i, size - i, -INF) - top);
+    store_some(out + i, weight, size - i);
+    totals += weight;
+  }
+  const float total = sum(totals), inverse = 1 / total;
+  for (int i = 0; i < size; i++) out[i] *= inverse;
+  return top + __builtin_logf(total);
+}
+
 void delta_step(const float* state, const float* query, const float* key, const float* values,
                 float decay, float beta, int rows, int size, float* new_state, float* out) {
   // Two loops, so that the processor overlaps the rows' sums; `out` holds the corrections first.
@@ -44,6 +57,6 @@ void delta_step(const float* state, const float* query, const float* key, const 
 #define QUOTE(name) #name
 #define NAME(name) QUOTE(name)
 const Kernels VARIANT = {NAME(VARIANT), MAX_QUERIES, prepare, multiply, quantize, rms_norm,
-                         activate,      to_half,     attend,  delta_step, sample};
+                         activate, softmax, to_half, attend,  delta_step, sample};
 
 }  // namespace mtplx

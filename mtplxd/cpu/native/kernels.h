@@ -59,6 +59,8 @@ struct Kernels {
   void (*rms_norm)(const float* row, const float* gain, int size, float eps, float* out);
   // out = activation(x) * factor, where factor may be null.
   void (*activate)(Activation, const float* x, const float* factor, int size, float* out);
+  // Returns the row's log-sum-exp.
+  float (*softmax)(const float* row, int size, float* out);
   void (*to_half)(const float* x, int size, uint16_t* out);
   void (*attend)(const Attention&);
   // One token of the gated delta rule on `rows` rows of a head's state.

@@ -1,4 +1,7 @@
 // The multi-row matmul: each weight is unpacked once and applied to several rows.
+//
+// Against quantized weights, inputs become int16 with a scale for each group. That keeps about
+// five digits. int8 would be faster beside 4-bit weights, but moves logits enough to change tokens.
 #pragma once
 
 #include "integer_sums.h"
@@ -6,69 +9,45 @@
 namespace mtplx {
 namespace {
 
-// Calls body.operator()<bits of a weight, bits of an input>().
-//
-// Against quantized weights, inputs become integers with a scale for each group. int16 keeps about
-// five digits, and beside 8-bit weights costs AVX2 no more than int8. Beside 4-bit weights int8 is
-// twice as fast, so a model that was stored to compute in bfloat16 gets that.
-template <class Body>
-INLINE void with_format(const Matrix& matrix, Body body) {
-  if (matrix.bits == 32) return body.template operator()<32, 32>();
-  if (matrix.bits == 16) return body.template operator()<16, 32>();
-  if (matrix.bits == 8) return body.template operator()<8, 16>();
-  if (matrix.wide_scales || matrix.group > 64) return body.template operator()<4, 16>();
-  body.template operator()<4, 8>();
-}
-
-template <int BITS, int INPUT>
+// A prepared group is size / 2 words of int16 pairs, then its scale, then its sum. A pair holds
+// the inputs of the two weights that one shift and mask leaves in a word's halves.
+template <int BITS>
 void prepare_groups(const Matrix& matrix, const float* row, uint32_t* prepared) {
-  constexpr int STEPS = INPUT / BITS, PER_WORD = 32 / INPUT;
+  constexpr int PAIRS = 16 / BITS;
   const int size = matrix.group;
-  for (const float* end = row + matrix.inputs; row < end; row += size) {
+  for (const float* end = row + matrix.inputs; row < end; row += size, prepared += size / 2 + 2) {
     Floats top{}, total{};
     for (int i = 0; i < size; i += LANES) top = larger((Floats)(load<Words>(row + i) << 1 >> 1), top);
-    const float scale = larger(maximum(top), 1e-30f) / ((1 << (INPUT - 1)) - 1), inverse = 1 / scale;
+    float scale = larger(maximum(top), 1e-30f) / 32767, inverse = 1 / scale;
     int32_t levels[128];
     for (int i = 0; i < size; i += LANES) {
       Floats level = rounded(load<Floats>(row + i) * inverse);
       total += level;
       store(levels + i, __builtin_convertvector(level, Ints));
     }
-    for (int i = 0; i < size; i += STEPS * PER_WORD) {
-      UNROLLED for (int step = 0; step < STEPS; step++, prepared++) {
-        uint32_t word = 0;
-        UNROLLED for (int part = 0; part < PER_WORD; part++) {
-          word |= (levels[i + step + part * STEPS] & ((1u << INPUT) - 1)) << (part * INPUT);
-        }
-        *prepared = word;
+    for (int i = 0; i < size; i += 2 * PAIRS) {
+      UNROLLED for (int j = 0; j < PAIRS; j++) {
+        prepared[i / 2 + j] = uint16_t(levels[i + j]) | uint32_t(levels[i + j + PAIRS]) << 16;
       }
     }
-    GroupEnd tail{scale, scale * sum(total), {}};
-    for (int lane = 0; INPUT == 8 && lane < LANES; lane++) {
-      tail.middles[lane / 4 % 2] += 8 * int(total[lane]);  // only AVX2 reads these
-    }
-    store(prepared, tail);
-    prepared += sizeof tail / 4;
+    store(prepared + size / 2, scale);
+    store(prepared + size / 2 + 1, scale * sum(total));
   }
 }
 
 void prepare(const Matrix& matrix, const float* row, uint32_t* prepared) {
-  with_format(matrix, [&]<int BITS, int INPUT>() {
-    if constexpr (INPUT == 32) {
-      __builtin_memcpy(prepared, row, matrix.inputs * sizeof(float));
-    } else {
-      prepare_groups<BITS, INPUT>(matrix, row, prepared);
-    }
-  });
+  if (matrix.bits == 4) return prepare_groups<4>(matrix, row, prepared);
+  if (matrix.bits == 8) return prepare_groups<8>(matrix, row, prepared);
+  __builtin_memcpy(prepared, row, matrix.inputs * sizeof(float));
 }
 
-template <int BITS, int INPUT, int ROWS>
+template <int BITS, int ROWS>
 INLINE void sum_quantized(const Matrix matrix, const uint32_t* line, const uint32_t* x,
                           Prefetcher& prefetch, Floats (&totals)[ROWS][PER_TILE]) {
   const size_t stride = matrix.inputs;
-  for (int done = 0; done < matrix.inputs; done += matrix.group, x += sizeof(GroupEnd) / 4) {
+  for (int done = 0; done < matrix.inputs; done += matrix.group, x += 2) {
     Ints sums[ROWS][PER_TILE];
-    sum_group<BITS, INPUT>(line, matrix.group * BITS / 32, x, stride, prefetch, sums);
+    sum_group<BITS>(line, matrix.group * BITS / 32, x, stride, prefetch, sums);
     prefetch();
     Floats scales[PER_TILE], biases[PER_TILE];
     UNROLLED for (int v = 0; v < PER_TILE; v++) {
@@ -78,8 +57,7 @@ INLINE void sum_quantized(const Matrix matrix, const uint32_t* line, const uint3
     }
     line += matrix.wide_scales ? 2 * TILE : TILE;
     UNROLLED for (int r = 0; r < ROWS; r++) {
-      const GroupEnd* tail = (const GroupEnd*)(x + r * stride);
-      const Floats scale = splat(tail->scale), total = splat(tail->total);
+      const Floats scale = splat(load<float>(x + r * stride)), total = splat(load<float>(x + r * stride + 1));
       UNROLLED for (int v = 0; v < PER_TILE; v++) {
         Floats product = __builtin_convertvector(sums[r][v], Floats) * scale;
         totals[r][v] = madd(product, scales[v], madd(biases[v], total, totals[r][v]));
@@ -106,7 +84,7 @@ INLINE void sum_floats(const Matrix& matrix, const uint32_t* line, const uint32_
   }
 }
 
-template <int BITS, int INPUT, int ROWS>
+template <int BITS, int ROWS>
 __attribute__((noinline)) void multiply_rows(const Matrix& matrix, int tile, const uint32_t* x,
                                              Prefetcher prefetch, float* out, bool accumulate) {
   Floats totals[ROWS][PER_TILE];
@@ -115,7 +93,7 @@ __attribute__((noinline)) void multiply_rows(const Matrix& matrix, int tile, con
   }
   const uint32_t* line = matrix.words + tile * matrix.tile_words;
   if constexpr (BITS <= 8) {
-    sum_quantized<BITS, INPUT>(matrix, line, x, prefetch, totals);
+    sum_quantized<BITS>(matrix, line, x, prefetch, totals);
   } else {
     sum_floats<BITS>(matrix, line, x, prefetch, totals);
   }
@@ -140,10 +118,12 @@ void multiply(const Matrix& matrix, int tile, const uint32_t* x, int rows, float
     int count = (rows - first) / (passes - pass);
     Prefetcher prefetch{next_tile + pass * step * (matrix.tile_words / TILE), step};
     with_constant<MAX_ROWS>(count, [&]<int ROWS>() {
-      with_format(matrix, [&]<int BITS, int INPUT>() {
-        multiply_rows<BITS, INPUT, ROWS>(matrix, tile, x + size_t(first) * matrix.inputs, prefetch,
-                                         out + size_t(first) * matrix.outputs, accumulate);
-      });
+      auto kernel = matrix.bits == 4    ? multiply_rows<4, ROWS>
+                    : matrix.bits == 8  ? multiply_rows<8, ROWS>
+                    : matrix.bits == 16 ? multiply_rows<16, ROWS>
+                                        : multiply_rows<32, ROWS>;
+      kernel(matrix, tile, x + size_t(first) * matrix.inputs, prefetch,
+             out + size_t(first) * matrix.outputs, accumulate);
     });
     first += count;
   }

@@ -77,6 +77,20 @@ array activate(const array& x) {
   });
 }
 
+// The softmax and the log-sum-exp along the last axis.
+std::vector<array> softmax(const array& x) {
+  require(is_float(x), "float32");
+  mx::Shape totals = x.shape();
+  totals.back() = 1;
+  return operation({x.shape(), totals}, {mx::float32, mx::float32}, {x}, [](auto& machine, Views& in, Views& out) {
+    const size_t size = in[0].shape.back();
+    const float* x = in[0].flat();
+    machine.for_rows(out[1].size, size, [&](size_t row) {
+      out[1].flat()[row] = machine.kernels.softmax(x + row * size, size, out[0].flat() + row * size);
+    });
+  });
+}
+
 array rope(const array& x, int dims, bool traditional, std::optional<float> base, float scale, int offset,
            const Optional& freqs) {
   require(is_float(x) && x.ndim() >= 3 && dims > 0 && dims % 2 == 0 && dims <= x.shape(-1), "pairs of channels");
@@ -233,6 +247,7 @@ NB_MODULE(_native, module) {
   module.def("silu", activate<Activation::silu>);
   module.def("gelu", activate<Activation::gelu>);
   module.def("sigmoid", activate<Activation::sigmoid>);
+  module.def("softmax", softmax);
   module.def("rope", rope, "a"_a, "dims"_a, "traditional"_a, "base"_a.none(), "scale"_a, "offset"_a,
              "freqs"_a = nb::none());
   module.def("attention", attend, "queries"_a, "keys"_a, "values"_a, "scale"_a, "causal"_a, "additive"_a.none());

@@ -94,9 +94,12 @@ INLINE float maximum(Floats x) {
   return reduce((const float*)&x, [](auto a, auto b) { return a > b ? a : b; });
 }
 
-// madd is a * b + c. widen and narrow convert from and to float16.
+// madd is a * b + c. madd_pairs does the same for each lane's two int16 halves, and adds both.
 #if defined(__AVX512VNNI__)
 INLINE Floats madd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
+  return (Ints)_mm512_dpwssd_epi32((__m512i)c, (__m512i)a, (__m512i)b);
+}
 INLINE bool any_above(Floats x, float bar) { return _mm512_cmp_ps_mask(x, splat(bar), _CMP_GT_OQ); }
 INLINE Floats widen(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE Halves narrow(Floats x) { return (Halves)_mm512_cvtps_ph(x, 0); }
@@ -107,6 +110,9 @@ INLINE Floats widen(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE Halves narrow(Floats x) { return (Halves)_mm256_cvtps_ph(x, 0); }
 #else
 INLINE Floats madd(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
+  return c + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+}
 INLINE bool any_above(Floats x, float bar) { return maximum(x) > bar; }
 // Multiplying by 2^112 moves between the exponent biases of float16 and float32.
 INLINE Floats widen(Halves x) {

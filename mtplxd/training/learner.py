@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from mtplxd.models.trained import TrainedHead
 from mtplxd.training.corpus import Corpus
+from mtplxd.training.functions import softmax
 from mtplxd.training.teacher import Teacher, on_gpu
 from mtplxd.training.unroll import ahead, unroll
 
@@ -86,7 +87,7 @@ class Learner:
         self, weights: Any, tokens: mx.array, counted: mx.array, states: mx.array, depth: int
     ) -> tuple[mx.array, mx.array]:
         self.head.update(tree_map(lambda weight: weight.astype(states.dtype), weights))
-        wanted = mx.softmax(self._logits(states), axis=-1, precise=True)
+        wanted = softmax(self._logits(states))[0]
         state_size = states.astype(mx.float32).square().mean(axis=-1) + 1e-6
         importance = ahead(counted, 1).astype(mx.float32)
         total = mx.maximum(importance.sum(), 1)
@@ -97,7 +98,7 @@ class Learner:
             importance = importance * ahead(counted, step + 2)
             logits = self._logits(mx.stop_gradient(output))
             # The gradient of cross-entropy, written out so that no [B, L, V] array is kept.
-            error = mx.softmax(logits, axis=-1, precise=True) - mx.roll(wanted, -step - 1, axis=1)
+            error = softmax(logits)[0] - mx.roll(wanted, -step - 1, axis=1)
             slope = mx.stop_gradient(error @ self._output).astype(mx.float32)
             output = output.astype(mx.float32)
             distance = (output - ahead(states, step + 1)).square().mean(axis=-1)

@@ -19,7 +19,7 @@ from mtplxd.settings import Settings
 from mtplxd.training.corpus import Corpus
 from mtplxd.training.learner import Learner, new_head
 from mtplxd.training.recipe import Recipe
-from mtplxd.training.teacher import Teacher, on_gpu
+from mtplxd.training.teacher import Teacher, memory_bytes, on_gpu
 from mtplxd.training.user_text import read_documents, to_rows
 from mtplxd.training.workspace import Workspace
 from mtplxd.training.writing import write_rows
@@ -53,6 +53,9 @@ def train_head(
     model, trusted = settings.model or default_model(), settings.trust_remote_code
     stored = StoredTrunk.read(model, locate(model, with_code=trusted))
     cpu.use_fast_blas()
+    if not on_gpu():
+        # Each batch needs the same large buffers, and fresh pages are slow.
+        mx.set_cache_limit(memory_bytes() // 3)
     teacher = Teacher(stored, trust_remote_code=trusted)
     recipe = recipe.fitted(teacher)
     given = digest = None

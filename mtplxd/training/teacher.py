@@ -10,7 +10,7 @@ from mlx_lm.utils import dequantize_model
 
 from mtplxd import cpu
 from mtplxd.errors import ModelError
-from mtplxd.models import stock
+from mtplxd.models import stock, weights
 from mtplxd.models.anatomy import dissect, part
 from mtplxd.models.discovery import StoredTrunk
 
@@ -43,8 +43,13 @@ class Teacher:
             raise refusal
 
         self.dtype = mx.bfloat16 if on_gpu() else mx.float32
-        # Batches run faster on plain weights, which take up to eight times the room.
-        if 8 * sum(p.nbytes for _, p in tree_flatten(model.parameters())) < memory_bytes():
+        if cpu.active():
+            # As it will be served, which is also more than twice as fast as float32.
+            with cpu.operations():
+                weights.quantize(model, 8)
+            cpu.accelerate(model)
+        # Elsewhere batches run faster on plain weights, which take up to eight times the room.
+        elif 8 * sum(p.nbytes for _, p in tree_flatten(model.parameters())) < memory_bytes():
             dequantize_model(model)
         model.set_dtype(self.dtype)
         mx.eval(model.parameters())

@@ -5,6 +5,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from mtplxd.training.functions import sigmoid, softmax
+
 
 def ahead(rows: mx.array, by: int) -> mx.array:
     """Column i of the result is column i + by of `rows`, and zero past the end."""
@@ -18,7 +20,7 @@ def unroll(head: Any, embeddings: mx.array, states: mx.array, depth: int) -> Ite
     by the trunk up to i, and to the drafts of its own round.
     """
     block = head.layers[0]
-    attention = block.self_attn
+    attention, mlp = block.self_attn, block.mlp
     batch, length, _ = states.shape
     groups, width = attention.n_kv_heads, attention.head_dim
     positions = mx.arange(length)
@@ -38,7 +40,9 @@ def unroll(head: Any, embeddings: mx.array, states: mx.array, depth: int) -> Ite
         attended = _attend(queries.reshape(batch, groups, -1, length, width), keys, values, causal)
         attended = attended.reshape(batch, -1, length, width).transpose(0, 2, 1, 3)
         x = x + attention.o_proj(attended.reshape(batch, length, -1))
-        states = head.norm(x + block.mlp(block.post_attention_layernorm(x)))
+        normed = block.post_attention_layernorm(x)
+        gate = mlp.gate_proj(normed)
+        states = head.norm(x + mlp.down_proj(gate * sigmoid(gate) * mlp.up_proj(normed)))
         yield states
 
 
@@ -52,12 +56,12 @@ def _attend(
     batch, groups, _, length, _ = queries.shape
     scores = queries.flatten(2, 3) @ keys[0].swapaxes(-1, -2)
     scores = scores.reshape(batch, groups, -1, length, length) + causal
-    weights = mx.softmax(scores, axis=-1, precise=True)
+    weights, total = softmax(scores)
     context = (weights.flatten(2, 3) @ values[0]).reshape(queries.shape)
     if len(keys) == 1:
         return context
     # The whole context competes with the round's own rows as one entry.
-    entries = [mx.logsumexp(scores, axis=-1, keepdims=True)]
+    entries = [total]
     entries += [(queries * key[:, :, None]).sum(axis=-1, keepdims=True) for key in keys[1:]]
     shares = mx.softmax(mx.concatenate(entries, axis=-1), axis=-1, precise=True)
     first, *later = mx.split(shares, len(keys), axis=-1)

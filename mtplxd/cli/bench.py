@@ -15,7 +15,7 @@ from mtplxd.cli.measuring import DaemonWatch, add_measuring_flags, number, numbe
 from mtplxd.cli.options import add_json_flag, settings_from
 from mtplxd.errors import UsageError, printable
 from mtplxd.paths import absolute, state_dir
-from mtplxd.tuning.display import note, percent, progress_bar, table
+from mtplxd.tuning.display import note, percent, plus_minus, progress_bar, table
 from mtplxd.tuning.prompts import KINDS, read_prompts
 from mtplxd.tuning.verdict import depth_label
 
@@ -199,7 +199,7 @@ def _grid_text(grid: "Grid") -> str:
             chart += f" mean depth {cell.mean_depth:.1f}"
         elif cell.depth == grid.inflection:
             chart += " ◀ inflection"
-        figures = [f"{cell.speed:.1f}", f"±{cell.spread:.1%}", f"{cell.speedup:.2f}×"]
+        figures = [f"{cell.speed:.1f}", plus_minus(cell.spread), f"{cell.speedup:.2f}×"]
         rows.append([cell.name, *figures, percent(cell.acceptance), f"{cell.verify_ms:.1f}", chart])
     summary = f"auto reaches {grid.policy_share_of_best:.3f} of the best fixed depth"
     if grid.inflection is None:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from mtplxd.controller.controller import DepthController
 
 START_ROUNDS = 4  # at the starting depth, before the estimates take over
+COAST_ROUNDS = 8  # plain steps bring no news of the text, so a choice of them stands this long
 SWITCH_GAIN = 1.01  # a smaller gain is not worth a change of depth
 COPY_GAIN = 1.03
 COPY_SIGMAS = 0.5  # standard deviations of a copy's cost
@@ -37,6 +38,7 @@ class Policy:
         self._copy = Acceptance(controller.copy_record)
         self._controller = controller
         self._rounds = 0
+        self._coast_until, self._coast_settings = 0, controller.settings
         self._probe: Probe | None = None
         self._last_kind: int | None = None
         self._decision: Decision | None = None
@@ -44,6 +46,8 @@ class Policy:
     def choose(self, context_tokens: int) -> int:
         """The number of tokens that the head should draft in this round."""
         controller = self._controller
+        if self._rounds < self._coast_until and self._coast_settings is controller.settings:
+            return 0
         depths = controller.depths(context_tokens)
         if (scripted := self._scripted_depth(depths)) is not None:
             return scripted
@@ -54,7 +58,12 @@ class Policy:
             self._probe = controller.probes.pick(self.depth, depths, curve, self.head)
         if self._probe and self._probe.depth not in depths:
             self._probe = None
-        return self._probe.depth if self._probe else self.depth
+        if self._probe:
+            return self._probe.depth
+        if not self.depth:
+            self._coast_until = self._rounds + min(COAST_ROUNDS, interval)
+            self._coast_settings = controller.settings
+        return self.depth
 
     def observe(
         self, *, depth: int, accepted: int, seconds: float | None, context_tokens: int
@@ -64,7 +73,8 @@ class Policy:
         # The first round of plain steps is not pipelined, and the first to draft again pays for
         # the head's catching up. Neither shows what its depth costs.
         settled = last in head_kinds if depth else last == 0
-        self.head.observe(range(depth), accepted)
+        if depth:
+            self.head.observe(range(depth), accepted)
         timed = self._finish(depth, accepted, seconds if settled else None, context_tokens)
         self._controller.probes.ran(depth, timed=timed, probing=self._probe is not None)
         if self._probe and not self._probe.goes_on(depth, accepted, timed):

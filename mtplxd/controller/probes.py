@@ -16,6 +16,7 @@ from mtplxd.controller.value import expected_tokens
 HOPELESS_BUDGET, TOSS_UP_BUDGET = 0.0001, 0.02
 # Plain steps show nothing of the text, so one depth keeps a lookout for its turning easy.
 LOOKOUT_BUDGET = 0.004
+WORKING_HEAD = 0.08  # below this acceptance the head itself is suspect, and the lookout slackens
 
 LEAST_PRICE = 0.05  # in rounds
 MOST_TIMINGS, MOST_ROUNDS = 3, 8  # in one probe
@@ -67,6 +68,7 @@ class Schedule:
         self._last_check = self._round
         tokens = expected_tokens(text.chances())
         hoped = expected_tokens(text.chances(optimism=TEXT_SIGMAS))
+        lookout = LOOKOUT_BUDGET * min(1.0, max(0.2, sum(text.chances()[:1]) / WORKING_HEAD))
         offers = []
         for depth in depths:
             if depth == best:
@@ -82,6 +84,6 @@ class Schedule:
             earned /= 1 if depth and best else 2
             offers.append((earned, depth, int(min(earned, MOST_TIMINGS))))
             if best == 0 and cost < depth + 1:
-                offers.append((LOOKOUT_BUDGET * (self._round - self._last_draft) / price, depth, 0))
+                offers.append((lookout * (self._round - self._last_draft) / price, depth, 0))
         earned, depth, timings = max(offers, default=(0.0, 0, 0))
         return Probe(depth, timings) if earned >= 1 else None

@@ -41,6 +41,10 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}"
 
 
+def plus_minus(share: float | None) -> str:
+    return "-" if share is None else f"±{share:.1%}"
+
+
 def table(rows: Sequence[Sequence[str]], *, ragged_end: bool = False) -> str:
     """Plain text that survives pipes and pasting. The first column is aligned left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -60,7 +64,7 @@ def depth_table(rows: Sequence[Row]) -> str:
         [
             depth_label(row.depth),
             f"{row.speed:.1f}",
-            f"±{row.spread:.1%}",
+            plus_minus(row.spread),
             f"{row.speedup:.2f}×",
             percent(row.acceptance),
             percent(row.break_even),

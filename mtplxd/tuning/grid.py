@@ -17,7 +17,7 @@ class Cell(BaseModel):
     depth: int | None  # None: the policy
     mean_depth: float
     speed: float
-    spread: float
+    spread: float | None
     speedup: float
     acceptance: float | None
     verify_ms: float  # a whole round: drafting, verifying, sampling and repair

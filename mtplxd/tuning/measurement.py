@@ -51,10 +51,10 @@ class Measurement:
         return median(self.speeds)
 
     @property
-    def spread(self) -> float:
+    def spread(self) -> float | None:
         """The standard deviation of the repeats' speeds, as a share of their mean."""
         speeds = self.speeds
-        return stdev(speeds) / fmean(speeds) if len(speeds) > 1 else 0.0
+        return stdev(speeds) / fmean(speeds) if len(speeds) > 1 else None
 
     @property
     def prefill_speeds(self) -> list[float]:

@@ -17,7 +17,7 @@ class Row(BaseModel):
 
     depth: int
     speed: float
-    spread: float
+    spread: float | None
     speedup: float
     tokens_per_round: float
     acceptance: float | None

@@ -94,7 +94,7 @@ async def test_names_and_errors_are_only_text(playing):
     async with playing(event, size=(160, 48)) as (app, _):
         assert screen_text(app).count(shown) == 3
         app.tell(odd)
-        assert toast(app) == shown
+        await until(app, lambda: toast(app) == shown)
         app.notice = (odd, odd)
         await app.redraw()
         await until(app, lambda: screen_text(app).count(shown) == 2)
@@ -149,3 +149,16 @@ def test_history_is_bounded_and_keeps_copies_apart():
     assert (len(view.rounds), len(view.samples)) == (KEPT_ROUNDS, KEPT_SAMPLES)
     sample = view.samples[-1]
     assert (sample.tokens, sample.drafted, sample.accepted, sample.needed) == (11, 2, 1, 0.8)
+
+
+async def test_a_depth_of_0_is_charted_and_its_acceptance_is_a_gap(playing):
+    rounds = rounds_event(*[("none", 0, 0)] * 5, seconds=1.0)
+    async with playing(stats_event(), rounds) as (app, pilot):
+        await pilot.press("tab")
+
+        def dots(columns):
+            lower = "".join(line[columns] for line in screen_text(app).splitlines()[13:])
+            return sum("\u2800" < character <= "\u28ff" for character in lower)
+
+        await until(app, lambda: dots(slice(0, 40)))
+        assert not dots(slice(40, 80))

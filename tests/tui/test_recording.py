@@ -48,8 +48,9 @@ def test_a_recording_saved_on_windows(tmp_path, encoding):
     assert read(tmp_path, f"\n{TEXT}\n".replace("\n", "\r\n").encode(encoding)) == (EVENTS, [])
 
 
-def test_a_damaged_line_is_skipped_and_noted(tmp_path):
-    damaged = TEXT.replace('"time":2.0', '"time":', 1)
+@pytest.mark.parametrize("value", ["", "NaN", "null"])
+def test_a_damaged_line_is_skipped_and_noted(tmp_path, value):
+    damaged = TEXT.replace('"time":2.0', f'"time":{value}', 1)
     assert read(tmp_path, damaged.encode()) == ([EVENTS[0], EVENTS[2]], [3])
 
 

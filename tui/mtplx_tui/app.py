@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 from typing import ClassVar
 
 from textual.app import App, ComposeResult, SystemCommand
@@ -42,7 +43,7 @@ class Body(Screen[None], inherit_bindings=False):
 
 
 class Dashboard(App[None]):
-    CSS_PATH = "dashboard.tcss"
+    CSS_PATH = Path(__file__).with_name("dashboard.tcss")
     TITLE = "mtplx-tui"
     ALLOW_SELECT = False
     BINDINGS: ClassVar[list[BindingType]] = []
@@ -104,7 +105,7 @@ class Dashboard(App[None]):
         for binding in self.BINDINGS:
             if isinstance(binding, Binding) and binding.tooltip and "(" not in binding.action:
                 run = partial(self.run_action, binding.action)
-                yield SystemCommand(binding.tooltip, f"Key: {self.get_key_display(binding)}", run)
+                yield SystemCommand(binding.tooltip, f"Key: {self._first_key(binding)}", run)
         for command in super().get_system_commands(screen):
             if command.title in ("Theme", "Screenshot"):
                 yield command
@@ -121,7 +122,7 @@ class Dashboard(App[None]):
 
     def action_help(self) -> None:
         keys = {
-            self.get_key_display(binding): binding.tooltip
+            self._first_key(binding): binding.tooltip
             for binding in self.BINDINGS
             if isinstance(binding, Binding) and binding.tooltip
         }
@@ -129,6 +130,9 @@ class Dashboard(App[None]):
 
     async def on_top_bar_picked(self, message: TopBar.Picked) -> None:
         await self._open(message.page)
+
+    def _first_key(self, binding: Binding) -> str:
+        return self.get_key_display(next(iter(Binding.make_bindings([binding]))))
 
     async def _open(self, page: Page) -> None:
         self.page = page

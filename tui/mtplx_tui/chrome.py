@@ -18,13 +18,13 @@ from mtplx_tui.text import Line, length, spread
 
 _NAME = "mtplx  "
 _TERMS = {
-    "accepted": "The share of its drafts that a round of this depth gets accepted.",
+    "accepted": "The share of drafts accepted in a round of this depth.",
     "break-even": "The share at which the depth is as fast as plain decoding. "
     "Past the ┃ mark it pays; □ is what it lacks; » means over 100%.",
     "position": "How often that one draft is accepted when all before it were.",
     "samples": "Drafts made at that position.",
     "copy": "Drafts copied from the context, counted apart from the head's.",
-    "≈": "An estimate, where nothing has been timed lately.",
+    "≈": "An estimate, not a timing.",
 }
 
 
@@ -40,7 +40,7 @@ class TopBar(Lines):
         tabs: Line = [
             (f"[{name}]", "chosen") if name == page else (f" {name} ", "muted") for name in PAGES
         ]
-        left: Line = [(_NAME, "strong"), *tabs, (" tab ⇥", "faint")]
+        left: Line = [(_NAME, "strong"), *tabs, ("  ← →", "muted")]
         width = self.app.size.width - self.styles.gutter.width
         if length(left) + length(status) >= width:
             left.pop()

@@ -16,6 +16,9 @@ from mtplxd.errors import MtplxError, UsageError, printable
 if TYPE_CHECKING:
     from mtplx_tui.app import Dashboard
 
+# Stats come every second, so after this long the figures on screen are not to be trusted.
+SILENCE_SECONDS = 5.0
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(argv)
@@ -68,7 +71,7 @@ def _dashboard(args: argparse.Namespace, files: ExitStack) -> "Dashboard":
         from mtplx_tui.live import LiveDashboard
         from mtplxd.client import AsyncMTPLXClient
 
-        client = AsyncMTPLXClient(args.socket, url=args.url)
+        client = AsyncMTPLXClient(args.socket, url=args.url, timeout=SILENCE_SECONDS)
         _need_terminal()
         recorder = files.enter_context(Recorder(args.record)) if args.record else None
         return LiveDashboard(client, recorder, light=args.light)

@@ -28,7 +28,9 @@ def arrange(page: Page, width: int, height: int, max_depth: int) -> list[Row]:
     # Borders, a heading, and a row more than the depths: the copies, or depth 0.
     table_height = max(1, max_depth) + 4
     if page == "Overview":
-        return _overview(width, height, table_height)
+        return _overview(width, height, table_height, has_head=max_depth > 0)
+    if page == "Charts" and not max_depth:
+        return [Row({SpeedChart: 1}, 8, True)]
     if page == "Charts":
         return [Row({SpeedChart: 1}, 8, True), Row({DepthChart: 1, AcceptanceChart: 1}, 8, True)]
     if page == "Costs":
@@ -36,7 +38,7 @@ def arrange(page: Page, width: int, height: int, max_depth: int) -> list[Row]:
     return [Row({RequestsPanel: 1}, 5, True), Row({DecisionsPanel: 1}, 5, True)]
 
 
-def _overview(width: int, height: int, table_height: int) -> list[Row]:
+def _overview(width: int, height: int, table_height: int, *, has_head: bool) -> list[Row]:
     tiles = (DecodePanel, ControllerPanel, PrefillPanel, DaemonPanel)
     across = next(n for n in (4, 2, 1) if n == 1 or width >= n * TILE_WIDTH)
     rows = [
@@ -49,17 +51,19 @@ def _overview(width: int, height: int, table_height: int) -> list[Row]:
     )
     rows.insert(1, Row(tables, table_height))
 
-    charts = (SpeedChart, AcceptanceChart, DepthChart)[: 3 if width >= 120 else 2]
+    charts = (SpeedChart, AcceptanceChart, DepthChart)[: max(1, width // 40) if has_head else 1]
     logs: dict[type[Panel], int] = (
         {RequestsPanel: 5, DecisionsPanel: 4} if wide else {RequestsPanel: 1}
     )
-    for extra in (
-        Row({RoundsPanel: 1}, max(5, table_height - 2)),
-        Row(dict.fromkeys(charts, 1), 10, True),
-        Row(logs, 6, True),
+    # The most telling first, each with the place that it takes.
+    below = len(rows)
+    for extra, place in (
+        (Row(dict.fromkeys(charts, 1), 10, True), below),
+        (Row({RoundsPanel: 1}, max(5, table_height - 2)), below),
+        (Row(logs, 6, True), below + 2),
     ):
         if sum(row.height for row in rows) + extra.height <= height:
-            rows.append(extra)
+            rows.insert(place, extra)
     if not any(row.grows for row in rows):
         last = -1 if RoundsPanel in rows[-1].shares else 1
         rows[last] = rows[last]._replace(grows=True)

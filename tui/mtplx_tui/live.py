@@ -21,7 +21,9 @@ from mtplxd.schema.stats import Status
 
 RETRY_SECONDS = 0.5
 TOP_P_STEP = 0.05
+CELLS_PER_SECOND = 8500  # each stats event at 80×24, and every other one at 160×48
 
+_TOP_P = Binding.Group("top-p", compact=True)
 _STATUSES: dict[Status, Span] = {
     "loading": ("◌ loading the model", "warn"),
     "ready": ("● ready", "good"),
@@ -38,13 +40,9 @@ class LiveDashboard(Dashboard):
         *(Binding(str(depth), f"depth({depth})", show=False) for depth in range(2, 10)),
         Binding("a", "auto", "auto", tooltip="Let the controller choose the depth"),
         Binding("0", "off", "off", tooltip="Turn speculation off"),
-        Binding("minus", "lower_top_p", show=False, key_display="-", tooltip="Lower draft_top_p"),
+        Binding("minus", "lower_top_p", "lower", group=_TOP_P, tooltip="Lower draft_top_p"),
         Binding(
-            "plus,equals_sign",
-            "raise_top_p",
-            "top-p",
-            key_display="-/+",
-            tooltip="Raise draft_top_p",
+            "plus,equals_sign", "raise_top_p", "raise", group=_TOP_P, tooltip="Raise draft_top_p"
         ),
         *SHARED_BINDINGS,
     ]
@@ -55,6 +53,7 @@ class LiveDashboard(Dashboard):
         super().__init__(light=light)
         self._client = client
         self._recorder = recorder
+        self._painted_at = 0.0
         self._changing = asyncio.Lock()
         self.notice = ("Connecting…", client.address)
 
@@ -106,10 +105,12 @@ class LiveDashboard(Dashboard):
                 self._recorder = None
                 self.tell(f"{error} The recording has stopped.", "error")
         self.view.add(event)
-        # Stats come twice a second, which sets the pace of painting however fast the rounds are.
         if isinstance(event, StatsEvent):
-            self.notice = ()
-            await self.redraw()
+            # Painting takes time by the cell, and on a CPU the daemon needs that time.
+            due = abs(event.time - self._painted_at) >= self.size.area / CELLS_PER_SECOND
+            if due or self.notice or not event.stats.active_requests:
+                self.notice, self._painted_at = (), event.time
+                await self.redraw()
 
     @work(group="settings")
     async def _change(self, depth: int | str | None = None, top_p_step: float = 0.0) -> None:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from pydantic import ValidationError
+from pydantic_core import from_json
 
 from mtplxd import __version__
 from mtplxd.errors import MtplxError, UsageError
@@ -89,8 +89,8 @@ class Recording:
         next(lines, None)
         for number, line in lines:
             try:
-                yield EVENT.validate_json(line)
-            except ValidationError:
+                yield EVENT.validate_python(from_json(line, allow_inf_nan=False))
+            except ValueError:
                 if line.endswith("\n") and len(self.damaged_lines) < 5:
                     self.damaged_lines.append(number)
 

@@ -17,15 +17,14 @@ SLOWEST, FASTEST = 0.25, 64.0
 # A longer silence is a time when the daemon was down.
 LONGEST_GAP_SECONDS = 2.0
 SHORTEST_FRAME_SECONDS = 0.2
+_SPEED = Binding.Group("speed", compact=True)
 
 
 class ReplayDashboard(Dashboard):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("space", "pause", "pause", tooltip="Pause or resume"),
-        Binding("minus", "slower", show=False, key_display="-", tooltip="Play at half the speed"),
-        Binding(
-            "plus,equals_sign", "faster", "speed", key_display="-/+", tooltip="Play twice as fast"
-        ),
+        Binding("minus", "slower", "slower", group=_SPEED, tooltip="Play at half the speed"),
+        Binding("plus,equals_sign", "faster", "faster", group=_SPEED, tooltip="Play twice as fast"),
         Binding("r", "restart", "again", tooltip="Play from the start"),
         Binding("e", "skip", "end", tooltip="Skip to the end"),
         *SHARED_BINDINGS,
@@ -62,6 +61,10 @@ class ReplayDashboard(Dashboard):
         state = "■ ended" if self.ended else "‖ paused" if self.paused else f"▶ {self.speed:g}×"
         progress = "" if self.ended else f" {text.percent(self._recording.progress)}"
         return [(f"replay {minutes}:{seconds:02}{progress} ", "muted"), (state, "warn")]
+
+    async def redraw(self) -> None:
+        self.view.frozen = self.paused or self.ended
+        await super().redraw()
 
     async def action_pause(self) -> None:
         self.paused = not self.paused

@@ -41,6 +41,7 @@ class View:
         self.rounds: deque[RoundRecord] = deque(maxlen=KEPT_ROUNDS)
         self.samples: deque[Sample] = deque(maxlen=KEPT_SAMPLES)
         self.show_totals = False
+        self.frozen = False  # a replay that is paused or over
         self._open_sample = Sample()
 
     @property

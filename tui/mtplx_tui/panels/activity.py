@@ -41,7 +41,7 @@ class RoundsPanel(Panel):
         return lines
 
     def caption(self) -> str:
-        return "■ accepted  ◆ copied  × rejected  _ plain  ↑ more"
+        return "■ accepted  ◆ copied  × rejected  _ plain  + more"
 
 
 class RequestsPanel(Panel):
@@ -74,7 +74,7 @@ def _mark(round: RoundRecord, position: int, top: bool) -> Span:
         return ("_", "muted") if position == 1 else (" ", "plain")
     if position > round.accepted:
         return ("×", "bad")
-    glyph = "↑" if top and round.accepted > position else "◆" if round.source == "context" else "■"
+    glyph = "+" if top and round.accepted > position else "◆" if round.source == "context" else "■"
     return (glyph, "copy" if round.source == "context" else "good")
 
 

@@ -41,14 +41,15 @@ class Chart(Panel):
         return [*[[]] * (height // 2), [("Waiting for decoding.".center(width), "muted")]]
 
     def caption(self) -> str:
-        return f"{self.LEGEND}  seconds of decoding →".lstrip()
+        return self.LEGEND
 
     def redraw(self) -> None:
         samples = list(self.view.samples)
         if self._plot is None and len(samples) > 1:
             self._mount_plot()
         elif self._plot and self._plot.is_mounted:
-            lag = SAMPLES_PER_DRAWING if self.view.stats.active_requests else 1
+            more_to_come = self.view.stats.active_requests and not self.view.frozen
+            lag = SAMPLES_PER_DRAWING if more_to_come else 1
             if not any(sample is self._drawn for sample in samples[-lag:]):
                 self._draw()
         super().redraw()
@@ -82,7 +83,7 @@ class Chart(Panel):
         plot.clear()
         plot.set_xlimits(-span, 0)
         plot.set_xticks([-span, -span / 2, 0])
-        plot.set_ylimits(0, ticks[-1])
+        plot.set_ylimits(-0.02 * ticks[-1], ticks[-1])  # Else the frame hides a line at 0.
         plot.set_yticks(ticks)
         for series, run in runs:
             x, y = [x for x, _ in run], [min(max(y, 0), ticks[-1]) for _, y in run]
@@ -95,7 +96,7 @@ class Chart(Panel):
 
 class SpeedChart(Chart):
     TITLE = "Speed, t/s"
-    LEGEND = "··· plain"
+    LEGEND = "··· plain   seconds of decoding"
     SERIES = (
         Series(lambda sample: sample.plain_speed, "plain", dotted=True),
         Series(lambda sample: sample.tokens / sample.seconds, "accent"),

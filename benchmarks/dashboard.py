@@ -1,35 +1,44 @@
 """How soon does the dashboard open, how much CPU does it use, and what does it cost the daemon?
 
-    python benchmarks/dashboard.py [--pairs 6] [--seconds 3] [--size 160x48] [--model M]
+    python benchmarks/dashboard.py [--pairs 20] [--size 160x48] [--model M]
 
 It runs `mtplx-tui` on a pseudo-terminal against a daemon in a home of its own, prints JSON, and
-exits with 1 on a missed target. The daemon's speed is compared on one repeated request, with the
-dashboard open and closed in turns.
+exits with 1 on a missed target.
+
+A machine's speed drifts by more than the cost that is sought, so the daemon's speed is compared in
+turns of a second, too short to open the dashboard in. So it stays open, behind a relay that
+follows the daemon only in every other turn. Each new stream starts with extra stats to paint, which
+makes the slowdown an upper bound.
 """
 
 import argparse
 import json
 import os
+import select
+import socket
 import sys
 import tempfile
 import termios
 import threading
 import time
-from contextlib import contextmanager, suppress
-from statistics import median
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import takewhile
+from statistics import mean, median, stdev
 
 import psutil
 from soak import daemon
 
+from mtplxd.schema.routes import EVENTS
 from mtplxd.tuning.prompts import PROSE
 
 TARGETS = {"open_seconds": 1.0, "share_of_a_core": 0.05, "daemon_slowdown": 0.03}
 # The charts appear after two seconds of decoding, and should be part of what is measured.
-SETTLE_SECONDS = 3.0
+SETTLE_SECONDS = 4.0
+OPENINGS, CPU_SECONDS, TURN_SECONDS = 5, 9.0, 0.9
 
 
 @contextmanager
-def dashboard(columns, rows):
+def dashboard(columns, rows, *flags):
     """The process, and the seconds until the daemon's figures were on its screen."""
     screen, terminal = os.openpty()
     termios.tcsetwinsize(terminal, (rows, columns))
@@ -46,7 +55,8 @@ def dashboard(columns, rows):
 
     started = time.perf_counter()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
-    with psutil.Popen([sys.executable, "-m", "mtplx_tui"], env=environment, **streams) as process:
+    command = [sys.executable, "-m", "mtplx_tui", *flags]
+    with psutil.Popen(command, env=environment, **streams) as process:
         os.close(terminal)
         reader = threading.Thread(target=watch)
         reader.start()
@@ -71,7 +81,7 @@ def decode(client, depth, seconds):
         reply = client.chat_completion(
             [{"role": "user", "content": PROSE[0].content}],
             draft_block_size=depth,
-            max_tokens=128,
+            max_tokens=48,
             temperature=0,
             ignore_eos=True,
         )
@@ -79,36 +89,86 @@ def decode(client, depth, seconds):
     return tokens / spent, (client.stats().totals.rounds - rounds) / spent
 
 
+class Relay:
+    """Stands between one dashboard and the daemon, and passes on events only when asked to."""
+
+    def __init__(self, daemon_address):
+        self._daemon_address = daemon_address
+        self.address = f"{daemon_address}.relay"
+        self._server = socket.create_server(self.address, family=socket.AF_UNIX)
+        self._server.settimeout(30)
+        self._reader = None
+
+    @contextmanager
+    def following(self):
+        with socket.socket(socket.AF_UNIX) as stream:
+            stream.connect(self._daemon_address)
+            # HTTP/1.0 has no chunks, so one stream can carry on where another ended.
+            stream.sendall(f"GET {EVENTS} HTTP/1.0\r\nHost: localhost\r\n\r\n".encode())
+            pump = threading.Thread(target=self._pump, args=(stream.makefile("rb"),))
+            pump.start()
+            try:
+                yield
+            finally:
+                stream.shutdown(socket.SHUT_RDWR)
+                pump.join()
+
+    def is_read(self):
+        """Whether the dashboard has stayed connected. It would be knocking again otherwise."""
+        return not select.select([self._server], [], [], 0)[0]
+
+    def _pump(self, lines):
+        with lines, suppress(ConnectionError):
+            headers = b"".join(takewhile(bytes.strip, lines))
+            if self._reader is None:
+                self._reader, _ = self._server.accept()
+                self._reader.sendall(headers + b"\r\n")
+            for line in lines:
+                if line.endswith(b"\n"):
+                    self._reader.sendall(line)
+
+
+def speed_ratios(client, size, depth, pairs):
+    """Each watched turn's speed against the unwatched turns on both sides of it."""
+    relay = Relay(client.address)
+    with ExitStack() as stack:
+        with relay.following():
+            stack.enter_context(dashboard(*size, "--socket", relay.address))
+            decode(client, depth, SETTLE_SECONDS)
+        before, _ = decode(client, depth, TURN_SECONDS)
+        for _ in range(pairs):
+            with relay.following():
+                watched, _ = decode(client, depth, TURN_SECONDS)
+            after, _ = decode(client, depth, TURN_SECONDS)
+            yield 2 * watched / (before + after)
+            before = after
+        if not relay.is_read():
+            sys.exit("The dashboard hung up on the relay.")
+
+
 def measure(client, args):
-    opens, loads, ratios, round_rates = [], [], [], []
-    decode(client, args.depth, 1)
-    before, _ = decode(client, args.depth, args.seconds)
-    for _ in range(args.pairs):
-        with dashboard(*map(int, args.size.split("x"))) as (process, opened):
-            decode(client, args.depth, SETTLE_SECONDS)
-            process.cpu_percent()
-            watched, round_rate = decode(client, args.depth, args.seconds)
-            loads.append(process.cpu_percent() / 100)
-        after, _ = decode(client, args.depth, args.seconds)
-        # Against the runs on both sides, which cancels a drift in the machine's speed.
-        ratios.append(2 * watched / (before + after))
-        opens.append(opened)
-        round_rates.append(round_rate)
-        before = after
+    size, opens = [int(part) for part in args.size.split("x")], []
+    for _ in range(OPENINGS):
+        with dashboard(*size) as (_, opened):
+            opens.append(opened)
+    with dashboard(*size) as (process, _):
+        decode(client, args.depth, SETTLE_SECONDS)
+        process.cpu_percent()
+        _, round_rate = decode(client, args.depth, CPU_SECONDS)
+        load = process.cpu_percent() / 100
+    ratios = list(speed_ratios(client, size, args.depth, args.pairs))
     return {
         "open_seconds": median(opens),
-        "share_of_a_core": sum(loads) / len(loads),
-        "daemon_slowdown": 1 - median(ratios),
-        "rounds_per_second": median(round_rates),
-        "each_open_seconds": [round(seconds, 3) for seconds in opens],
-        "each_speed_ratio": [round(ratio, 3) for ratio in ratios],
+        "share_of_a_core": load,
+        "rounds_per_second": round_rate,
+        "daemon_slowdown": 1 - mean(ratios),
+        "slowdown_standard_error": stdev(ratios) / len(ratios) ** 0.5,
     }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--pairs", type=int, default=6)
-    parser.add_argument("--seconds", type=float, default=3.0, help="Of decoding, for each side.")
+    parser.add_argument("--pairs", type=int, default=20, help="Of turns; at least 2.")
     parser.add_argument("--size", default="160x48", help="The terminal's columns and rows.")
     parser.add_argument("--depth", type=int, default=1, help="A low one gives the most rounds.")
     parser.add_argument("--model")

@@ -9,6 +9,9 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# GPUs may multiply float32 with ten bits of mantissa, which the exactness tests would notice.
+os.environ["MLX_ENABLE_TF32"] = "0"
+
 # The user's own settings must not reach any test, module-scoped fixtures included.
 for name in [name for name in os.environ if name.upper().startswith("MTPLX_")]:
     del os.environ[name]

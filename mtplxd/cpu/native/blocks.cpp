@@ -7,14 +7,22 @@ namespace {
 
 class Pass {
  public:
-  Pass(const Machine& machine, const Stack& stack, const StackCache& cache, const float* x, int rows)
-      : machine(machine), kernels(machine.kernels), stack(stack), cache(cache), rows(rows),
-        width(stack.blocks[0].qkv.inputs), head_size(stack.head_size),
+  Pass(const Machine& machine, const Stack& stack, const StackCache& cache, const float* x,
+       int rows)
+      : machine(machine),
+        kernels(machine.kernels),
+        stack(stack),
+        cache(cache),
+        rows(rows),
+        width(stack.blocks[0].qkv.inputs),
+        head_size(stack.head_size),
         rotation(stack.frequencies.data(), head_size / 2, 1, cache.offset, rows) {
     size_t widest_input = 0, widest_output = 0;
     for (const Block& block : stack.blocks) {
-      widest_input = std::max<size_t>({widest_input, width, size_t(block.output.inputs), size_t(block.down.inputs)});
-      widest_output = std::max<size_t>({widest_output, size_t(block.qkv.outputs), size_t(block.gate_up.outputs)});
+      widest_input = std::max<size_t>(
+          {widest_input, width, size_t(block.output.inputs), size_t(block.down.inputs)});
+      widest_output = std::max<size_t>(
+          {widest_output, size_t(block.qkv.outputs), size_t(block.gate_up.outputs)});
     }
     prepared = scratch<uint32_t>(rows * widest_input);
     // Rows start on cache lines, so that two threads never write to the same one.
@@ -36,7 +44,8 @@ class Pass {
         const Norm& norm = h < stack.heads ? block.query_norm : block.key_norm;
         if (!norm.gain.empty()) normalize(norm, head, head);
         rotation.apply(row, false, head);
-        if (h >= stack.heads) append(index, h - stack.heads, row, head, head + stack.key_heads * head_size);
+        if (h >= stack.heads)
+          append(index, h - stack.heads, row, head, head + stack.key_heads * head_size);
       }
     });
   }

@@ -31,6 +31,7 @@ struct StackCache {
 };
 
 // Appends the rows to the cache. With a null `out`, does no more than that needs.
-void run_stack(const Machine&, const Stack&, const StackCache&, const float* x, int rows, float* out);
+void run_stack(const Machine&, const Stack&, const StackCache&, const float* x, int rows,
+               float* out);
 
 }  // namespace mtplx

@@ -41,8 +41,12 @@ struct View {
   std::vector<char> copy;
 
   explicit View(mx::array array)
-      : memory(array.size() ? array.data<char>() : nullptr), shape(array.shape()), strides(array.strides()),
-        size(array.size()), item_size(array.itemsize()), dense(array.flags().row_contiguous) {}
+      : memory(array.size() ? array.data<char>() : nullptr),
+        shape(array.shape()),
+        strides(array.strides()),
+        size(array.size()),
+        item_size(array.itemsize()),
+        dense(array.flags().row_contiguous) {}
 
   // The elements in row-major order, copied only if they are not stored that way.
   template <class T = float>
@@ -80,7 +84,9 @@ class Native : public mx::Primitive {
  public:
   // With `updates_last`, the last output is the last input's own memory, changed in place.
   Native(Work work, bool updates_last)
-      : Primitive(mx::default_stream(mx::Device::cpu)), work_(std::move(work)), updates_last_(updates_last) {}
+      : Primitive(mx::default_stream(mx::Device::cpu)),
+        work_(std::move(work)),
+        updates_last_(updates_last) {}
 
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
     for (mx::array& output : outputs) {
@@ -116,19 +122,23 @@ class Native : public mx::Primitive {
   bool updates_last_;
 };
 
-inline std::vector<mx::array> operation(std::vector<mx::Shape> shapes, const std::vector<mx::Dtype>& types,
+inline std::vector<mx::array> operation(std::vector<mx::Shape> shapes,
+                                        const std::vector<mx::Dtype>& types,
                                         const std::vector<mx::array>& inputs, Work work,
                                         bool updates_last = false) {
   auto primitive = std::make_shared<Native>(std::move(work), updates_last);
   return mx::array::make_arrays(std::move(shapes), types, primitive, inputs);
 }
 
-inline mx::array operation(mx::Shape shape, mx::Dtype type, std::vector<mx::array> inputs, Work work) {
+inline mx::array operation(mx::Shape shape, mx::Dtype type, std::vector<mx::array> inputs,
+                           Work work) {
   auto primitive = std::make_shared<Native>(std::move(work), false);
   return mx::array(std::move(shape), type, primitive, std::move(inputs));
 }
 
-inline mx::array as(mx::Dtype type, const mx::array& x) { return mx::astype(x, type, mx::Device::cpu); }
+inline mx::array as(mx::Dtype type, const mx::array& x) {
+  return mx::astype(x, type, mx::Device::cpu);
+}
 inline mx::array floats(const mx::array& x) { return as(mx::float32, x); }
 
 }  // namespace mtplx

@@ -76,12 +76,12 @@ INLINE void sum_group(const uint32_t*& line, int lines, const uint32_t*& x, size
     .endr
     .purgem ROW
     .purgem UNPACK)"
-      : [line] "+&r"(line), [lines] "+&r"(lines), [x] "+&r"(x), [x3] "+&r"(x3),
-        [next] "+&r"(prefetch.next)
-      : [stride] "r"(stride), [step] "r"(prefetch.step), [sums] "r"(sums), [mask] "m"(MASK),
-        [rows] "i"(ROWS), [bits] "i"(BITS), [pairs] "i"(16 / BITS)
-      : "memory", "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8",
-        "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");
+               : [line] "+&r"(line), [lines] "+&r"(lines), [x] "+&r"(x), [x3] "+&r"(x3),
+                 [next] "+&r"(prefetch.next)
+               : [stride] "r"(stride), [step] "r"(prefetch.step), [sums] "r"(sums),
+                 [mask] "m"(MASK), [rows] "i"(ROWS), [bits] "i"(BITS), [pairs] "i"(16 / BITS)
+               : "memory", "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7",
+                 "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");
 }
 #else
 template <int BITS, int ROWS>
@@ -94,7 +94,8 @@ INLINE void sum_group(const uint32_t*& line, int lines, const uint32_t*& x, size
     prefetch();
     UNROLLED for (int j = 0; j < PAIRS; j++) {
       UNROLLED for (int v = 0; v < PER_TILE; v++) {
-        Ints weights = (Ints)(load<Shorts>(line + v * LANES) >> (j * BITS) & uint16_t((1 << BITS) - 1));
+        Ints weights =
+            (Ints)(load<Shorts>(line + v * LANES) >> (j * BITS) & uint16_t((1 << BITS) - 1));
         UNROLLED for (int r = 0; r < ROWS; r++) {
           Ints& chain = chains[j % CHAINS][r][v];
           chain = madd_pairs(weights, Ints{} + int32_t(x[r * stride + j]), chain);

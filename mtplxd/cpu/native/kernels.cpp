@@ -40,11 +40,13 @@ float softmax(const float* row, int size, float* out) {
 void delta_step(const float* state, const float* query, const float* key, const float* values,
                 float decay, float beta, int rows, int size, float* new_state, float* out) {
   // Two loops, so that the processor overlaps the rows' sums; `out` holds the corrections first.
-  for (int r = 0; r < rows; r++) out[r] = (values[r] - decay * dot(state + r * size, key, size)) * beta;
+  for (int r = 0; r < rows; r++)
+    out[r] = (values[r] - decay * dot(state + r * size, key, size)) * beta;
   for (int r = 0; r < rows; r++, state += size, new_state += size) {
     Floats correction = splat(out[r]), total{};
     for (int i = 0; i < size; i += LANES) {
-      Floats x = madd(load_some(key + i, size - i), correction, load_some(state + i, size - i) * decay);
+      Floats x =
+          madd(load_some(key + i, size - i), correction, load_some(state + i, size - i) * decay);
       store_some(new_state + i, x, size - i);
       total = madd(x, load_some(query + i, size - i), total);
     }
@@ -56,7 +58,7 @@ void delta_step(const float* state, const float* query, const float* key, const 
 
 #define QUOTE(name) #name
 #define NAME(name) QUOTE(name)
-const Kernels VARIANT = {NAME(VARIANT), MAX_QUERIES, prepare, multiply, quantize, rms_norm,
-                         activate, softmax, to_half, attend,  delta_step, sample};
+const Kernels VARIANT = {NAME(VARIANT), MAX_QUERIES, prepare, multiply, quantize,   rms_norm,
+                         activate,      softmax,     to_half, attend,   delta_step, sample};
 
 }  // namespace mtplx

@@ -17,7 +17,8 @@ void prepare_groups(const Matrix& matrix, const float* row, uint32_t* prepared) 
   const int size = matrix.group;
   for (const float* end = row + matrix.inputs; row < end; row += size, prepared += size / 2 + 2) {
     Floats top{}, total{};
-    for (int i = 0; i < size; i += LANES) top = larger((Floats)(load<Words>(row + i) << 1 >> 1), top);
+    for (int i = 0; i < size; i += LANES)
+      top = larger((Floats)(load<Words>(row + i) << 1 >> 1), top);
     float scale = larger(maximum(top), 1e-30f) / 32767, inverse = 1 / scale;
     int32_t levels[128];
     for (int i = 0; i < size; i += LANES) {
@@ -53,11 +54,13 @@ INLINE void sum_quantized(const Matrix matrix, const uint32_t* line, const uint3
     UNROLLED for (int v = 0; v < PER_TILE; v++) {
       Words word = load<Words>(line + v * LANES);
       scales[v] = (Floats)(matrix.wide_scales ? word : word << 16);
-      biases[v] = (Floats)(matrix.wide_scales ? load<Words>(line + TILE + v * LANES) : word & 0xffff0000);
+      biases[v] =
+          (Floats)(matrix.wide_scales ? load<Words>(line + TILE + v * LANES) : word & 0xffff0000);
     }
     line += matrix.wide_scales ? 2 * TILE : TILE;
     UNROLLED for (int r = 0; r < ROWS; r++) {
-      const Floats scale = splat(load<float>(x + r * stride)), total = splat(load<float>(x + r * stride + 1));
+      const Floats scale = splat(load<float>(x + r * stride)),
+                   total = splat(load<float>(x + r * stride + 1));
       UNROLLED for (int v = 0; v < PER_TILE; v++) {
         Floats product = __builtin_convertvector(sums[r][v], Floats) * scale;
         totals[r][v] = madd(product, scales[v], madd(biases[v], total, totals[r][v]));

@@ -113,7 +113,8 @@ Rotation::Rotation(const float* frequencies, int pairs, float scale, int first_p
 }
 
 void Rotation::apply(int position, bool interleaved, float* row) const {
-  const float *cosines = &cosines_[size_t(position) * pairs_], *sines = &sines_[size_t(position) * pairs_];
+  const float *cosines = &cosines_[size_t(position) * pairs_],
+              *sines = &sines_[size_t(position) * pairs_];
   auto turn = [&](int i, float& a, float& b) {
     const float x = a, y = b;
     a = x * cosines[i] - y * sines[i];
@@ -130,7 +131,8 @@ int sample(const Machine& machine, const float* logits, int size, uint32_t key,
            const Sampling& sampling) {
   float floor = -INFINITY;
   if (sampling.temperature > 0 && sampling.top_k > 0 && sampling.top_k < size) {
-    std::priority_queue<float, std::vector<float>, std::greater<>> kept(logits, logits + sampling.top_k);
+    std::priority_queue<float, std::vector<float>, std::greater<>> kept(logits,
+                                                                        logits + sampling.top_k);
     floor = kept.top();
     for (int i = sampling.top_k; i < size; i++) {
       if (!(logits[i] > floor)) continue;

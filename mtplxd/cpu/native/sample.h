@@ -54,7 +54,8 @@ int sample(const float* logits, int size, uint32_t key, const Sampling& sampling
     return first < size ? first : 0;
   }
   float budget = INF;
-  if (sampling.top_p < 1) budget = sampling.top_p * mass_from(logits, size, temperature, top, floor);
+  if (sampling.top_p < 1)
+    budget = sampling.top_p * mass_from(logits, size, temperature, top, floor);
   if (sampling.min_p > 0) floor = larger(floor, top + temperature * __builtin_logf(sampling.min_p));
   // Top-p with no sort: the winner stands unless the tokens above it already fill the nucleus.
   // If they do, the nucleus lies among them, and the same noise picks again from those.

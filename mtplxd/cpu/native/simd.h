@@ -121,7 +121,8 @@ INLINE Floats widen(Halves x) {
 }
 INLINE Halves narrow(Floats x) {
   Words bits = (Words)(x * 0x1p-112f);
-  return __builtin_convertvector((bits >> 16 & 0x8000) | ((bits & 0x7fffffff) + 0x1000) >> 13, Halves);
+  return __builtin_convertvector((bits >> 16 & 0x8000) | ((bits & 0x7fffffff) + 0x1000) >> 13,
+                                 Halves);
 }
 #endif
 

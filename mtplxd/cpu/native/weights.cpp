@@ -39,14 +39,15 @@ mx::Shape with_last(mx::Shape shape, int size) {
 
 Weights::Weights(mx::array weight, std::optional<mx::array> scales, std::optional<mx::array> biases,
                  std::optional<mx::array> bias, int bits) {
-  require((weight.ndim() == 2 || weight.ndim() == 3) && weight.size(), "a matrix, or one for each expert");
+  require((weight.ndim() == 2 || weight.ndim() == 3) && weight.size(),
+          "a matrix, or one for each expert");
   Matrix matrix{};
   matrix.outputs = weight.shape(-2);
   int groups = 1, scale_lines = 0;
   if (scales) {
     require(weight.dtype() == mx::uint32 && (bits == 4 || bits == 8), "weights of 4 or 8 bits");
-    require(biases && scales->shape() == biases->shape() && scales->ndim() == weight.ndim() && scales->size() &&
-                with_last(scales->shape(), 1) == with_last(weight.shape(), 1),
+    require(biases && scales->shape() == biases->shape() && scales->ndim() == weight.ndim() &&
+                scales->size() && with_last(scales->shape(), 1) == with_last(weight.shape(), 1),
             "a scale and a bias for each group");
     groups = scales->shape(-1);
     matrix.inputs = weight.shape(-1) * 32 / bits;
@@ -63,7 +64,8 @@ Weights::Weights(mx::array weight, std::optional<mx::array> scales, std::optiona
     if (bits == 32) weight = floats(weight);
   }
   matrix.bits = bits;
-  const size_t experts = weight.ndim() == 3 ? weight.shape(0) : 1, tiles = divide_up(matrix.outputs, TILE);
+  const size_t experts = weight.ndim() == 3 ? weight.shape(0) : 1,
+               tiles = divide_up(matrix.outputs, TILE);
   const int lines = size_t(matrix.inputs) * bits / 32 / groups;
   matrix.tile_words = size_t(groups) * (lines + scale_lines) * TILE;
   if (bias) {
@@ -100,20 +102,23 @@ Weights::Weights(mx::array weight, std::optional<mx::array> scales, std::optiona
 
 mx::array Weights::matmul(const mx::array& x) const {
   const Matrix& matrix = matrices[0];
-  require(matrices.size() == 1 && x.ndim() && x.shape(-1) == matrix.inputs, "rows as wide as the matrix");
+  require(matrices.size() == 1 && x.ndim() && x.shape(-1) == matrix.inputs,
+          "rows as wide as the matrix");
   return operation(with_last(x.shape(), matrix.outputs), mx::float32, {floats(x)},
                    [owner = shared_from_this(), &matrix](auto& machine, Views& in, Views& out) {
-                     mtplx::matmul(machine, matrix, in[0].flat(), in[0].size / matrix.inputs, out[0].flat());
+                     mtplx::matmul(machine, matrix, in[0].flat(), in[0].size / matrix.inputs,
+                                   out[0].flat());
                    });
 }
 
 mx::array Weights::expert_matmul(const mx::array& x, const mx::array& choices) const {
   require(x.ndim() && x.shape(-1) == matrices[0].inputs && x.size() == choices.size() * x.shape(-1),
           "one expert for each row");
-  return operation(with_last(x.shape(), matrices[0].outputs), mx::float32, {floats(x), as(mx::uint32, choices)},
+  return operation(with_last(x.shape(), matrices[0].outputs), mx::float32,
+                   {floats(x), as(mx::uint32, choices)},
                    [owner = shared_from_this()](auto& machine, Views& in, Views& out) {
-                     mtplx::expert_matmul(machine, owner->matrices, in[0].flat(), in[1].flat<uint32_t>(),
-                                          in[1].size, out[0].flat());
+                     mtplx::expert_matmul(machine, owner->matrices, in[0].flat(),
+                                          in[1].flat<uint32_t>(), in[1].size, out[0].flat());
                    });
 }
 
@@ -125,7 +130,8 @@ mx::array Weights::lookup(const mx::array& rows) const {
                    [owner = shared_from_this(), &matrix](auto& machine, Views& in, Views& out) {
                      const int32_t* rows = in[0].flat<int32_t>();
                      machine.for_rows(in[0].size, matrix.inputs, [&](size_t i) {
-                       read_row(matrix, std::clamp(rows[i], 0, matrix.outputs - 1), out[0].flat() + i * matrix.inputs);
+                       read_row(matrix, std::clamp(rows[i], 0, matrix.outputs - 1),
+                                out[0].flat() + i * matrix.inputs);
                      });
                    });
 }
@@ -142,37 +148,44 @@ FusedStack::FusedStack(std::vector<BlockArguments> blocks, NormArguments final_n
   for (auto& [weights, norms] : blocks) {
     auto matrix = [&](int index, size_t inputs, size_t outputs) {
       const Matrix& found = weights[index]->matrices[0];
-      require(size_t(found.inputs) == inputs && size_t(found.outputs) == outputs, "matrices that fit together");
+      require(size_t(found.inputs) == inputs && size_t(found.outputs) == outputs,
+              "matrices that fit together");
       weights_.push_back(weights[index]);
       return found;
     };
-    require(std::ranges::all_of(weights, [](auto& given) { return bool(given); }), "four matrices a block");
+    require(std::ranges::all_of(weights, [](auto& given) { return bool(given); }),
+            "four matrices a block");
     for (int i = 0; i < 4; i++) {
       const size_t size = norms[i].first.size();
-      require(i < 2 ? size == width : size == 0 || size == size_t(head_size), "a gain for each channel");
+      require(i < 2 ? size == width : size == 0 || size == size_t(head_size),
+              "a gain for each channel");
     }
     const int mlp = weights[3]->matrices[0].inputs;
     stack_.blocks.push_back({matrix(0, width, (heads + 2 * key_heads) * head_size),
-                             matrix(1, heads * head_size, width), matrix(2, width, 2 * mlp), matrix(3, mlp, width),
-                             norm(norms[0]), norm(norms[1]), norm(norms[2]), norm(norms[3])});
+                             matrix(1, heads * head_size, width), matrix(2, width, 2 * mlp),
+                             matrix(3, mlp, width), norm(norms[0]), norm(norms[1]), norm(norms[2]),
+                             norm(norms[3])});
   }
 }
 
 std::vector<mx::array> FusedStack::run(const mx::array& x, const mx::array& cache, int offset,
                                        bool wants_hidden) const {
-  require(x.ndim() == 2 && x.shape(0) > 0 && x.shape(1) == stack_.blocks[0].qkv.inputs, "rows as wide as the model");
+  require(x.ndim() == 2 && x.shape(0) > 0 && x.shape(1) == stack_.blocks[0].qkv.inputs,
+          "rows as wide as the model");
   const int rows = x.shape(0), capacity = cache.ndim() == 3 ? cache.shape(1) : 0;
   const bool half = cache.dtype() == mx::float16;
-  const mx::Shape expected{int(stack_.blocks.size()) * 2 * stack_.key_heads, capacity, stack_.head_size};
-  require(cache.shape() == expected && (half || cache.dtype() == mx::float32) && capacity % TILE == 0 &&
-              offset >= 0 && offset <= capacity - rows,
+  const mx::Shape expected{int(stack_.blocks.size()) * 2 * stack_.key_heads, capacity,
+                           stack_.head_size};
+  require(cache.shape() == expected && (half || cache.dtype() == mx::float32) &&
+              capacity % TILE == 0 && offset >= 0 && offset <= capacity - rows,
           "a cache with room for the rows");
   Work work = [=, owner = shared_from_this()](auto& machine, Views& in, Views& out) {
-    run_stack(machine, owner->stack_, {out.back().memory, capacity, offset, half}, in[0].flat(), rows,
-              wants_hidden ? out[0].flat() : nullptr);
+    run_stack(machine, owner->stack_, {out.back().memory, capacity, offset, half}, in[0].flat(),
+              rows, wants_hidden ? out[0].flat() : nullptr);
   };
   if (!wants_hidden) return operation({expected}, {cache.dtype()}, {floats(x), cache}, work, true);
-  return operation({x.shape(), expected}, {mx::float32, cache.dtype()}, {floats(x), cache}, work, true);
+  return operation({x.shape(), expected}, {mx::float32, cache.dtype()}, {floats(x), cache}, work,
+                   true);
 }
 
 mx::array resize_cache(const mx::array& cache, int length, int capacity) {

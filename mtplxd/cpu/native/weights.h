@@ -28,7 +28,8 @@ class Weights : public std::enable_shared_from_this<Weights> {
 };
 
 using NormArguments = std::pair<std::vector<float>, float>;
-using BlockArguments = std::pair<std::array<std::shared_ptr<Weights>, 4>, std::array<NormArguments, 4>>;
+using BlockArguments =
+    std::pair<std::array<std::shared_ptr<Weights>, 4>, std::array<NormArguments, 4>>;
 
 class FusedStack : public std::enable_shared_from_this<FusedStack> {
  public:
@@ -36,7 +37,8 @@ class FusedStack : public std::enable_shared_from_this<FusedStack> {
              float attention_scale, std::vector<float> frequencies);
 
   // Returns the hidden states, if wanted, and then the cache.
-  std::vector<mx::array> run(const mx::array& x, const mx::array& cache, int offset, bool wants_hidden) const;
+  std::vector<mx::array> run(const mx::array& x, const mx::array& cache, int offset,
+                             bool wants_hidden) const;
 
  private:
   Stack stack_;

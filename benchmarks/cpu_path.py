@@ -1,0 +1,111 @@
+"""What the default model costs on this CPU: rows, memory floor, context, a busy core, perplexity."""
+
+import argparse
+import json
+import math
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import numpy as np
+import psutil
+
+from mtplxd.cpu.library import threads
+from mtplxd.host.logs import configure_logging
+from mtplxd.models.loading import load_model
+from mtplxd.settings import Settings
+from mtplxd.tuning.harness import Variant, fixed, open_bench
+from mtplxd.tuning.prompts import CODE, PROSE, Prompt, background
+
+VARIANTS = [fixed(0), Variant("default")]
+
+
+def rows(repeats: int) -> dict[str, object]:
+    """A verifying pass by its rows, and one row against reading as many bytes and no more."""
+    model = load_model(Settings(head="none"))
+    trunk, cache = model.trunk, model.trunk.new_cache()
+    mx.eval(trunk.forward(mx.arange(128), cache))
+    size = model.info.weight_bytes + trunk.cache_bytes(128)
+    shares = [np.ones(size // 8 // threads(), np.int64) for _ in range(threads())]
+
+    def verify(count: int) -> None:
+        mx.eval(trunk.logits(trunk.forward(mx.arange(count), cache, reversible=True)))
+        cache.rollback(count)
+
+    with ThreadPoolExecutor(threads()) as pool:
+        steps = {str(count): lambda count=count: verify(count) for count in (1, 2, 3, 4, 6, 8)}
+        steps["floor"] = lambda: list(pool.map(np.bitwise_or.reduce, shares))
+        seconds: dict[str, list[float]] = {name: [] for name in steps}
+        for _ in range(50 * repeats):
+            for name, step in steps.items():
+                started = time.perf_counter()
+                step()
+                seconds[name].append(time.perf_counter() - started)
+    one = np.array(seconds["1"])
+    return {
+        "one_row_ms": round(1e3 * np.median(one), 2),
+        "gigabytes_per_second": round(size / np.median(seconds["floor"]) / 1e9, 1),
+        "to_one_row": {name: round(np.median(times / one), 2) for name, times in seconds.items()},
+    }
+
+
+def context(repeats: int) -> dict[str, object]:
+    """Speed and the process's memory, by the length of the prompt."""
+    report = {}
+    with open_bench(Settings(temperature=0)) as bench:
+        for length in (500, 2000, 5000):
+            prompts = [Prompt(each.content, length) for each in (CODE[0], PROSE[1])]
+            found = bench.measure(VARIANTS, prompts, repeats=repeats, max_tokens=200)
+            report[str(length)] = {name: round(each.speed) for name, each in found.items()} | {
+                "prefill": round(statistics.median(found["default"].prefill_speeds)),
+                "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000,
+            }
+    return report
+
+
+def busy(repeats: int) -> dict[str, object]:
+    """Speed while another process computes without pause, as a share of the usual speed."""
+    ratios: dict[str, list[float]] = {each.name: [] for each in VARIANTS}
+    with open_bench(Settings(temperature=0)) as bench:
+        rival = psutil.Process(subprocess.Popen([sys.executable, "-c", "while True: pass"]).pid)
+        try:
+            for _ in range(repeats):
+                found = []
+                for switch in (rival.suspend, rival.resume):
+                    switch()
+                    found.append(bench.measure(VARIANTS, CODE[:2], repeats=1, max_tokens=200))
+                for name in ratios:
+                    ratios[name].append(found[1][name].speed / found[0][name].speed)
+        finally:
+            rival.kill()
+    return {name: round(statistics.median(each), 2) for name, each in ratios.items()}
+
+
+def perplexity(repeats: int) -> dict[str, object]:
+    """Over passages of 512 tokens from Python's reference manual."""
+    report = {}
+    for quantize in ("none", "8", "4"):
+        model = load_model(Settings(head="none", quantize=quantize))
+        count = 8 * repeats
+        tokens = mx.array(model.tokenizer.encode(background(count * 4096))[: count * 512])
+        losses = []
+        for passage in tokens.reshape(count, 512):
+            logits = model.trunk.logits(model.trunk.forward(passage[:-1], model.trunk.new_cache()))
+            chosen = mx.take_along_axis(logits, passage[1:, None], axis=1)[:, 0]
+            losses.append((mx.logsumexp(logits, axis=1) - chosen).mean().item())
+        report[quantize] = round(math.exp(statistics.fmean(losses)), 3)
+    return report
+
+
+if __name__ == "__main__":
+    parts = {each.__name__: each for each in (rows, context, busy, perplexity)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    configure_logging(daemon=False)
+    print(json.dumps(parts[args.part](args.repeats), indent=2))

@@ -11,7 +11,7 @@ from mtplxd.api import failures, guards, sending
 from mtplxd.api.daemon import DAEMON, REQUEST_ID
 from mtplxd.api.formats import Body, ChatFormat, TextFormat
 from mtplxd.api.relay import WAIT_SECONDS, Relay
-from mtplxd.chat import Prepared, collect
+from mtplxd.chat import Chat, Prepared, collect
 from mtplxd.schema.requests import ChatRequest, CompletionRequest
 
 # As smooth as a reader can see, and several rounds share each write.
@@ -34,14 +34,14 @@ async def _complete(
     request: web.Request, shape: type[ChatRequest | CompletionRequest], format_type: type[Format]
 ) -> web.StreamResponse:
     daemon, request_id = request.app[DAEMON], request[REQUEST_ID]
-    chat = daemon.loaded_chat()
 
-    def prepare(raw: bytes) -> tuple[ChatRequest | CompletionRequest, Prepared]:
+    def prepare(raw: bytes, chat: Chat) -> tuple[ChatRequest | CompletionRequest, Prepared]:
         body = shape.parse(guards.parse_object(raw))
         return body, chat.prepare(body, daemon.settings, request_id)
 
     with daemon.completion_slots.take():
-        body, prepared = await asyncio.to_thread(prepare, await guards.read_body(request))
+        raw = await guards.read_body(request)
+        body, prepared = await asyncio.to_thread(prepare, raw, await daemon.loaded())
         format = format_type(request_id, daemon.engine.info.id)
         with daemon.generating(prepared) as relay:
             try:

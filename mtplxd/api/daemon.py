@@ -1,8 +1,9 @@
 """What the routes share: the engine, the settings in force, and what they report about both."""
 
+import asyncio
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import structlog
 from aiohttp import web
@@ -19,6 +20,7 @@ from mtplxd.schema.stats import DepthCost, Health, Stats, Status
 from mtplxd.settings import LIVE_SETTINGS, Settings
 from mtplxd.telemetry import Telemetry
 
+_LOADING = "The model is still loading. Try again when /health is ready."
 _STOPPING = "The daemon is shutting down. Send the request again once it is back."
 
 log = structlog.get_logger()
@@ -37,6 +39,7 @@ class Daemon:
         self.completion_slots = Slots(limits.OPEN_COMPLETIONS, "requests")
         self.event_slots = Slots(limits.EVENT_STREAMS, "event streams")
         self._relays: set[Relay] = set()
+        self._loaded_or_stopping = asyncio.Event()
 
     @property
     def status(self) -> Status:
@@ -48,9 +51,17 @@ class Daemon:
             return "stopped"
         return self.engine.status if self.chat else "loading"
 
-    def loaded_chat(self) -> Chat:
+    def open(self, chat: Chat) -> None:
+        self.chat = chat
+        self._loaded_or_stopping.set()
+
+    async def loaded(self) -> Chat:
+        """Wait a while for the model, so that a restart does not fail the next request."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limits.LOAD_SECONDS):
+                await self._loaded_or_stopping.wait()
         if self.chat is None:
-            raise UnavailableError("The model is still loading. Try again when /health is ready.")
+            raise UnavailableError(_STOPPING if self.stopping else _LOADING)
         return self.chat
 
     @contextmanager
@@ -70,6 +81,7 @@ class Daemon:
     def end_replies(self) -> None:
         """Tell every client at once, since the engine may be deep in a pass, or stuck."""
         self.stopping = True
+        self._loaded_or_stopping.set()
         for relay in self._relays:
             relay.on_error(UnavailableError(_STOPPING))
 
@@ -86,7 +98,7 @@ class Daemon:
         return health
 
     def draft_control(self) -> DraftControl:
-        self.loaded_chat()
+        """Only once the model has loaded."""
         depths, controller = self.engine.info.depths, self.engine.controller
         fixed = self.settings.draft_block_size
         # With no head the depth is not clamped, as it still bounds drafts from the context.

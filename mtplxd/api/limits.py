@@ -10,3 +10,5 @@ EVENT_STREAMS = 32
 # For a body to arrive, and for a reader to make room for the next write.
 CLIENT_SECONDS = 60.0
 KEEP_ALIVE_SECONDS = 2.0
+# For the model to load. Clients give up their retries in seconds, and the SDK waits for 30.
+LOAD_SECONDS = 25.0

@@ -19,15 +19,18 @@ STATS_INTERVAL_SECONDS = 0.5
 
 
 async def models(request: web.Request) -> web.Response:
-    return web.json_response(ModelList(object="list", data=[_model_card(request.app[DAEMON])]))
+    card = await _model_card(request.app[DAEMON])
+    return web.json_response(ModelList(object="list", data=[card]))
 
 
 async def model(request: web.Request) -> web.Response:
-    return web.json_response(_model_card(request.app[DAEMON]))
+    return web.json_response(await _model_card(request.app[DAEMON]))
 
 
 async def model_controls(request: web.Request) -> web.Response:
-    return _reply(ModelControls(draft_control=request.app[DAEMON].draft_control()))
+    daemon = request.app[DAEMON]
+    await daemon.loaded()
+    return _reply(ModelControls(draft_control=daemon.draft_control()))
 
 
 async def settings(request: web.Request) -> web.Response:
@@ -74,8 +77,8 @@ def _stats_event(daemon: Daemon) -> str:
     return StatsEvent(time=snapshot.time, stats=snapshot).model_dump_json()
 
 
-def _model_card(daemon: Daemon) -> ModelCard:
-    daemon.loaded_chat()
+async def _model_card(daemon: Daemon) -> ModelCard:
+    await daemon.loaded()
     info = daemon.engine.info
     return ModelCard(
         id=info.id,

@@ -76,8 +76,9 @@ async def _open_for_requests(daemon: Daemon) -> None:
     engine = daemon.engine
     engine.wait_ready()  # The load is over, so this only raises its error, if it had one.
     info = engine.info
-    daemon.chat = await asyncio.to_thread(
+    chat = await asyncio.to_thread(
         Chat, engine.tokenizer, info, engine.eos_tokens, engine.generation_config
     )
+    daemon.open(chat)
     log.info("ready", model=info.id, backend=info.backend)
     notify(f"STATUS=Serving {info.id}")

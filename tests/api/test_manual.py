@@ -53,6 +53,7 @@ def test_every_route_and_limit_is_stated(daemon):
         f"over {limits.NESTING} levels",
         f"{limits.OPEN_COMPLETIONS} completions or {limits.EVENT_STREAMS} event streams",
         f"over {limits.CLIENT_SECONDS:.0f} s",
+        f"up to {limits.LOAD_SECONDS:.0f} s",
         f"after {limits.KEEP_ALIVE_SECONDS:.0f} s of silence",
     ):
         assert figure in MANUAL

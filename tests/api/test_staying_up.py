@@ -12,7 +12,7 @@ from mtplxd.api import limits, relay, server
 from mtplxd.client import APIError
 from mtplxd.engine.messages import Request
 from mtplxd.errors import ModelError
-from mtplxd.schema.routes import CHAT, COMPLETIONS, EVENTS
+from mtplxd.schema.routes import CHAT, COMPLETIONS, CONTROLS, EVENTS, MODELS
 from tests.support.daemon import HELLO, Gate, running_daemon, wait_until
 from tests.support.scripted import BYTES_PER_TOKEN
 
@@ -131,7 +131,31 @@ def test_a_model_that_raises_fails_that_request_alone(daemon, model, stream):
     assert ended(daemon) == {"error": 1, "stop": 1}
 
 
-def test_health_is_503_while_loading_and_settings_already_work(model):
+def test_a_request_that_comes_during_the_load_waits_for_it(model):
+    loaded = threading.Event()
+    with running_daemon(lambda _: loaded.wait() and model.load(), wait=False) as daemon:
+        early = [daemon.send("GET", MODELS), daemon.send("GET", CONTROLS)]
+        early.append(daemon.send("POST", CHAT, {"messages": HELLO}))
+        wait_until(lambda: daemon.daemon.completion_slots._free < limits.OPEN_COMPLETIONS)
+        loaded.set()
+        replies = [connection.getresponse() for connection in early]
+        assert [reply.status for reply in replies] == [200] * 3
+        assert TEXT.encode() in replies[-1].read()
+
+
+def test_a_request_that_waits_for_a_load_that_fails_is_told(monkeypatch):
+    monkeypatch.setattr(limits, "LOAD_SECONDS", 3600)
+    failed = threading.Event()
+    with running_daemon(lambda _: failed.wait() and 1 / 0, wait=False) as daemon:
+        early = daemon.send("POST", CHAT, {"messages": HELLO})
+        wait_until(lambda: daemon.daemon.completion_slots._free < limits.OPEN_COMPLETIONS)
+        failed.set()
+        reply = early.getresponse()
+        assert (reply.status, b"shutting down" in reply.read()) == (503, True)
+
+
+def test_health_is_503_while_loading_and_settings_already_work(model, monkeypatch):
+    monkeypatch.setattr(limits, "LOAD_SECONDS", 0.01)
     loaded = threading.Event()
     with running_daemon(lambda _: loaded.wait() and model.load(), wait=False) as daemon:
         health = daemon.fetch("GET", "/health")

@@ -1,7 +1,7 @@
 """The bodies of chat completion and completion requests. `null` always means "left out"."""
 
 import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AliasChoices,
@@ -13,6 +13,8 @@ from pydantic import (
     StrictFloat,
     StrictInt,
     ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     model_validator,
 )
 
@@ -23,17 +25,22 @@ MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
 
+# Only the first fault is reported, and listing them all can hold the GIL for seconds.
+_Item = TypeVar("_Item")
+_List = Annotated[list[_Item], Field(fail_fast=True)]
+
 # Fields of OpenAI and other servers that would change the answer, and the values that would not.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "n": (1,),
     "add_generation_prompt": (True,),
     "best_of": (1,),
+    "function_call": ("none", "auto", ""),
     "modalities": (["text"],),
     "typical_p": (1,),
     "length_penalty": (1,),
     **dict.fromkeys(
         (
-            *("audio", "echo", "suffix", "functions", "function_call", "web_search_options"),
+            *("audio", "echo", "suffix", "functions", "web_search_options"),
             *("adapters", "chat_template", "continue_final_message", "use_beam_search"),
             *("min_tokens", "stop_token_ids", "bad_words", "mirostat", "top_a"),
             *("dry_multiplier", "xtc_probability", "grammar", "json_schema", "structured_outputs"),
@@ -52,6 +59,13 @@ def replace_lone_surrogates(text: str) -> str:
 def _stop_list(value: object) -> object:
     strings = [value] if isinstance(value, str) else value
     return [string for string in strings if string != ""] if isinstance(strings, list) else value
+
+
+def _entry_by_entry(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    """A dict has no `fail_fast`."""
+    if not isinstance(value, dict):
+        return validate(value)
+    return dict(validate({key: item}).popitem() for key, item in value.items())
 
 
 def _text_parts(value: object) -> object:
@@ -96,14 +110,14 @@ class ToolCall(_Shape):
 class Message(_Shape):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[
-        list[ContentPart],
+        _List[ContentPart],
         BeforeValidator(_text_parts, json_schema_input_type=str | list[ContentPart] | None),
     ] = []
     name: str = ""
     reasoning_content: str = Field(
         "", validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
-    tool_calls: list[ToolCall] = []
+    tool_calls: _List[ToolCall] = []
     tool_call_id: str = ""
 
 
@@ -157,7 +171,9 @@ class GenerationRequest(_Shape):
     )
     presence_penalty: StrictFloat | None = Field(None, ge=-2, le=2)
     frequency_penalty: StrictFloat | None = Field(None, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[StrictFloat, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[
+        dict[int, Annotated[StrictFloat, Field(ge=-100, le=100)]], WrapValidator(_entry_by_entry)
+    ] = {}
     seed: StrictInt | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Annotated[
         list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
@@ -194,10 +210,10 @@ class GenerationRequest(_Shape):
 
 
 class ChatRequest(GenerationRequest):
-    messages: list[Message] = Field(min_length=1)
+    messages: _List[Message] = Field(min_length=1)
     logprobs: StrictBool = False
     top_logprobs: StrictInt = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    tools: list[Tool] = []
+    tools: _List[Tool] = []
     tool_choice: NamedToolChoice | Literal["auto", "none", "required"] = "auto"
     parallel_tool_calls: StrictBool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
@@ -220,7 +236,7 @@ class ChatRequest(GenerationRequest):
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | list[StrictInt] = Field(description="Text or token ids; no chat template.")
+    prompt: str | _List[StrictInt] = Field(description="Text or token ids; no chat template.")
     logprobs: StrictInt | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
     @model_validator(mode="before")

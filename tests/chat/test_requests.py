@@ -1,6 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from pydantic import ValidationError
 
 from mtplxd.engine.messages import Sampling
 from mtplxd.errors import RequestError
@@ -143,3 +144,29 @@ def test_threads_prepare_at_once_what_each_would_alone():
     with ThreadPoolExecutor(8) as pool:
         together = list(pool.map(prepare, range(0, 1600, 100)))
     assert together == list(map(prepare, range(0, 1600, 100)))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"messages": [1] * 99},
+        {"messages": [{"role": "user", "content": [1] * 99}]},
+        {"messages": [{"role": "assistant", "tool_calls": [1] * 99}]},
+        {"tools": [{}] * 99},
+        {"logit_bias": dict.fromkeys(map(str, range(99)), "x")},
+        {"prompt": [1.5] * 99},
+    ],
+)
+def test_validation_stops_at_the_first_wrong_item(fields):
+    """Listing every fault of a large body holds the GIL for seconds."""
+    shape = CompletionRequest if "prompt" in fields else ChatRequest
+    with pytest.raises(ValidationError) as caught:
+        shape.model_validate({"messages": [{"role": "user"}], **fields})
+    assert caught.value.error_count() <= 2
+
+
+def test_function_call_is_refused_only_if_it_names_a_function():
+    body = {"messages": [{"role": "user"}]}
+    assert ChatRequest.parse({**body, "function_call": "none"}) == ChatRequest.parse(body)
+    with pytest.raises(RequestError, match="function_call"):
+        ChatRequest.parse({**body, "function_call": {"name": "f"}})

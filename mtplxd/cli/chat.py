@@ -1,7 +1,6 @@
 """`mtplxd chat`: a conversation with the running daemon, one line a turn."""
 
 import argparse
-import re
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -9,15 +8,14 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from mtplxd.cli.connection import add_connection_flags, client_from
-from mtplxd.errors import printable
+from mtplxd.cli.printing import ReplyPrinter, note
+from mtplxd.errors import MtplxError
 
 if TYPE_CHECKING:
     from mtplxd.client import MTPLXClient
 
 _HINT = "/new forgets the conversation, Ctrl-C stops a reply, /exit or Ctrl-D leaves."
 _FIELDS = ("max_tokens", "temperature", "seed", "draft_block_size")
-# A model can be talked into writing escape codes, which a terminal would obey.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,12 +30,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from mtplxd.client import APIError
-
     client, interactive = client_from(args), sys.stdin.isatty()
     model = _wait_for_model(client)
     if interactive:
-        _note(f"Talking to {model}. {_HINT}")
+        note(f"Talking to {model}. {_HINT}")
     conversation = _Conversation(client, args.system, {f: getattr(args, f) for f in _FIELDS})
     for line in _lines(interactive):
         if line.strip() in ("/exit", "/quit"):
@@ -45,14 +41,15 @@ def run(args: argparse.Namespace) -> int:
         if line.strip() == "/new":
             conversation.turns.clear()
         elif line.strip() == "/help":
-            _note(_HINT)
+            note(_HINT)
         elif line.strip():
             try:
                 conversation.say(line)
-            except (APIError, KeyboardInterrupt) as error:
+            except (MtplxError, KeyboardInterrupt) as error:
+                # The conversation outlasts a refusal, and a restart of the daemon.
                 if not interactive:
                     raise
-                _note(str(error) or "Stopped.")
+                note(str(error) or "Stopped.")
     return 0
 
 
@@ -75,11 +72,11 @@ class _Conversation:
                     raise
             else:
                 if start:
-                    _note("The context is full, so the oldest turns were forgotten.")
+                    note("The context is full, so the oldest turns were forgotten.")
                 return
 
     def _answer(self, turns: list[dict[str, Any]]) -> None:
-        answer, finish_reason = "", None
+        answer, finish_reason, printer = "", None, ReplyPrinter()
         chunks = self._client.stream_chat_completion([*self._system, *turns], **self._fields)
         try:
             with closing(chunks):
@@ -87,16 +84,14 @@ class _Conversation:
                     for choice in chunk["choices"]:
                         delta, finish_reason = choice["delta"], choice["finish_reason"]
                         answer += delta.get("content") or ""
-                        for part, stream in (
-                            (delta.get("reasoning_content"), sys.stderr),
-                            (delta.get("content"), sys.stdout),
-                        ):
-                            print(_CONTROLS.sub("", part or ""), end="", file=stream, flush=True)
+                        printer.reasoning(delta.get("reasoning_content") or "")
+                        printer.content(delta.get("content") or "")
         finally:
+            printer.end_reasoning()
             if answer:  # What was shown stays in the conversation, even if it was stopped.
                 print(flush=True)
                 self.turns = [*turns, {"role": "assistant", "content": answer}]
-        _note(_summary(chunk["usage"], chunk["timings"], finish_reason))
+        note(_summary(chunk["usage"], chunk["timings"], finish_reason))
 
 
 def _summary(usage: Mapping[str, Any], timings: Mapping[str, Any], finish: str | None) -> str:
@@ -113,7 +108,7 @@ def _summary(usage: Mapping[str, Any], timings: Mapping[str, Any], finish: str |
 
 def _wait_for_model(client: "MTPLXClient") -> str:
     if (stats := client.stats()).model is None:
-        _note("Waiting for the daemon to load its model.")
+        note("Waiting for the daemon to load its model.")
     while stats.model is None:
         time.sleep(0.25)
         stats = client.stats()
@@ -135,7 +130,3 @@ def _lines(interactive: bool) -> Iterator[str]:
         except EOFError:
             print()
             return
-
-
-def _note(text: str) -> None:
-    print(printable(text), file=sys.stderr)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mtplxd.cli.options import DAEMON_SETTINGS, add_json_flag, add_settings_flags, flags_from
+from mtplxd.cli.printing import ReplyPrinter
 from mtplxd.errors import UsageError
 from mtplxd.paths import decode_user_text
 
@@ -42,10 +43,13 @@ def run(args: argparse.Namespace) -> int:
     from mtplxd.chat import Content, Delta, Reasoning
     from mtplxd.generation import generate
 
+    printer = ReplyPrinter(exact=not sys.stdout.isatty())
+
     def show(delta: Delta) -> None:
-        if isinstance(delta, Content | Reasoning):
-            stream = sys.stdout if isinstance(delta, Content) else sys.stderr
-            print(delta.text, end="", file=stream, flush=True)
+        if isinstance(delta, Content):
+            printer.content(delta.text)
+        elif isinstance(delta, Reasoning):
+            printer.reasoning(delta.text)
 
     result = generate(
         prompt,
@@ -63,8 +67,9 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(result.model_dump()))
     else:
+        printer.end_reasoning()
         print(flush=True)
-        print(_summary(result), file=sys.stderr)
+        print(f"\n{_summary(result)}", file=sys.stderr)
     return 0
 
 

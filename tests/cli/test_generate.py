@@ -1,10 +1,13 @@
 import io
 import json
+from functools import partial
 
 import pytest
 
 from mtplxd.cli import main
+from mtplxd.engine.worker import Engine
 from tests.support.models import golden, golden_case, tiny_model
+from tests.support.scripted import ScriptedModel
 
 CASE = golden_case("qwen3_5_hf")
 GREEDY = ["--model", golden("qwen3_5_hf").model, "--quantize", "none", "--temperature", "0"]
@@ -43,6 +46,14 @@ def test_the_text_goes_to_stdout_and_the_figures_to_stderr(generate):
     assert out == json.loads(generate(*flags, "--json").out)["text"] + "\n"
     assert "12 tokens (cut off at the token limit)" in err
     assert "drafts accepted: D1 " in err
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_escape_codes_reach_a_pipe_but_not_a_terminal(generate, monkeypatch, terminal):
+    model = ScriptedModel("a\x1b[2Jb")
+    monkeypatch.setattr("mtplxd.generation.Engine", partial(Engine, load=model.load))
+    monkeypatch.setattr("sys.stdout.isatty", lambda: terminal)
+    assert generate("Hi").out == ("a[2Jb\n" if terminal else "a\x1b[2Jb\n")
 
 
 def test_a_model_without_a_head_says_so(generate, headless):

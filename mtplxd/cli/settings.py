@@ -2,15 +2,17 @@
 
 import argparse
 import json
-import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mtplxd.cli.connection import add_connection_flags, client_from, settings_table
 from mtplxd.cli.options import add_json_flag
-from mtplxd.errors import UsageError, printable
+from mtplxd.cli.printing import note
+from mtplxd.errors import UsageError
 from mtplxd.settings import LIVE_SETTINGS, save_settings
 from mtplxd.settings.file import read_config
+from mtplxd.settings.loading import read_key
 from mtplxd.settings.model import as_typed, parse_value, setting_name
 
 if TYPE_CHECKING:
@@ -62,7 +64,8 @@ def _change(word: str) -> tuple[str, str | None]:
         raise UsageError(f"Write a change as {name}=VALUE, with no spaces around the =.")
     if value.strip().lower() in ("", "null"):
         return name, None
-    parse_value(name, value)
+    if isinstance(path := parse_value(name, value), Path) and name == "api_key_file":
+        read_key(path)  # Once saved, a file that cannot be read would stop every command.
     return name, value
 
 
@@ -88,17 +91,13 @@ def _apply_and_save(client: "MTPLXClient", changes: Changes) -> "AppliedSettings
         applied = client.update_settings(**live)
     except NotRunningError:
         sources, applied = {}, None
-    _note(f"Saved to {save_settings(changes)}.")
+    note(f"Saved to {save_settings(changes)}.")
     if applied is None:
-        _note("No daemon is running; `mtplxd serve` will start with these.")
+        note("No daemon is running; `mtplxd serve` will start with these.")
         return None
     for name, value in changes.items():
         if (source := sources[name]) in ("flag", "variable"):
-            _note(f"The daemon starts with {name} from a {source}, which wins over the file.")
+            note(f"The daemon starts with {name} from a {source}, which wins over the file.")
         elif name not in live or (value is None and applied.sources[name] == "file"):
-            _note(f"Restart the daemon for {name} to change.")
+            note(f"Restart the daemon for {name} to change.")
     return applied
-
-
-def _note(text: str) -> None:
-    print(printable(text), file=sys.stderr)

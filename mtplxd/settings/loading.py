@@ -45,12 +45,15 @@ def read_variables() -> dict[str, str]:
     return {name: text for name, text in EnvSettingsSource(Settings)().items() if text.strip()}
 
 
+def read_key(path: Path) -> object:
+    return parse_value("api_key", paths.read_user_text(path), f"The key in {path}")
+
+
 def _read_key_file(layers: dict[Source, dict[str, object]]) -> None:
     """The strongest layer that gives a key, by either setting, decides."""
     for layer in reversed(layers.values()):
         if "api_key" in layer:
             return
         if isinstance(path := layer.get("api_key_file"), Path):
-            text = paths.read_user_text(path)
-            layer["api_key"] = parse_value("api_key", text, f"The key in {path}")
+            layer["api_key"] = read_key(path)
             return

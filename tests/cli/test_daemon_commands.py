@@ -3,11 +3,13 @@
 import io
 import json
 import tomllib
+from contextlib import ExitStack
 
 import pytest
 
 import mtplxd
 from mtplxd.cli import main
+from tests.support.chat import FAMILIES
 from tests.support.daemon import HELLO, running_daemon
 from tests.support.scripted import ScriptedModel
 
@@ -114,6 +116,37 @@ def test_save_alone_keeps_the_live_changes(daemon, run, home):
 def test_save_works_with_no_daemon(run, home):
     assert run("settings", "depth=1", "--save")[0] == 0
     assert saved(home)["draft_block_size"] == 1
+
+
+def test_save_refuses_a_key_file_that_would_stop_every_command(run, home):
+    status, _, errors = run("settings", "--save", f"api_key_file={home / 'absent'}")
+    assert (status, "absent" in errors) == (2, True)
+    assert not (home / "config.toml").exists()
+
+
+@pytest.mark.parametrize("reply", ["Hm.\n</think>\n\nYes.", "Hm."])
+def test_chat_sets_thinking_apart_from_what_follows(run, reply):
+    with running_daemon(FAMILIES["qwen"].model(reply).load, thinking=True):
+        _, output, errors = run("chat", stdin="Hi\n")
+    assert output == ("Yes.\n" if "Yes" in reply else "")
+    assert "Hm.\n\n" in errors.replace("request finished\n", "")  # The daemon logs here too.
+
+
+def test_chat_on_a_terminal_outlasts_a_restart_of_the_daemon(model, monkeypatch, capsys):
+    def typed(_interactive):
+        yield "one"
+        running.close()
+        yield "lost"
+        running.enter_context(running_daemon(model.load))
+        yield "two"
+
+    monkeypatch.setattr("mtplxd.cli.chat._lines", typed)
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    with ExitStack() as running:
+        running.enter_context(running_daemon(model.load))
+        assert main(["chat"]) == 0
+    assert "No daemon is running" in capsys.readouterr().err
+    assert [word in model.prompts[-1] for word in ("one", "lost", "two")] == [True, False, True]
 
 
 def test_chat_keeps_the_conversation_until_told_to_forget_it(daemon, model, run):

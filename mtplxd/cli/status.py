@@ -8,16 +8,10 @@ from typing import TYPE_CHECKING
 from mtplxd.cli.connection import add_connection_flags, client_from, settings_table
 from mtplxd.cli.options import add_json_flag
 from mtplxd.errors import printable
+from mtplxd.schema.controls import DEPTH_SOURCE_NAMES
 
 if TYPE_CHECKING:
     from mtplxd.schema.stats import Stats
-
-_STARTS = {
-    "setting": "adaptive_ev_base_depth",
-    "tuned": "the tuned profile",
-    "hardware": "the hardware table",
-    "model": "the model's default",
-}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +51,7 @@ def _model(stats: "Stats") -> dict[str, str]:
     if model.head:
         lines["depth"] = (
             f"{stats.depth} of {control.maximum}, policy {stats.policy}; "
-            f"starts at {control.default}, from {_STARTS[control.source]}"
+            f"starts at {control.default}, from {DEPTH_SOURCE_NAMES[control.source]}"
         )
     return lines
 

@@ -34,6 +34,7 @@ def configure_logging(daemon: bool) -> None:
         shared.append(structlog.processors.TimeStamper(fmt="iso"))
     log_file = os.environ.get(LOG_FILE_VARIABLE) if daemon else None
     as_json = daemon and (bool(log_file) or not sys.stderr.isatty())
+    readable = _readable if daemon else _for_a_command
     handler = _bounded_file(Path(log_file)) if log_file else _StandardError()
     handler.set_name("mtplxd")
     handler.setFormatter(
@@ -42,7 +43,7 @@ def configure_logging(daemon: bool) -> None:
             processors=[
                 structlog.stdlib.ProcessorFormatter.remove_processors_meta,
                 _scrub,
-                structlog.processors.JSONRenderer(default=str) if as_json else _readable,
+                structlog.processors.JSONRenderer(default=str) if as_json else readable,
             ],
         )
     )
@@ -95,6 +96,16 @@ def _scrub(_: WrappedLogger, __: str, event: EventDict) -> EventDict:
             too_long = len(text) > _MAX_FIELD_LENGTH and key != "exception"
             event[key] = text[:_MAX_FIELD_LENGTH] + "..." if too_long else text
     return event
+
+
+def _for_a_command(logger: WrappedLogger, method: str, event: EventDict) -> str:
+    """A command's user gets sentences: news without its fields, and a warning with its cause."""
+    if event["level"] == "info":
+        event = {"level": "info", "event": event["event"]}
+    for key in ("reason", "cause", "advice"):
+        if key in event:
+            event["event"] = f"{event['event']}: {event.pop(key)}"
+    return _readable(logger, method, event)
 
 
 def _readable(_: WrappedLogger, __: str, event: EventDict) -> str:

@@ -154,6 +154,6 @@ def _fetch(
         return cached
     if not download:
         raise NotDownloadedError(f"{name} has not been downloaded.")
-    log.info("downloading", model=name)
+    log.info(f"downloading {name}")
     with _explained(name):
         return Path(snapshot_download(name, allow_patterns=list(patterns)))

@@ -5,6 +5,12 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 DepthSource = Literal["setting", "tuned", "hardware", "model"]
+DEPTH_SOURCE_NAMES: dict[DepthSource, str] = {
+    "setting": "adaptive_ev_base_depth",
+    "tuned": "the tuned profile",
+    "hardware": "the hardware table",
+    "model": "the model's default",
+}
 
 
 class DraftControl(BaseModel):

@@ -6,6 +6,7 @@ import structlog
 
 from mtplxd.controller import DepthController, Start
 from mtplxd.host.hardware import Hardware, detect, free_memory
+from mtplxd.schema.controls import DEPTH_SOURCE_NAMES
 from mtplxd.schema.model import ModelInfo
 from mtplxd.settings import Settings
 from mtplxd.tuning.defaults import hardware_class, memory_cap
@@ -30,16 +31,21 @@ def make_controller(info: ModelInfo, settings: Settings) -> DepthController:
     if settings.draft_block_size is None:
         size, source = controller.start_depth, controller.source
         policy = "expected_value" if controller.adaptive else "none"
+        plan = f"the depth starts at {size}, from {DEPTH_SOURCE_NAMES[source]}, and "
+        plan += "then adapts" if controller.adaptive else "stays there"
     else:
         size, source, policy = (
             min(settings.draft_block_size, info.depths.maximum),
             "setting",
             "fixed",
         )
+        plan = f"the depth is fixed at {size}"
+    if not info.depths.maximum:
+        plan = "with no head, drafts can come only from the context"
     details: dict[str, object] = {"policy": policy, "resumed": controller.resumed}
     if source == "hardware" and (row := hardware_class(hardware)):
         details |= {"hardware": str(hardware), "evidence": row.evidence}
-    log.info(f"draft_block_size={size} source={source}", **details)
+    log.info(f"{plan} (draft_block_size={size} source={source})", **details)
     if profile and not profile.depth and source == "tuned" and not controller.adaptive:
         log.info("tune found plain decoding fastest; set a depth or a policy to use the head")
     return controller

@@ -43,11 +43,18 @@ def test_a_terminal_gets_plain_lines_with_control_characters_spelt_out(capsys, m
     assert line == r"warning: odd model=a\nfake line\x1b[2J\x9b\u202e\ud800 日本" + "\n"
 
 
+def test_a_command_shows_sentences_instead_of_fields(capsys):
+    logs.configure_logging(daemon=False)
+    structlog.get_logger().info("starting", resumed=False)
+    structlog.get_logger().warning("no head", advice="Train one.")
+    assert capsys.readouterr().err == "starting\nwarning: no head: Train one.\n"
+
+
 @pytest.mark.parametrize("daemon", [False, True])
 def test_the_api_key_is_never_logged(capsys, daemon):
     logs.configure_logging(daemon)
     key = "hunter2"
-    structlog.get_logger().info("start", api_key=key)
+    structlog.get_logger().warning("start", api_key=key)
     try:
         raise ValueError(f"Invalid header: b'Authorization : Bearer {key}'")
     except ValueError:

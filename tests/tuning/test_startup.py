@@ -35,7 +35,7 @@ def started(info=INFO, **settings):
     with capture_logs() as logs:
         controller = make_controller(info, Settings(**settings))
     (line,) = [each["event"] for each in logs if "draft_block_size" in each["event"]]
-    size, source = re.fullmatch(r"draft_block_size=(\d+) source=(\w+)", line).groups()
+    size, source = re.search(r"draft_block_size=(\d+) source=(\w+)", line).groups()
     warnings = [each["reason"] for each in logs if each["log_level"] == "warning"]
     return controller, (int(size), source), warnings
 

@@ -10,14 +10,9 @@ from mtplx_tui import text
 from mtplx_tui.panels.base import Panel
 from mtplx_tui.text import Line, Role, spread
 from mtplxd.errors import printable
+from mtplxd.schema.controls import DEPTH_SOURCE_NAMES
 from mtplxd.schema.stats import Stats
 
-_STARTS = {
-    "setting": "adaptive_ev_base_depth",
-    "tuned": "the tuned profile",
-    "hardware": "the hardware table",
-    "model": "the model's default",
-}
 # A speed-up this close to 1 is within the noise of its measurement.
 EVEN_BAND = 0.02
 ROUNDS_AVERAGED = 100
@@ -187,7 +182,7 @@ def _reason(stats: Stats) -> str:
     if stats.decisions and stats.policy == "expected_value":
         return stats.decisions[-1].reason
     control = stats.draft_control
-    return f"Started at D{control.default}, from {_STARTS[control.source]}."
+    return f"Started at D{control.default}, from {DEPTH_SOURCE_NAMES[control.source]}."
 
 
 def _wrap(sentence: str, width: int) -> tuple[str, str]:

@@ -2,7 +2,7 @@
 
 from mtplxd.cpu.blas import use_fast_blas
 from mtplxd.cpu.blocks import FusedBlocks, fuse
-from mtplxd.cpu.layers import accelerate
+from mtplxd.cpu.layers import accelerate, shortlist
 from mtplxd.cpu.library import active, describe, sample, softmax, unavailable_reason
 from mtplxd.cpu.routing import operations
 
@@ -14,6 +14,7 @@ __all__ = [
     "fuse",
     "operations",
     "sample",
+    "shortlist",
     "softmax",
     "unavailable_reason",
     "use_fast_blas",

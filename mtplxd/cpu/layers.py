@@ -1,6 +1,6 @@
 """Layers that hold repacked weights, and the swap that puts them into mlx-lm's models."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -65,6 +65,20 @@ class PackedExperts(nn.Module):
         rows = mx.broadcast_to(x, (*batch, *x.shape[-2:]))
         choices = mx.broadcast_to(indices[..., None], rows.shape[:-1])
         return self._packed.expert_matmul(rows, choices)
+
+
+def shortlist(
+    rough: nn.Module, rows: mx.array, exact: nn.Module
+) -> Callable[[mx.array], mx.array] | None:
+    """Stands in for `exact` on one input, or is None if either layer is not native.
+
+    `rough` is a coarse copy of these `rows` of it. Its few largest outputs are computed again from
+    `exact`, which mends the near ties that it gets wrong. Outputs outside `rows` are -inf.
+    """
+    if not (isinstance(rough, PackedLinear) and isinstance(exact, PackedLinear)):
+        return None
+    mx.eval(rows)
+    return lambda x: rough._packed.shortlist(x, rows, exact._packed)
 
 
 # By name and not by isinstance, because a subclass may compute something else.

@@ -7,7 +7,9 @@ from typing import cast
 import mlx.core as mx
 import mlx.nn as nn
 
+from mtplxd import cpu
 from mtplxd.models import weights
+from mtplxd.models.anatomy import part
 from mtplxd.models.family import Host
 from mtplxd.models.trunk import projection
 
@@ -61,9 +63,11 @@ def draft_output(host: Host, vocabulary: mx.array | None) -> DraftOutput:
     rows = _Rows(matrix, vocabulary, requantize)
     nbytes = weights.materialize(rows)
     weights.adapt(rows, host.backend)
-    return DraftOutput(
-        rows if vocabulary is None else _spread(rows, vocabulary, size), whole, rare, nbytes
-    )
+    if vocabulary is None:
+        return DraftOutput(rows, whole, rare, nbytes)
+    output = part(host.model, host.anatomy.projection or "")
+    usual = cpu.shortlist(rows.linear, vocabulary, output) or _spread(rows, vocabulary, size)
+    return DraftOutput(usual, whole, rare, nbytes)
 
 
 class _Rows(nn.Module):

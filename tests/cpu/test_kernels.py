@@ -77,6 +77,19 @@ def test_a_rows_bits_do_not_depend_on_the_other_rows(kernels, packing):
         assert mx.array_equal(packed(x[:rows]), alone[:rows])
 
 
+def test_a_shortlist_is_exact_at_the_top_and_rough_below(kernels):
+    exact, rough, rows = nn.Linear(64, 90), nn.Linear(64, 30), mx.arange(0, 90, 3)
+    rough.update({"weight": exact.weight[rows], "bias": exact.bias[rows]})
+    rough, x = rough.to_quantized(64, 4), normal(1, 64)
+    expected = mx.full((90,), -mx.inf)
+    expected[rows] = rough(x)[0]
+    best = mx.argsort(expected)[-4:]
+    expected[best] = exact(x)[0, best]
+    found = cpu.shortlist(PackedLinear(rough), rows, PackedLinear(exact))(x)
+    assert mx.allclose(found[0], expected, atol=1e-3)
+    assert cpu.shortlist(rough, rows, exact) is None
+
+
 def test_matmul_survives_extreme_rows(kernels):
     layer = nn.Linear(128, 16, bias=False)
     layer.weight = mx.ones((16, 128)).at[:, 0].add(-1)

@@ -29,8 +29,9 @@ INLINE void score_tiles(const Attention& job, int length, size_t stride) {
       UNROLLED for (int v = 0; v < PER_TILE; v++) key[v] = load_cached(keys + v * LANES);
       UNROLLED for (int q = 0; q < COUNT; q++) {
         Floats query = splat(job.queries[q][channel]);
-        UNROLLED for (int v = 0; v < PER_TILE; v++) scores[q][v] =
-            madd(key[v], query, scores[q][v]);
+        UNROLLED for (int v = 0; v < PER_TILE; v++) {
+          scores[q][v] = madd(key[v], query, scores[q][v]);
+        }
       }
     }
     UNROLLED for (int q = 0; q < COUNT; q++) {
@@ -89,13 +90,15 @@ INLINE void mix_values(const Attention& job, int length, size_t stride) {
         UNROLLED for (int v = 0; v < PER_TILE; v++) value[v] = load_cached(from + v * LANES);
         UNROLLED for (int q = 0; q < COUNT; q++) {
           Floats weight = splat(job.scores[q * stride + position]);
-          UNROLLED for (int v = 0; v < PER_TILE; v++) mixed[q][v] =
-              madd(value[v], weight, mixed[q][v]);
+          UNROLLED for (int v = 0; v < PER_TILE; v++) {
+            mixed[q][v] = madd(value[v], weight, mixed[q][v]);
+          }
         }
       }
       UNROLLED for (int q = 0; q < COUNT; q++) {
-        UNROLLED for (int v = 0; v < PER_TILE; v++)
-            store(job.outputs[q] + channel + v * LANES, mixed[q][v]);
+        UNROLLED for (int v = 0; v < PER_TILE; v++) {
+          store(job.outputs[q] + channel + v * LANES, mixed[q][v]);
+        }
       }
     }
   }

@@ -36,8 +36,8 @@ def build(folder: Path) -> Path:
     common = [*compiler, *FLAGS.split(), "-DNB_DOMAIN=mlx", *(f"-I{path}" for path in includes)]
 
     variants = {"portable": ""} | (X86_VARIANTS if platform.machine() == "x86_64" else {})
-    units = {name: [SOURCES / f"{name}.cpp", "-O3"] for name in ("module", "ops", "blocks")}
-    units["weights"] = [SOURCES / "weights.cpp", "-O2"]
+    units = {name: [SOURCES / f"{name}.cpp", "-O3"] for name in ("functions", "ops", "blocks")}
+    units |= {name: [SOURCES / f"{name}.cpp", "-O2"] for name in ("weights", "module")}
     units["nanobind"] = [nanobind / "src/nb_combined.cpp", "-O1"]
     for name, flags in variants.items():
         units[name] = [SOURCES / "kernels.cpp", "-O3", f"-DVARIANT={name}", *flags.split()]

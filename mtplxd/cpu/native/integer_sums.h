@@ -6,7 +6,7 @@
 namespace mtplx {
 namespace {
 
-// Asks for the next tile while this one is in use, so that memory and arithmetic overlap.
+// Asks for weights before they are needed, so that memory and arithmetic overlap.
 struct Prefetcher {
   const char* next;
   size_t step;

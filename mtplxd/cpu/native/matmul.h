@@ -116,10 +116,12 @@ void multiply(const Matrix& matrix, int tile, const uint32_t* x, int rows, float
               bool accumulate) {
   const int passes = (rows + MAX_ROWS - 1) / MAX_ROWS;
   const size_t step = (4 * TILE + passes - 1) / passes;
-  const char* next_tile = (const char*)(matrix.words + (tile + 1) * matrix.tile_words);
+  // One pass reads just ahead of itself. Several share the fetching of the next tile.
+  const size_t lead = passes == 1 ? 512 : matrix.tile_words;
+  const char* ahead = (const char*)(matrix.words + tile * matrix.tile_words + lead);
   for (int pass = 0, first = 0; pass < passes; pass++) {
     int count = (rows - first) / (passes - pass);
-    Prefetcher prefetch{next_tile + pass * step * (matrix.tile_words / TILE), step};
+    Prefetcher prefetch{ahead + pass * step * (matrix.tile_words / TILE), step};
     with_constant<MAX_ROWS>(count, [&]<int ROWS>() {
       auto kernel = matrix.bits == 4    ? multiply_rows<4, ROWS>
                     : matrix.bits == 8  ? multiply_rows<8, ROWS>

@@ -1,5 +1,4 @@
-// The Python module, and the operations that hold no weights. Each checks its shapes before a
-// pointer reaches a kernel, and raises ValueError for what it does not support.
+// The Python module, and the choice of instruction set.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
@@ -8,16 +7,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <bit>
-#include <cmath>
-
+#include "functions.h"
 #include "weights.h"
 
 namespace mtplx {
 namespace {
-
-using mx::array;
-using Optional = std::optional<array>;
 
 std::vector<const Kernels*> runnable() {
   std::vector<const Kernels*> found;
@@ -50,222 +44,6 @@ void configure(const std::string& variant, int threads) {
   if (runtime.pool->size() != threads) runtime.pool = std::make_unique<Pool>(threads);
 }
 
-bool is_float(const array& x) { return x.dtype() == mx::float32 && x.ndim() && x.size(); }
-
-array rms_norm(const array& x, const Optional& gain, float eps) {
-  require(is_float(x) && (!gain || gain->shape() == mx::Shape{x.shape(-1)}),
-          "a gain for each channel");
-  std::vector<array> inputs{x};
-  if (gain) inputs.push_back(floats(*gain));
-  return operation(x.shape(), mx::float32, inputs, [eps](auto& machine, Views& in, Views& out) {
-    const size_t size = in[0].shape.back();
-    const float *x = in[0].flat(), *gain = in.size() > 1 ? in[1].flat() : nullptr;
-    machine.for_rows(in[0].size / size, size, [&](int row) {
-      machine.kernels.rms_norm(x + row * size, gain, size, eps, out[0].flat() + row * size);
-    });
-  });
-}
-
-template <Activation KIND>
-array activate(const array& x) {
-  require(is_float(x), "float32");
-  return operation(x.shape(), mx::float32, {x}, [](auto& machine, Views& in, Views& out) {
-    constexpr size_t SPAN = 4096;
-    const float* x = in[0].flat();
-    machine.for_rows(divide_up(in[0].size, SPAN), SPAN, [&](int piece) {
-      const size_t first = piece * SPAN;
-      machine.kernels.activate(KIND, x + first, nullptr, std::min(SPAN, in[0].size - first),
-                               out[0].flat() + first);
-    });
-  });
-}
-
-// The softmax and the log-sum-exp along the last axis.
-std::vector<array> softmax(const array& x) {
-  require(is_float(x), "float32");
-  mx::Shape totals = x.shape();
-  totals.back() = 1;
-  return operation({x.shape(), totals}, {mx::float32, mx::float32}, {x},
-                   [](auto& machine, Views& in, Views& out) {
-                     const size_t size = in[0].shape.back();
-                     const float* x = in[0].flat();
-                     machine.for_rows(out[1].size, size, [&](size_t row) {
-                       out[1].flat()[row] = machine.kernels.softmax(x + row * size, size,
-                                                                    out[0].flat() + row * size);
-                     });
-                   });
-}
-
-array rope(const array& x, int dims, bool traditional, std::optional<float> base, float scale,
-           int offset, const Optional& freqs) {
-  require(is_float(x) && x.ndim() >= 3 && dims > 0 && dims % 2 == 0 && dims <= x.shape(-1),
-          "pairs of channels");
-  require(freqs ? !base && freqs->shape() == mx::Shape{dims / 2} : bool(base),
-          "a base or a period for each pair");
-  std::vector<array> inputs{x};
-  if (freqs) inputs.push_back(floats(*freqs));
-  const int positions = x.shape(-2), size = x.shape(-1);
-  return operation(x.shape(), mx::float32, inputs, [=](auto& machine, Views& in, Views& out) {
-    std::vector<float> frequencies(dims / 2);
-    for (int i = 0; i < dims / 2; i++) {
-      frequencies[i] = base ? std::pow(double(*base), -2.0 * i / dims) : 1 / in[1].flat()[i];
-    }
-    const Rotation rotation(frequencies.data(), dims / 2, scale, offset, positions);
-    const float* x = in[0].flat();
-    machine.for_rows(in[0].size / size, size, [&](size_t row) {
-      std::copy_n(x + row * size, size, out[0].flat() + row * size);
-      rotation.apply(row % positions, traditional, out[0].flat() + row * size);
-    });
-  });
-}
-
-// All are [1, heads, positions, channels]. `additive` is added to the scores.
-array attend(const array& queries, const array& keys, const array& values, float scale, bool causal,
-             const Optional& additive) {
-  for (const array& x : {queries, keys, values}) {
-    require(is_float(x) && x.ndim() == 4 && x.shape(0) == 1 && x.shape(3) % TILE == 0,
-            "one sequence of whole tiles");
-  }
-  const int heads = queries.shape(1), rows = queries.shape(2), key_heads = keys.shape(1),
-            length = keys.shape(2);
-  require(heads % key_heads == 0 && keys.shape(3) == queries.shape(3) &&
-              values.shape(1) == key_heads && values.shape(2) == length &&
-              (!causal || rows <= length),
-          "keys and values that fit the queries");
-  std::vector<array> inputs{queries, keys, values};
-  if (additive)
-    inputs.push_back(
-        mx::broadcast_to(floats(*additive), {1, heads, rows, length}, mx::Device::cpu));
-  return operation({1, heads, rows, values.shape(3)}, mx::float32, inputs,
-                   [=](auto& machine, Views& in, Views& out) {
-                     for (View& view : in) view.rows();
-                     auto at = [](View& view, int head, int row) {
-                       return (float*)view.memory + head * view.strides[1] + row * view.strides[2];
-                     };
-                     Attention shared{};
-                     shared.key_size = in[1].shape[3], shared.key_stride = in[1].strides[2];
-                     shared.value_size = in[2].shape[3], shared.value_stride = in[2].strides[2];
-                     shared.scale = scale;
-                     const int heads_per_key = heads / key_heads;
-                     attention(machine, shared, key_heads, heads_per_key, rows, length,
-                               [&](Attention& job, int slot, int head, int row) {
-                                 job.queries[slot] = at(in[0], head, row);
-                                 job.outputs[slot] = at(out[0], head, row);
-                                 job.visible[slot] = causal ? length - rows + row + 1 : length;
-                                 job.additive[slot] =
-                                     in.size() > 3 ? at(in[3], head, row) : nullptr;
-                                 job.keys = at(in[1], head / heads_per_key, 0);
-                                 job.values = at(in[2], head / heads_per_key, 0);
-                               });
-                   });
-}
-
-// x is [1, positions, channels], and taps [width, channels].
-array depthwise_conv(const array& x, const array& taps) {
-  require(is_float(x) && is_float(taps) && x.ndim() == 3 && x.shape(0) == 1 && taps.ndim() == 2 &&
-              taps.shape(1) == x.shape(2) && taps.shape(0) <= x.shape(1),
-          "taps for each channel");
-  const int width = taps.shape(0), rows = x.shape(1) - width + 1, channels = x.shape(2);
-  return operation({1, rows, channels}, mx::float32, {x, taps},
-                   [=](auto& machine, Views& in, Views& out) {
-                     const float *x = in[0].flat(), *taps = in[1].flat();
-                     machine.for_rows(rows, channels, [&](size_t row) {
-                       float* y = out[0].flat() + row * channels;
-                       std::fill_n(y, channels, 0);
-                       for (int tap = 0; tap < width; tap++) {
-                         const float *input = x + (row + tap) * channels,
-                                     *weight = taps + size_t(tap) * channels;
-                         for (int i = 0; i < channels; i++) y[i] += input[i] * weight[i];
-                       }
-                     });
-                   });
-}
-
-// The shapes of mlx-lm's gated_delta_ops, for one sequence with one decay for each head.
-std::vector<array> gated_delta(const array& queries, const array& keys, const array& values,
-                               const array& decay, const array& beta, const array& state) {
-  const std::vector<array> inputs{queries, keys, values, decay, beta, state};
-  require(std::ranges::all_of(inputs, is_float) && keys.ndim() == 4 && values.ndim() == 4,
-          "float32");
-  const int steps = keys.shape(1), key_heads = keys.shape(2), size = keys.shape(3);
-  const int heads = values.shape(2), rows = values.shape(3);
-  require(queries.shape() == keys.shape() && keys.shape(0) == 1 && heads % key_heads == 0 &&
-              values.shape() == mx::Shape{1, steps, heads, rows} &&
-              decay.shape() == mx::Shape{1, steps, heads} && beta.shape() == decay.shape() &&
-              state.shape() == mx::Shape{1, heads, rows, size},
-          "inputs that fit the state");
-  return operation(
-      {values.shape(), state.shape()}, {mx::float32, mx::float32}, inputs,
-      [=](auto& machine, Views& in, Views& out) {
-        constexpr int SPAN = 32;  // rows of the state that stay in the first-level cache
-        for (View& view : in) view.flat();
-        const int spans = divide_up(rows, SPAN);
-        machine.pool.run(heads * spans, [&](int piece) {
-          const size_t head = piece / spans, first = piece % spans * SPAN,
-                       start = (head * rows + first) * size;
-          for (size_t step = 0; step < size_t(steps); step++) {
-            const size_t key = (step * key_heads + head / (heads / key_heads)) * size,
-                         gate = step * heads + head;
-            machine.kernels.delta_step((step ? out[1] : in[5]).flat() + start, in[0].flat() + key,
-                                       in[1].flat() + key, in[2].flat() + gate * rows + first,
-                                       in[3].flat()[gate], in[4].flat()[gate],
-                                       std::min<int>(SPAN, rows - first), size,
-                                       out[1].flat() + start, out[0].flat() + gate * rows + first);
-          }
-        });
-      });
-}
-
-// Words, scales and biases in MLX's affine format.
-std::vector<array> quantize(const array& weight, int group, int bits) {
-  const bool wide = weight.dtype() == mx::float32;
-  require((wide || weight.dtype() == mx::bfloat16) && weight.ndim() >= 2 &&
-              (bits == 4 || bits == 8) && (group == 32 || group == 64 || group == 128) &&
-              weight.shape(-1) % group == 0,
-          "whole groups of float32 or bfloat16");
-  mx::Shape words = weight.shape(), groups = weight.shape();
-  words.back() /= 32 / bits;
-  groups.back() /= group;
-  return operation(
-      {words, groups, groups}, {mx::uint32, weight.dtype(), weight.dtype()}, {weight},
-      [=](auto& machine, Views& in, Views& out) {
-        const char* weights = in[0].flat<char>();
-        machine.for_rows(out[1].size, group, [&](size_t index) {
-          float widened[128], results[2];
-          for (int i = 0; !wide && i < group; i++) {
-            widened[i] =
-                std::bit_cast<float>(uint32_t(((const uint16_t*)weights)[index * group + i]) << 16);
-          }
-          machine.kernels.quantize(
-              wide ? (const float*)weights + index * group : widened, group, bits, wide,
-              out[0].flat<uint32_t>() + index * (group * bits / 32), results, results + 1);
-          for (int i = 0; i < 2; i++) {
-            if (wide)
-              out[1 + i].flat()[index] = results[i];
-            else
-              out[1 + i].flat<uint16_t>()[index] = std::bit_cast<uint32_t>(results[i]) >> 16;
-          }
-        });
-      });
-}
-
-array sample_rows(const array& logits, const array& keys, float temperature, int top_k, float top_p,
-                  float min_p) {
-  require(is_float(logits) && logits.ndim() == 2 && keys.shape() == mx::Shape{logits.shape(0)},
-          "a key for each row");
-  return operation(keys.shape(), mx::int32, {logits, as(mx::uint32, keys)},
-                   [=](auto& machine, Views& in, Views& out) {
-                     const size_t size = in[0].shape[1];
-                     const float* logits = in[0].flat();
-                     const uint32_t* keys = in[1].flat<uint32_t>();
-                     machine.for_rows(in[1].size, size, [&](int row) {
-                       out[0].flat<int32_t>()[row] =
-                           sample(machine, logits + row * size, size, keys[row],
-                                  {temperature, top_k, top_p, min_p});
-                     });
-                   });
-}
-
 }  // namespace
 }  // namespace mtplx
 
@@ -278,9 +56,9 @@ NB_MODULE(_native, module) {
   module.def("variants", variants);
   module.def("configure", configure, nb::call_guard<nb::gil_scoped_release>());
   module.def("rms_norm", rms_norm, "x"_a, "weight"_a.none(), "eps"_a);
-  module.def("silu", activate<Activation::silu>);
-  module.def("gelu", activate<Activation::gelu>);
-  module.def("sigmoid", activate<Activation::sigmoid>);
+  module.def("silu", [](const array& x) { return activate(Activation::silu, x); });
+  module.def("gelu", [](const array& x) { return activate(Activation::gelu, x); });
+  module.def("sigmoid", [](const array& x) { return activate(Activation::sigmoid, x); });
   module.def("softmax", softmax);
   module.def("rope", rope, "a"_a, "dims"_a, "traditional"_a, "base"_a.none(), "scale"_a, "offset"_a,
              "freqs"_a = nb::none());
@@ -301,6 +79,7 @@ NB_MODULE(_native, module) {
       .def_ro("nbytes", &Weights::nbytes)
       .def("matmul", &Weights::matmul)
       .def("expert_matmul", &Weights::expert_matmul)
+      .def("shortlist", &Weights::shortlist)
       .def("lookup", &Weights::lookup);
   nb::class_<FusedStack>(module, "FusedStack")
       .def(nb::new_([](std::vector<BlockArguments> blocks, NormArguments final_norm, int heads,

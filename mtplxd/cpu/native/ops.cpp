@@ -1,5 +1,6 @@
 #include "ops.h"
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -98,6 +99,29 @@ void read_row(const Matrix& matrix, int row, float* out) {
     }
     word += matrix.wide_scales ? 2 * TILE : TILE;
   }
+}
+
+void shortlist(const Machine& machine, const Matrix& rough, const Matrix& exact,
+               const uint32_t* rows, const float* x, float* out) {
+  float* logits = scratch<float>(rough.outputs);
+  matmul(machine, rough, x, 1, logits);
+  std::fill_n(out, exact.outputs, -INFINITY);
+  std::array<std::pair<float, int>, 4> best;  // in rising order
+  best.fill({-INFINITY, -1});
+  for (int i = 0; i < rough.outputs; i++) {
+    if (rows[i] >= uint32_t(exact.outputs)) continue;
+    out[rows[i]] = logits[i];
+    if (!(logits[i] > best[0].first)) continue;
+    best[0] = {logits[i], rows[i]};
+    std::ranges::sort(best);
+  }
+  machine.pool.run(best.size(), [&](int place) {
+    const int row = best[place].second;
+    if (row < 0) return;
+    float* weights = scratch<float>(exact.inputs);
+    read_row(exact, row, weights);
+    out[row] = std::inner_product(x, x + exact.inputs, weights, exact.bias ? exact.bias[row] : 0);
+  });
 }
 
 Rotation::Rotation(const float* frequencies, int pairs, float scale, int first_position,

@@ -41,6 +41,8 @@ void matmul(const Machine&, const Matrix&, const float* x, int rows, float* out)
 void expert_matmul(const Machine&, const std::vector<Matrix>& experts, const float* x,
                    const uint32_t* choices, int rows, float* out);
 void read_row(const Matrix&, int row, float* out);
+void shortlist(const Machine&, const Matrix& rough, const Matrix& exact, const uint32_t* rows,
+               const float* x, float* out);
 
 // The cosines and sines of rotary embedding, for a run of positions.
 class Rotation {

@@ -9,6 +9,8 @@
 
 namespace mtplx {
 
+using namespace std::chrono_literals;
+
 // Each thread starts on its own contiguous share of the pieces, which keeps memory streaming, and
 // then takes what the others have left. So a thread that has lost its core holds up one piece.
 class Pool {
@@ -44,7 +46,7 @@ class Pool {
     job_number_.notify_all();
     drain(0);
     open_ = false;
-    while (int busy = busy_) await_change(busy_, busy, std::chrono::microseconds(100));
+    while (int busy = busy_) await_change(busy_, busy, 100us);
   }
 
  private:
@@ -53,7 +55,7 @@ class Pool {
     int end = 0;
   };
 
-  // Spins briefly, then sleeps: a thread that only spins starves the one that it waits for.
+  // Spins, then yields, then sleeps: a thread that only spins starves the one that it waits for.
   static void await_change(std::atomic<int>& value, int old, std::chrono::microseconds patience) {
     const auto start = std::chrono::steady_clock::now();
     while (true) {
@@ -63,7 +65,9 @@ class Pool {
         __builtin_ia32_pause();
 #endif
       }
-      if (std::chrono::steady_clock::now() - start > patience) return value.wait(old);
+      const auto waited = std::chrono::steady_clock::now() - start;
+      if (waited > patience) return value.wait(old);
+      if (waited > 20us) std::this_thread::yield();
     }
   }
 
@@ -76,7 +80,7 @@ class Pool {
 
   void serve(int id) {
     for (int seen = 0; !stopping_;) {
-      await_change(job_number_, seen, std::chrono::microseconds(100));
+      await_change(job_number_, seen, 1500us);  // long enough for Python's part of a round
       seen = job_number_;
       busy_++;
       if (open_) drain(id);

@@ -136,6 +136,19 @@ mx::array Weights::lookup(const mx::array& rows) const {
                    });
 }
 
+mx::array Weights::shortlist(const mx::array& x, const mx::array& rows,
+                             const Weights& exact) const {
+  const Matrix &rough = matrices[0], &fine = exact.matrices[0];
+  require(x.shape() == mx::Shape{1, rough.inputs} && fine.inputs == rough.inputs &&
+              rows.shape() == mx::Shape{rough.outputs},
+          "one input, and the place of each row");
+  Work work = [owners = std::pair(shared_from_this(), exact.shared_from_this()), &rough, &fine](
+                  auto& machine, Views& in, Views& out) {
+    mtplx::shortlist(machine, rough, fine, in[1].flat<uint32_t>(), in[0].flat(), out[0].flat());
+  };
+  return operation({1, fine.outputs}, mx::float32, {floats(x), as(mx::int32, rows)}, work);
+}
+
 FusedStack::FusedStack(std::vector<BlockArguments> blocks, NormArguments final_norm, int heads,
                        int key_heads, float attention_scale, std::vector<float> frequencies) {
   const size_t width = final_norm.first.size();

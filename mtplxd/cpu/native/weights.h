@@ -18,6 +18,8 @@ class Weights : public std::enable_shared_from_this<Weights> {
   mx::array matmul(const mx::array& x) const;
   mx::array expert_matmul(const mx::array& x, const mx::array& choices) const;
   mx::array lookup(const mx::array& rows) const;
+  // This matrix is a coarse copy of `rows` of `exact`. See layers.py.
+  mx::array shortlist(const mx::array& x, const mx::array& rows, const Weights& exact) const;
 
   std::vector<Matrix> matrices;
   size_t nbytes;

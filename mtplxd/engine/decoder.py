@@ -85,5 +85,7 @@ class Decoder:
         if not plan.depth:
             self._state.observe(tokens, hidden)
         picks = self._reply.pick(self._trunk.logits(hidden), pending)
-        mx.async_eval(picks.arrays(), self._state.arrays())
+        # MLX holds an evaluation's outputs until it ends. With the trunk's cache among them, a step
+        # queued behind this one could not write in place, and would copy the keys and values.
+        mx.async_eval(picks.arrays(), self._state.head.arrays() if self._state.head else [])
         return _Pass(plan, tokens, hidden, picks)

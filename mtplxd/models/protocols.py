@@ -33,7 +33,7 @@ class TrunkCache(Protocol):
         """Drop the last `rows` rows, possibly none, of the reversible pass just made."""
 
     def arrays(self) -> list[mx.array]:
-        """The arrays to evaluate so that no lazy graph grows from pass to pass."""
+        """The arrays to evaluate after a pass whose hidden states go unused."""
 
     def copy(self, length: int | None = None) -> "TrunkCache":
         """An independent cache of the first `length` tokens, or of all of them."""

@@ -10,6 +10,7 @@ from mtplxd.controller import Policy
 from mtplxd.engine.decoder import Decoder
 from mtplxd.engine.messages import Request, Sampling
 from mtplxd.engine.state import ModelState
+from mtplxd.models.one_layer import QUEUE_ROWS
 from tests.support.engines import WatchedTrunk, engine_for
 
 PROMPT = list(b"one two one two one two one")
@@ -98,3 +99,42 @@ def test_memory_levels_off_over_a_long_reply_and_many_short_ones(checkpoints, mo
     early = slice(len(nodes) // 4)
     assert max(nodes) <= max(nodes[early]) + 50
     assert max(outside_caches) < max(outside_caches[early]) + 2**20
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid", "window"])
+def test_no_round_pins_the_trunks_cache(checkpoints, kind, monkeypatch):
+    """An output of one evaluation cannot be written in place by the next, while both run."""
+    outputs, pinned = [], []
+    async_eval, verify = mx.async_eval, Decoder._verify
+
+    def watched_eval(*trees):
+        outputs.extend(a for tree in trees for a in (tree if isinstance(tree, list) else [tree]))
+        async_eval(*trees)
+
+    def watched_verify(self, *args):
+        result = verify(self, *args)
+        pinned.append(sum(a is b for a in self._state.cache.arrays() for b in outputs))
+        return result
+
+    with engine_for(checkpoints[kind], context_drafts=False) as engine:
+        monkeypatch.setattr(mx, "async_eval", watched_eval)
+        monkeypatch.setattr(Decoder, "_verify", watched_verify)
+        for depth in (0, 2):
+            engine.run(request(6, depth))
+    assert set(pinned) == {0}
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid", "window"])
+def test_a_run_of_plain_steps_leaves_no_growing_graph(checkpoints, kind, monkeypatch):
+    nodes, original = [], Decoder.round
+
+    def watched_round(self, settings, alone):
+        result = original(self, settings, alone)
+        nodes.append(lazy_nodes(self._state))
+        return result
+
+    monkeypatch.setattr(Decoder, "round", watched_round)
+    with engine_for(checkpoints[kind]) as engine:
+        nodes.clear()
+        engine.run(request(3 * QUEUE_ROWS, depth=0))
+    assert max(nodes[-QUEUE_ROWS:]) <= max(nodes[:QUEUE_ROWS]) + 10

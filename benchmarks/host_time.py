@@ -5,8 +5,8 @@
 Python time is a whole turn of the engine's loop, less the time inside MLX's evaluation calls.
 "Beyond the trunk" leaves out building the trunk's own graph, which plain decoding needs too.
 The target is under 1 ms. `--mlx-operations` builds the graphs that Metal and CUDA get;
-on a CPU it is slow, so use few tokens. It overstates both figures, since a GPU also compiles the
-sampler's noise and has one kernel for each recurrent layer.
+on a CPU it is slow, so use few tokens. As on a GPU, small functions are compiled, which takes g++
+and some seconds the first time. The native kernel stands in for Metal's gated delta kernel.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from time import perf_counter
 from unittest.mock import patch
 
 import mlx.core as mx
+from mlx_lm.models import gated_delta
 
 from mtplxd import cpu
 from mtplxd.controller import DepthController
@@ -79,6 +80,12 @@ def flat(trees):
     return [array for tree in trees for array in (tree if isinstance(tree, list) else [tree])]
 
 
+def one_kernel(q, k, v, decay, beta, state, mask):
+    inputs = (each.astype(mx.float32) for each in (q, k, v, decay, beta))
+    output, state = cpu.library.native().gated_delta(*inputs, state)
+    return output.astype(q.dtype), state
+
+
 def measure(args):
     meter = Meter()
 
@@ -91,6 +98,9 @@ def measure(args):
     settings = Settings(model=args.model, head=args.head, context_drafts=False)
     with ExitStack() as stack:
         if args.mlx_operations:
+            if cpu.active():
+                stack.enter_context(patch.object(gated_delta, "gated_delta_ops", one_kernel))
+                stack.enter_context(patch.object(mx, "disable_compile", lambda: None))
             for module in (cpu, cpu.library):
                 stack.enter_context(patch.object(module, "active", lambda: False))
         engine = Engine(settings, lambda info, _: DepthController(info.depths.maximum), load=load)

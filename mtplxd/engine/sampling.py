@@ -74,17 +74,29 @@ def sample(
     """Logits [R, V] and noise keys [R] to tokens [R]. `cpu.sample` is the same, as one kernel."""
     if temperature == 0:
         return mx.argmax(logits, axis=-1).astype(mx.int32)
-    scores = logits / temperature
-    floor = _least_survivor(scores, top_k, top_p, min_p)
-    ids = mx.arange(logits.shape[-1], dtype=mx.uint32)
-    noisy = _add_noise(scores, mx.array(-mx.inf) if floor is None else floor, ids, keys[:, None])
-    return mx.argmax(noisy, axis=-1).astype(mx.int32)
+    # As arrays, these values are inputs. As floats, each new one would be compiled anew.
+    nucleus = mx.array(top_p, mx.float32) if top_p < 1 else None
+    log_min_p = mx.array(math.log(min_p), mx.float32) if min_p > 0 else None
+    top_k = top_k if 0 < top_k < logits.shape[-1] else 0
+    return _sample(logits, keys, mx.array(temperature, mx.float32), top_k, nucleus, log_min_p)
 
 
-# On a GPU, compiling makes this one pass over the vocabulary instead of thirty.
+# On a GPU, compiling makes the noise one pass over the vocabulary instead of thirty, and spares
+# Python the building of this graph for every draft.
 @mx.compile
-def _add_noise(scores: mx.array, floor: mx.array, ids: mx.array, keys: mx.array) -> mx.array:
-    return mx.where(scores >= floor, scores + gumbel_noise(ids, keys), -mx.inf)
+def _sample(
+    logits: mx.array,
+    keys: mx.array,
+    temperature: mx.array,
+    top_k: int,
+    top_p: mx.array | None,
+    log_min_p: mx.array | None,
+) -> mx.array:
+    scores = logits / temperature
+    noisy = scores + gumbel_noise(mx.arange(logits.shape[-1], dtype=mx.uint32), keys[:, None])
+    if (floor := _least_survivor(scores, top_k, top_p, log_min_p)) is not None:
+        noisy = mx.where(scores >= floor, noisy, -mx.inf)
+    return mx.argmax(noisy, axis=-1).astype(mx.int32)
 
 
 def gumbel_noise(ids: mx.array, keys: mx.array) -> mx.array:
@@ -94,21 +106,23 @@ def gumbel_noise(ids: mx.array, keys: mx.array) -> mx.array:
     return -mx.log(-mx.log(uniform))
 
 
-def _least_survivor(scores: mx.array, top_k: int, top_p: float, min_p: float) -> mx.array | None:
+def _least_survivor(
+    scores: mx.array, top_k: int, top_p: mx.array | None, log_min_p: mx.array | None
+) -> mx.array | None:
     """Each row's lowest score that passes top-k, then top-p, then min-p. Ties survive."""
     floor = None
     best = scores
-    if 0 < top_k < scores.shape[-1]:
+    if top_k:
         best = mx.topk(scores, top_k, axis=-1)
         floor = best.min(axis=-1, keepdims=True)
-    if top_p < 1:
+    if top_p is not None:
         survivors = scores if floor is None else mx.where(scores >= floor, scores, -mx.inf)
         best = -mx.sort(-best, axis=-1)
         shares = mx.exp(best - mx.logsumexp(survivors, axis=-1, keepdims=True))
         needed = mx.cumsum(shares, axis=-1, inclusive=False) < top_p
         floor = mx.where(needed, best, best[:, :1]).min(axis=-1, keepdims=True)
-    if min_p > 0:
-        relative = best.max(axis=-1, keepdims=True) + math.log(min_p)
+    if log_min_p is not None:
+        relative = best.max(axis=-1, keepdims=True) + log_min_p
         floor = relative if floor is None else mx.maximum(floor, relative)
     return floor
 

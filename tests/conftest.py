@@ -11,6 +11,8 @@ settings.load_profile("seeded")
 
 # GPUs may multiply float32 with ten bits of mantissa, which the exactness tests would notice.
 os.environ["MLX_ENABLE_TF32"] = "0"
+# Each test has a home of its own, and must not compile CUDA's kernels anew there.
+os.environ.setdefault("MLX_PTX_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "ptx"))
 
 # The user's own settings must not reach any test, module-scoped fixtures included.
 for name in [name for name in os.environ if name.upper().startswith("MTPLX_")]:

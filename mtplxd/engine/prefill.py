@@ -11,7 +11,8 @@ from mtplxd.engine.state import ModelState
 from mtplxd.models.protocols import LoadedModel
 
 # A chunk cannot be interrupted, so its size bounds the wait of other requests and of a cancel.
-CHUNK_TOKENS = {"metal": 2048, "cuda": 2048, "cpu-native": 256, "cpu-stock": 64}
+# Without cuDNN, attention on CUDA holds the scores of a whole chunk against the whole context.
+CHUNK_TOKENS = {"metal": 2048, "cuda": 512, "cpu-native": 256, "cpu-stock": 64}
 # The next turn of a conversation branches off at one of the last few messages.
 _RECENT_BOUNDARIES = 3
 

@@ -17,6 +17,7 @@ from mtplxd.engine.job import Ticket
 from mtplxd.engine.messages import Listener, Request
 from mtplxd.engine.scheduler import Scheduler
 from mtplxd.engine.warmup import warm_up
+from mtplxd.engine.watch import StepWatch
 from mtplxd.errors import ModelError, MtplxError, UnavailableError
 from mtplxd.host.awake import KeepAwake
 from mtplxd.models.loading import load_model
@@ -38,7 +39,8 @@ class Engine:
     """Loads a model and serves requests from it. The attributes below exist once it is ready.
 
     `memory_budget` bounds all caches together; by default it is what the weights leave free.
-    One prefill chunk or round that takes `stuck_seconds` counts as a hang.
+    One prefill chunk or round that takes `stuck_seconds` counts as a hang; by default,
+    the back end decides how long that is.
     """
 
     info: ModelInfo
@@ -57,7 +59,7 @@ class Engine:
         max_active: int = 8,
         max_queued: int = 64,
         memory_budget: int | None = None,
-        stuck_seconds: float = 300.0,
+        stuck_seconds: float | None = None,
     ) -> None:
         self.settings = settings
         self.status: Status = "loading"
@@ -67,12 +69,11 @@ class Engine:
         self._load_model = load
         self._max_active = max_active
         self._memory_budget = memory_budget
-        self._stuck_seconds = stuck_seconds
+        self._watch = StepWatch(stuck_seconds)
         self._intake = Intake(max_active + max_queued, self._telemetry)
         self._thread = threading.Thread(target=self._live, name="mtplxd-engine", daemon=True)
         self._loaded_or_failed = threading.Event()
         self._stopping = False
-        self._step_started: float | None = None
         self._tokens_in_memory = 0
         # Only the engine's thread touches these.
         self._scheduler: Scheduler | None = None
@@ -111,8 +112,7 @@ class Engine:
         return not self._thread.is_alive()
 
     def stuck(self) -> bool:
-        started = self._step_started
-        return started is not None and monotonic() - started > self._stuck_seconds
+        return self._watch.stuck()
 
     def update(self, settings: Settings) -> None:
         """Use these settings from the next round on."""
@@ -154,6 +154,7 @@ class Engine:
             self._intake.close(str(self.error or "the engine is shutting down"))
             self._loaded_or_failed.set()
             self._awake.release()
+            self._watch.close()
             self._scheduler = None
             mx.synchronize()
             mx.clear_cache()
@@ -169,6 +170,7 @@ class Engine:
         elif model.info != self.info:
             raise ModelError("the model's files changed while it was unloaded; restart the daemon")
         memory.limit_mlx(model.info.backend)
+        self._watch.expect(model.info.backend)
         warm_up(model, settings)
         plan = memory.plan_memory(model, self._memory_budget)
         self._tokens_in_memory = plan.most_tokens
@@ -197,9 +199,9 @@ class Engine:
             self._load()
         assert self._scheduler
         while self._intake.busy and not self._stopping:
-            self._step_started = monotonic()
+            self._watch.step()
             self._scheduler.step(self._current_settings())
-        self._step_started = None
+        self._watch.rest()
         self._last_work = monotonic()
 
     def _tidy(self) -> None:

@@ -7,11 +7,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import structlog
 
-from mtplxd import cpu
 from mtplxd.errors import ModelError
 from mtplxd.models import checkpoint, discovery, hub, stock, weights
 from mtplxd.models.anatomy import Anatomy, dissect, part
-from mtplxd.models.backend import backend
+from mtplxd.models.backend import backend, prepare
 from mtplxd.models.discovery import StoredTrunk
 from mtplxd.models.family import Host, StoredHead
 from mtplxd.models.protocols import Head, LoadedModel
@@ -35,10 +34,7 @@ class _Drafter:
 def load_model(settings: Settings) -> LoadedModel:
     """Call this on the thread that will run the model. Raises ModelError."""
     device, trust = backend(), settings.trust_remote_code
-    if device == "cpu-stock":
-        log.warning("running on MLX's slow stock CPU kernels", reason=cpu.unavailable_reason())
-        # Each compiled function would cost a run of g++, and fail if that is broken.
-        mx.disable_compile()
+    prepare(device)
     name = settings.model or hub.default_model()
     stored = StoredTrunk.read(name, hub.locate(name, with_code=trust))
     model = stock.open_model(stored, trust_remote_code=trust)
@@ -49,7 +45,7 @@ def load_model(settings: Settings) -> LoadedModel:
 
     quantization = weights.describe_quantization(stored.config)
     if quantization is None and (bits := trunk_bits(settings, device, anatomy)):
-        log.info("quantizing the trunk", bits=bits, keep_as_stored="--quantize none")
+        log.info(f"quantizing the model to {bits} bits (--quantize none keeps it as stored)")
         weights.quantize(model, bits)
         quantization = f"{bits}-bit"
     nbytes = weights.materialize(model)

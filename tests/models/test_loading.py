@@ -94,7 +94,7 @@ def test_the_native_kernels_get_an_8_bit_trunk_by_default(tmp_path):
     with capture_logs() as logs:
         info = load_model(tiny_model(tmp_path).settings(quantize="auto")).info
     assert info.quantization == "8-bit"
-    assert any(line.get("bits") == 8 for line in logs)
+    assert any("to 8 bits" in line["event"] for line in logs)
 
 
 def test_other_back_ends_keep_the_trunk_as_stored(tmp_path, stock_kernels):

@@ -49,6 +49,7 @@ def inspect(name: str, settings: Settings) -> Report:
         return _inspect_remote(name, settings)
     trunk = StoredTrunk.read(name, folder)
     model = stock.open_model(trunk, trust_remote_code=settings.trust_remote_code)
+    stock.require_vocabulary(trunk)
     report = _start(name, trunk.config, list(trunk.tensors), downloaded=True)
     _check_head(report, trunk, model, settings)
     anatomy = dissect(model)

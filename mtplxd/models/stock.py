@@ -13,6 +13,7 @@ from mtplxd.models.families import name_in_head
 from mtplxd.models.weights import Weights
 
 _OPT_IN = "Pass --trust-remote-code if you have read that code and trust it."
+_VOCABULARIES = ("tokenizer.json*", "tekken.json", "*vocab*", "*.model", "*.tiktoken", "*.py")
 
 
 def open_model(trunk: StoredTrunk, *, trust_remote_code: bool) -> nn.Module:
@@ -62,7 +63,17 @@ def model_classes(name: str, config: dict[str, Any]) -> tuple[Any, Any]:
     return model_class, args_class
 
 
+def require_vocabulary(trunk: StoredTrunk) -> None:
+    """Without one, transformers makes up an empty tokenizer, and raises nothing."""
+    if not any(any(trunk.folder.glob(pattern)) for pattern in _VOCABULARIES):
+        raise ModelError(
+            f"Cannot load the tokenizer of {trunk.name}: it has no tokenizer.json. "
+            "Download or copy its tokenizer files again."
+        )
+
+
 def open_tokenizer(trunk: StoredTrunk, *, trust_remote_code: bool) -> Any:
+    require_vocabulary(trunk)
     # It would remark on the model's config, which it has no part in running.
     transformers_logging.set_verbosity_error()
     try:

@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 
 from mtplxd.cli import main
+from mtplxd.errors import ModelError
 from mtplxd.models.hub import GPU_MODEL
 from mtplxd.models.loading import load_model
 from tests.support.models import GOLDEN, golden, golden_copy, tiny_model
@@ -67,3 +68,12 @@ def test_a_repository_is_inspected_without_its_weights(inspect, hub):
     assert inspect("org/stripped")["head_status"] == "stripped"
     assert inspect(GPU_MODEL)["head"] == "mlx-community/Qwen3.5-4B-MTP-4bit"
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+
+
+def test_a_checkpoint_without_its_vocabulary_is_refused_by_inspect_and_at_load(tmp_path, capsys):
+    settings = golden_copy("qwen3_5_hf", tmp_path)
+    (tmp_path / "target/tokenizer.json").unlink()
+    assert main(["inspect", settings.model]) == 1
+    assert "no tokenizer.json" in capsys.readouterr().err
+    with pytest.raises(ModelError, match=r"no tokenizer\.json"):
+        load_model(settings)

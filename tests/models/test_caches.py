@@ -8,7 +8,7 @@ import pytest
 
 from mtplxd.models.loading import load_model
 from mtplxd.models.one_layer import QUEUE_ROWS
-from tests.support.models import golden_copy, tiny_model
+from tests.support.models import golden_copy, rewrite, tiny_model
 from tests.support.rounds import Sequence, assert_close
 
 WINDOW = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
@@ -116,11 +116,21 @@ def test_only_plain_attention_can_be_cut(models):
         Sequence(models["delta"], TEXT[:9]).cache.copy(4)
 
 
+def dequantized(tensors):
+    for module in [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]:
+        packed = [tensors.pop(f"{module}.{part}") for part in ("weight", "scales", "biases")]
+        tensors[f"{module}.weight"] = mx.dequantize(*packed, group_size=64, bits=8)
+    return tensors
+
+
 @pytest.mark.parametrize("native", [True, False])
 def test_a_cut_copy_drafts_like_a_fresh_start(tmp_path, native, request):
     if not native:
         request.getfixturevalue("stock_kernels")
-    model = load_model(tiny_model(tmp_path, head=True).settings())
+    tiny = tiny_model(tmp_path, head=True)
+    # A GPU rounds a quantized product differently for few rows and for many.
+    rewrite(tiny.head / "model.safetensors", dequantized)
+    model = load_model(tiny.settings())
     long = Sequence(model, TEXT[:300])
     long.read(TEXT[300:310])  # These wait in the head's queue.
     for length in (1, 30, 298, 299, 300, 301, 305, 310):
@@ -156,7 +166,10 @@ def test_sizes_are_those_of_the_memory_held(model):
     del sequence
     mx.eval([each.arrays() for each in parts])
     held = settled() - before
+    # A GPU's allocator rounds up to pages of 16 KiB, and reuses buffers that are a page larger.
+    pages = sum(len(each.arrays()) for each in parts) if mx.default_device() == mx.gpu else 0
+    slack = 20_000 + pages * 2**14
     # Some of Mamba's state is a view that mlx-lm keeps of the last pass.
     if model.info.family != "mamba":
-        assert sum(each.nbytes for each in parts) == pytest.approx(held, rel=0.1, abs=20_000)
+        assert sum(each.nbytes for each in parts) == pytest.approx(held, rel=0.1, abs=slack)
     assert 0 < model.trunk.cache_bytes(256) <= parts[0].nbytes

@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 
 from mtplxd import cpu
+from mtplxd.models.backend import backend
 from mtplxd.models.loading import load_model
 from tests.support.models import CASES, golden, golden_case, golden_copy, golden_tensors
 from tests.support.rounds import Sequence, assert_close
@@ -18,12 +19,22 @@ def exact(request, tmp_path_factory):
         return load_model(settings), golden_case(request.param), golden_tensors(request.param)
 
 
-def test_trunk_logits(exact):
+@pytest.mark.parametrize("rows", [24, 1000], ids=["short passes", "one pass"])
+def test_trunk_logits(exact, rows):
     model, case, expected = exact
-    tokens = mx.array(case["input_ids"] + case["greedy_tokens"][:-1])
-    hidden = model.trunk.forward(tokens, model.trunk.new_cache())
-    assert_close(hidden, expected["trunk_hidden"])
-    assert_close(model.trunk.logits(hidden), expected["trunk_logits"])
+    # mlx-lm sorts a long pass by expert, and CUDA multiplies sorted rows in TF32 whatever
+    # MLX_ENABLE_TF32 says. Rounded so on a CPU, hidden states move by up to 0.014.
+    sorts = rows > 24 and any(kind in model.info.family for kind in ("moe", "next", "deepseek"))
+    tolerance = 3e-2 if sorts and backend() == "cuda" else 1e-3
+    tokens, cache = (
+        mx.array(case["input_ids"] + case["greedy_tokens"][:-1]),
+        model.trunk.new_cache(),
+    )
+    hidden = mx.concatenate(
+        [model.trunk.forward(tokens[i : i + rows], cache) for i in range(0, len(tokens), rows)]
+    )
+    assert_close(hidden, expected["trunk_hidden"], tolerance)
+    assert_close(model.trunk.logits(hidden), expected["trunk_logits"], tolerance)
 
 
 def test_drafts_and_their_logits_in_every_round(exact):
@@ -64,6 +75,10 @@ def assert_same_rounds(model, case):
 def test_bfloat16(name, stock_kernels):
     model = load_model(golden(name))
     assert model.trunk.forward(mx.array([1]), model.trunk.new_cache()).dtype == mx.bfloat16
+    # One float32 weight or constant would widen all that follows it, the head's keys too.
+    sequence = Sequence(model, golden_case(name)["input_ids"])
+    sequence.draft(2)
+    assert {each.dtype for each in sequence.state.arrays()} <= {mx.bfloat16}
     assert_same_rounds(model, golden_case(name))
 
 

@@ -52,4 +52,4 @@ def assert_close(found, expected, tolerance=1e-3):
     """Equal within `tolerance`, with -inf in the same places."""
     assert found.shape == expected.shape
     error = mx.where(found == expected, 0, mx.abs(found - expected)).max().item()
-    assert error <= tolerance
+    assert error <= tolerance, f"off by {error:.3g}"

@@ -1,4 +1,5 @@
 import pytest
+import structlog
 
 from mtplxd.chat import collect
 from mtplxd.errors import ModelError, RequestError, UsageError
@@ -10,6 +11,7 @@ MODEL = {"model": golden("qwen3_5_hf").model, "quantize": "none"}
 
 
 def test_generate_writes_the_models_text_and_streams_it(capsys):
+    structlog.reset_defaults()  # as in a script that has set up no logging
     deltas = []
     result = generate(CASE["prompt"], max_tokens=24, temperature=0, on_delta=deltas.append, **MODEL)
     assert result.token_ids == CASE["greedy_tokens"]

@@ -97,7 +97,7 @@ def _conv1d(
     groups: int = 1,
 ) -> Any:
     _require((stride, padding, dilation) == (1, 0, 1) and groups == len(weight))
-    return native().depthwise_conv(x, weight.squeeze(2).T)
+    return native().depthwise_conv(x, weight)
 
 
 def _quantize(w: mx.array, group_size: int, bits: int, mode: str = "affine") -> Any:

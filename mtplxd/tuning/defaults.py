@@ -27,7 +27,7 @@ HARDWARE_CLASSES = (
     HardwareClass("metal", r"M\d+ (Pro|Max|Ultra)", 2, (1, 1.35), "assumed"),
     HardwareClass("metal", "Apple", 1, (1, 1.45), "assumed", most_gib=16),
     HardwareClass("cuda", "", 3, (1, 1.2), "assumed"),
-    HardwareClass("cpu-native", "", 3, (1, 1.16), "assumed"),
+    HardwareClass("cpu-native", "", 3, (1, 1.2, 1.37, 1.6, 1.9), "measured"),
     HardwareClass("cpu-stock", "", 1, (1, 1.9), "assumed"),
 )
 

@@ -156,7 +156,7 @@ def test_attention(kernels, rows, past, key_heads, sharing, tiles, kind):
 
 
 @few
-@given(st.integers(1, 9), st.integers(1, 70), st.integers(1, 4))
+@given(st.integers(1, 9), st.integers(1, 1200), st.integers(1, 4))
 def test_depthwise_convolution(kernels, rows, channels, taps):
     x, weight = normal(1, rows + taps - 1, channels), normal(channels, taps, 1)
     expected = mx.conv1d(x, weight, groups=channels)

@@ -113,23 +113,28 @@ array attend(const array& queries, const array& keys, const array& values, float
 }
 
 array depthwise_conv(const array& x, const array& taps) {
-  require(is_float(x) && is_float(taps) && x.ndim() == 3 && x.shape(0) == 1 && taps.ndim() == 2 &&
-              taps.shape(1) == x.shape(2) && taps.shape(0) <= x.shape(1),
+  require(is_float(x) && is_float(taps) && x.ndim() == 3 && x.shape(0) == 1 && taps.ndim() == 3 &&
+              taps.shape() == mx::Shape{x.shape(2), taps.shape(1), 1} &&
+              taps.shape(1) <= x.shape(1),
           "taps for each channel");
-  const int width = taps.shape(0), rows = x.shape(1) - width + 1, channels = x.shape(2);
-  return operation({1, rows, channels}, mx::float32, {x, taps},
-                   [=](auto& machine, Views& in, Views& out) {
-                     const float *x = in[0].flat(), *taps = in[1].flat();
-                     machine.for_rows(rows, channels, [&](size_t row) {
-                       float* y = out[0].flat() + row * channels;
-                       std::fill_n(y, channels, 0);
-                       for (int tap = 0; tap < width; tap++) {
-                         const float *input = x + (row + tap) * channels,
-                                     *weight = taps + size_t(tap) * channels;
-                         for (int i = 0; i < channels; i++) y[i] += input[i] * weight[i];
-                       }
-                     });
-                   });
+  const int width = taps.shape(1), rows = x.shape(1) - width + 1, channels = x.shape(2);
+  Work work = [=](auto& machine, Views& in, Views& out) {
+    constexpr int SPAN = 512;
+    const float *x = in[0].flat(), *taps = in[1].flat();
+    machine.pool.run(divide_up(channels, SPAN), [&](int piece) {
+      const int first = piece * SPAN, count = std::min(SPAN, channels - first);
+      for (int tap = 0; tap < width; tap++) {
+        float weights[SPAN];
+        for (int i = 0; i < count; i++) weights[i] = taps[(first + i) * width + tap];
+        for (size_t row = 0; row < size_t(rows); row++) {
+          const float* input = x + (row + tap) * channels + first;
+          float* y = out[0].flat() + row * channels + first;
+          for (int i = 0; i < count; i++) y[i] = (tap ? y[i] : 0) + input[i] * weights[i];
+        }
+      }
+    });
+  };
+  return operation({1, rows, channels}, mx::float32, {x, taps}, work);
 }
 
 std::vector<array> gated_delta(const array& queries, const array& keys, const array& values,

@@ -20,7 +20,7 @@ array rope(const array& x, int dims, bool traditional, std::optional<float> base
 // All are [1, heads, positions, channels]. `additive` is added to the scores.
 array attend(const array& queries, const array& keys, const array& values, float scale, bool causal,
              const Optional& additive);
-// x is [1, positions, channels], and taps [width, channels].
+// x is [1, positions, channels], and taps [channels, width, 1].
 array depthwise_conv(const array& x, const array& taps);
 // The shapes of mlx-lm's gated_delta_ops, for one sequence with one decay for each head.
 std::vector<array> gated_delta(const array& queries, const array& keys, const array& values,

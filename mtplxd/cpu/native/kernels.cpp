@@ -6,22 +6,27 @@
 namespace mtplx {
 namespace {
 
-void rms_norm(const float* row, const float* gain, int size, float eps, float* out) {
-  const float inverse = 1 / __builtin_sqrtf(dot(row, row, size) / size + eps);
-  for (int i = 0; i < size; i += LANES) {
-    Floats x = load_some(row + i, size - i) * inverse;
-    store_some(out + i, gain ? x * load_some(gain + i, size - i) : x, size - i);
-  }
+FLATTENED void rms_norm(const float* row, const float* gain, int size, float eps, float* out) {
+  Floats squares{};
+  for_vectors(size, [&](int i, int count) {
+    squares = madd(load_some(row + i, count), load_some(row + i, count), squares);
+  });
+  const float inverse = 1 / __builtin_sqrtf(sum(squares) / size + eps);
+  for_vectors(size, [&](int i, int count) {
+    Floats x = load_some(row + i, count) * inverse;
+    store_some(out + i, gain ? x * load_some(gain + i, count) : x, count);
+  });
 }
 
-void activate(Activation kind, const float* input, const float* factor, int size, float* out) {
-  for (int i = 0; i < size; i += LANES) {
-    Floats x = load_some(input + i, size - i);
+FLATTENED void activate(Activation kind, const float* input, const float* factor, int size,
+                        float* out) {
+  for_vectors(size, [&](int i, int count) {
+    Floats x = load_some(input + i, count);
     // GELU's tanh form is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 x^3)).
     Floats gate = kind == Activation::gelu ? 1.59576912f * (x + 0.044715f * x * x * x) : x;
     Floats y = (kind == Activation::sigmoid ? splat(1) : x) / (1 + exponential(-gate));
-    store_some(out + i, factor ? y * load_some(factor + i, size - i) : y, size - i);
-  }
+    store_some(out + i, factor ? y * load_some(factor + i, count) : y, count);
+  });
 }
 
 float softmax(const float* row, int size, float* out) {
@@ -37,20 +42,41 @@ float softmax(const float* row, int size, float* out) {
   return top + __builtin_logf(total);
 }
 
-void delta_step(const float* state, const float* query, const float* key, const float* values,
-                float decay, float beta, int rows, int size, float* new_state, float* out) {
-  // Two loops, so that the processor overlaps the rows' sums; `out` holds the corrections first.
-  for (int r = 0; r < rows; r++)
-    out[r] = (values[r] - decay * dot(state + r * size, key, size)) * beta;
-  for (int r = 0; r < rows; r++, state += size, new_state += size) {
-    Floats correction = splat(out[r]), total{};
-    for (int i = 0; i < size; i += LANES) {
-      Floats x =
-          madd(load_some(key + i, size - i), correction, load_some(state + i, size - i) * decay);
-      store_some(new_state + i, x, size - i);
-      total = madd(x, load_some(query + i, size - i), total);
+// Several rows at once, so that their chains of sums overlap.
+template <int ROWS>
+INLINE void delta_rows(const float* state, const float* query, const float* key,
+                       const float* values, float decay, float beta, int size, float* new_state,
+                       float* out) {
+  Floats recalled[ROWS] = {}, corrections[ROWS], read[ROWS] = {};
+  for_vectors(size, [&](int i, int count) {
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+      recalled[r] =
+          madd(load_some(state + r * size + i, count), load_some(key + i, count), recalled[r]);
     }
-    out[r] = sum(total);
+  });
+  UNROLLED for (int r = 0; r < ROWS; r++) {
+    corrections[r] = splat((values[r] - decay * sum(recalled[r])) * beta);
+  }
+  for_vectors(size, [&](int i, int count) {
+    const Floats k = load_some(key + i, count), q = load_some(query + i, count);
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+      __builtin_prefetch(state + (r + 2 * ROWS) * size + i);
+      Floats x = madd(k, corrections[r], load_some(state + r * size + i, count) * decay);
+      store_some(new_state + r * size + i, x, count);
+      read[r] = madd(x, q, read[r]);
+    }
+  });
+  UNROLLED for (int r = 0; r < ROWS; r++) out[r] = sum(read[r]);
+}
+
+FLATTENED void delta_step(const float* state, const float* query, const float* key,
+                          const float* values, float decay, float beta, int rows, int size,
+                          float* new_state, float* out) {
+  for (int r = 0; r < rows; r += 4) {
+    with_constant<4>(smaller(4, rows - r), [&]<int ROWS>() {
+      delta_rows<ROWS>(state + r * size, query, key, values + r, decay, beta, size,
+                       new_state + r * size, out + r);
+    });
   }
 }
 

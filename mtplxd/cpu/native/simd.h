@@ -11,6 +11,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define FLATTENED __attribute__((flatten))  // inlines the lambdas too
 #define UNROLLED _Pragma("GCC unroll 16")
 
 namespace mtplx {
@@ -67,6 +68,14 @@ INLINE Floats load_some(const float* from, int count, float padding = 0) {
 INLINE void store_some(float* to, Floats x, int count) {
   if (count >= LANES) return store(to, x);
   for (int i = 0; i < count; i++) to[i] = x[i];
+}
+
+// Calls body(start, count) along a row. In all but the last call, count is a constant.
+template <class Body>
+INLINE void for_vectors(int size, Body body) {
+  int start = 0;
+  for (; start + LANES <= size; start += LANES) body(start, LANES);
+  if (start < size) body(start, size - start);
 }
 
 // Folds the lanes by halves.
@@ -146,14 +155,6 @@ INLINE float row_maximum(const float* row, int size) {
   Floats top = splat(-INF);
   for (int i = 0; i < size; i += LANES) top = larger(load_some(row + i, size - i, -INF), top);
   return maximum(top);
-}
-
-INLINE float dot(const float* a, const float* b, int size) {
-  Floats total{};
-  for (int i = 0; i < size; i += LANES) {
-    total = madd(load_some(a + i, size - i), load_some(b + i, size - i), total);
-  }
-  return sum(total);
 }
 
 // Calls body.operator()<count>(), so that loops over `count` unroll into registers.

@@ -1,4 +1,4 @@
-"""What the default model costs on this CPU: rows, memory floor, context, a busy core, perplexity."""
+"""The default model on this CPU: rows, memory floor, context, a busy core, perplexity."""
 
 import argparse
 import json

@@ -13,7 +13,7 @@ from mtplxd.host.cores import usable_cores
 _MOST_THREADS = 16
 _REBUILD = (
     "Install a C++20 compiler and Python's headers (on Debian: apt install g++ python3-dev), then "
-    "reinstall mtplxd without the cache (in a clone: uv sync --no-cache --reinstall-package mtplxd)."
+    "reinstall mtplxd with no cache (in a clone: uv sync --no-cache --reinstall-package mtplxd)."
 )
 
 

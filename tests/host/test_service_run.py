@@ -131,7 +131,7 @@ def test_it_serves_with_what_was_saved_and_stops_cleanly(way, saved, home, monke
 
     log = (paths.log_dir() / "mtplxd.log" if way == "launchd" else output).read_text()
     records = [json.loads(line) for line in log.splitlines()]
-    assert any(record.get("draft_block_size") == 5 for record in records)
+    assert any("draft_block_size=5 source=tuned" in record["event"] for record in records)
     assert any("request_id" in record for record in records)
     assert KEY not in log
     assert "secret prompt" not in log

@@ -39,9 +39,10 @@ class PackedLinear(nn.Module):
 
     @property
     def weight(self) -> mx.array:
-        """The matrix in float32, lazily, for the few models that read it themselves."""
-        rows: mx.array = self._packed.lookup(mx.arange(self._outputs))
-        return rows
+        """The matrix in float32, made once, for the few models that read it themselves."""
+        if "_unpacked" not in self:
+            self._unpacked: mx.array = self._packed.lookup(mx.arange(self._outputs))
+        return self._unpacked
 
     def __call__(self, x: mx.array) -> Any:
         return self._packed.matmul(x)

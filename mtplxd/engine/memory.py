@@ -30,7 +30,8 @@ class MemoryPlan:
 def plan_memory(model: LoadedModel, cache_bytes: int | None = None) -> MemoryPlan:
     capacity = _capacity(model.info.backend)
     if cache_bytes is None:
-        spare = capacity * _USABLE_SHARE - model.info.weight_bytes
+        # The CPU kernels widen float16 weights, so they can take more than they do on disk.
+        spare = capacity * _USABLE_SHARE - max(model.info.weight_bytes, mx.get_active_memory())
         cache_bytes = int(max(spare, capacity * _LEAST_CACHE_SHARE))
     lengths = range(1, model.info.context_length + 1)
     most_tokens = bisect.bisect_right(lengths, cache_bytes, key=model.trunk.cache_bytes)

@@ -55,6 +55,7 @@ def test_embedding(kernels, size, groups, packing, dtype):
     layer.set_dtype(mx.float32)
     assert_close(packed(tokens), layer(tokens))
     assert_close(packed.weight, layer(mx.arange(size)))
+    assert packed.weight is packed.weight
 
 
 @few

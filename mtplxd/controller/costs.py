@@ -13,7 +13,7 @@ from statistics import median
 
 # Variances of log seconds: 0.1**2 is an error of about 10%.
 TIMING_NOISE = 0.1**2
-SHARED_DRIFT, OWN_DRIFT = 0.008**2, 0.0015**2  # in each round
+SHARED_DRIFT, OWN_DRIFT = 0.03**2, 0.0015**2  # in each round
 UNKNOWN_LEVEL, NEW_REQUEST = 3.0**2, 0.1**2  # shared
 GUESSED, MEASURED, NEW_BAND = 0.35**2, 0.12**2, 0.08**2  # of ratios
 

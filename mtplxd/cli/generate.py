@@ -1,6 +1,7 @@
 """`mtplxd generate`: one reply from an engine in this process."""
 
 import argparse
+import gc
 import dataclasses
 import json
 import sys
@@ -33,6 +34,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    # Importing mlx-lm makes millions of objects, and full collections of them delay the reply.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
     flags: dict[str, Any] = flags_from(args)
     prompt = _read_stdin() if args.prompt == "-" else args.prompt
     if not prompt or not (args.raw or prompt.strip()):

@@ -1,8 +1,8 @@
 """`mtplxd generate`: one reply from an engine in this process."""
 
 import argparse
-import gc
 import dataclasses
+import gc
 import json
 import sys
 from pathlib import Path

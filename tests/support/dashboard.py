@@ -4,6 +4,8 @@ import asyncio
 import json
 import time
 
+from textual.pilot import Pilot
+
 from mtplx_tui.recording import FORMAT, FORMAT_VERSION
 from mtplxd.schema.controls import DraftControl
 from mtplxd.schema.events import StatsEvent
@@ -28,12 +30,17 @@ def toast(app):
 
 
 async def until(app, condition, seconds=30):
-    """Wait for a condition, or for a text to be on the screen."""
+    """Wait for a condition, or for a text to be on the screen, and then for a whole picture."""
     holds = (lambda: condition in screen_text(app)) if isinstance(condition, str) else condition
     deadline = time.monotonic() + seconds
     while not holds():
         assert time.monotonic() < deadline, f"never true: {condition}\n{screen_text(app)}"
         await asyncio.sleep(0.02)
+    # Panels are mounted and painted one by one, so one can be ready before the others.
+    await app.redraw()
+    for _ in range(2):
+        await Pilot(app).pause(0.02)
+    await app.redraw()
 
 
 def stats_event(time=0.0, *, acceptance=(0.8, 0.3, None), name="some/model", **fields):

@@ -33,7 +33,6 @@ def playing(tmp_path):
                 if to_end:
                     await app.action_skip()
                     await until(app, "ended")
-                    await app.redraw()  # the top bar is painted before the panels are mounted
                 await pilot.pause()
                 yield app, pilot
 

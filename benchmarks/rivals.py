@@ -24,6 +24,7 @@ from mtplxd.host.logs import configure_logging
 from mtplxd.models.hub import locate
 from mtplxd.settings import Settings
 from mtplxd.tuning.harness import Bench, Variant, fixed, open_bench
+from mtplxd.tuning.measurement import paired_ratio
 from mtplxd.tuning.prompts import KINDS, PROSE, Prompt
 
 REPLY_TOKENS, PREFILL_TOKENS = 200, 512
@@ -87,9 +88,7 @@ def race(
             speeds[name].append(tokens / seconds)
 
     def ratio(name: str, base: str) -> float:
-        return round(
-            statistics.median(a / b for a, b in zip(speeds[name], speeds[base], strict=True)), 2
-        )
+        return round(paired_ratio(speeds[name], speeds[base]), 2)
 
     return {
         name: {"tokens_per_second": round(statistics.median(speeds[name]), 1)}

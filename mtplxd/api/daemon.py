@@ -2,8 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import TypeVar, TypeVarTuple
 
 import structlog
 from aiohttp import web
@@ -11,8 +13,10 @@ from aiohttp import web
 from mtplxd import __version__
 from mtplxd.api import limits
 from mtplxd.api.guards import Slots
+from mtplxd.api.preparing import Preparer
 from mtplxd.api.relay import Relay
 from mtplxd.chat import Chat, Prepared
+from mtplxd.chat.masks import Masks
 from mtplxd.engine.worker import Engine
 from mtplxd.errors import UnavailableError
 from mtplxd.schema.controls import AppliedSettings, DraftControl
@@ -22,6 +26,9 @@ from mtplxd.telemetry import Telemetry
 
 _LOADING = "The model is still loading. Try again when /health is ready."
 _STOPPING = "The daemon is shutting down. Send the request again once it is back."
+
+T = TypeVar("T")
+Rest = TypeVarTuple("Rest")
 
 log = structlog.get_logger()
 
@@ -38,6 +45,7 @@ class Daemon:
         self.stopping = False
         self.completion_slots = Slots(limits.OPEN_COMPLETIONS, "requests")
         self.event_slots = Slots(limits.EVENT_STREAMS, "event streams")
+        self._preparer = Preparer()
         self._relays: set[Relay] = set()
         self._loaded_or_stopping = asyncio.Event()
 
@@ -64,19 +72,25 @@ class Daemon:
             raise UnavailableError(_STOPPING if self.stopping else _LOADING)
         return self.chat
 
+    async def prepare(self, work: Callable[[bytes, *Rest], T], body: bytes, *rest: *Rest) -> T:
+        """Run `work` off the event loop, within the limits, and only while its client waits."""
+        tokens = self.engine.info.context_length if self.chat else 0
+        seconds = limits.PREPARE_SECONDS + tokens * limits.PREPARE_SECONDS_A_TOKEN
+        return await self._preparer.run(partial(work, body, *rest), len(body), seconds)
+
     @contextmanager
     def generating(self, prepared: Prepared) -> Iterator[Relay]:
         """Run a request, for no longer than the block lasts."""
-        if self.stopping:
-            raise UnavailableError(_STOPPING)
-        relay = Relay(prepared.parser)
-        handle = self.engine.submit(prepared.request, relay)
-        self._relays.add(relay)
-        try:
+        with ExitStack() as held:
+            if isinstance(masks := prepared.request.grammar, Masks):
+                held.callback(masks.close)
+            if self.stopping:
+                raise UnavailableError(_STOPPING)
+            relay = Relay(prepared.parser)
+            held.callback(self.engine.submit(prepared.request, relay).cancel)
+            self._relays.add(relay)
+            held.callback(self._relays.remove, relay)
             yield relay
-        finally:
-            self._relays.remove(relay)
-            handle.cancel()
 
     def end_replies(self) -> None:
         """Tell every client at once, since the engine may be deep in a pass, or stuck."""

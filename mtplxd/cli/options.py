@@ -9,7 +9,15 @@ from mtplxd.settings.loading import flag_name
 from mtplxd.settings.model import allowed_values
 
 # Settings that mean nothing to a command that runs the engine in its own process.
-DAEMON_SETTINGS = ("socket", "host", "port", "api_key", "api_key_file", "idle_unload_seconds")
+DAEMON_SETTINGS = (
+    "socket",
+    "host",
+    "port",
+    "api_key",
+    "api_key_file",
+    "allowed_origins",
+    "idle_unload_seconds",
+)
 
 
 def add_settings_flags(

@@ -78,6 +78,7 @@ class Chat:
             stop_rule=parser() if body.stop or layout.single_call else None,
             grammar=grammar,
             boundaries=boundaries,
+            priority=body.priority,
         )
         return Prepared(request, parser())
 

@@ -1,6 +1,6 @@
 """What goes into the engine and what comes out: plain, immutable values, and small protocols."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -52,6 +52,9 @@ class Request:
     grammar: Grammar | None = None
     # Prompt lengths at which a later request is likely to branch off, such as message ends.
     boundaries: Sequence[int] = ()
+    priority: int = 0  # lower goes first
+    # Gets the prompt's tokens from the second on, with their log probabilities, chunk by chunk.
+    on_prompt: Callable[[Sequence["Token"]], None] | None = None
 
 
 @dataclass(frozen=True)

@@ -188,6 +188,7 @@ class GenerationRequest(_Shape):
         BeforeValidator(lambda value: None if value == "auto" else value),
     ] = Field(None, description="Drafts per round, and 0 for none. Default: as the settings say.")
     ignore_eos: StrictBool = False
+    priority: StrictInt = Field(0, ge=-(2**63), lt=2**63, description="Lower goes first.")
 
     @classmethod
     def parse(cls, data: object) -> Self:

@@ -58,6 +58,13 @@ class Settings(BaseSettings):
     trust_remote_code: Annotated[bool, words()] = _setting(
         False, "on or off", "Let a checkpoint run the Python code that it ships."
     )
+    context_length: Annotated[int | None, words(auto=None)] = _setting(
+        None,
+        "auto, or a whole number from 16",
+        "A cap on the tokens of a prompt and its reply; auto is the model's own.",
+        ge=16,
+        le=2**31,
+    )
 
     draft_block_size: Annotated[int | None, words(auto=None, off=0)] = _setting(
         None,
@@ -160,6 +167,14 @@ class Settings(BaseSettings):
         live=True,
     )
 
+    max_running_requests: Annotated[int | None, words(auto=None)] = _setting(
+        None,
+        "auto, or a whole number from 1 to 64",
+        "How many requests share a pass; auto is 16.",
+        live=True,
+        ge=1,
+        le=64,
+    )
     prefix_cache_bytes: Annotated[ByteCount | None, words(auto=None, off=0)] = _setting(
         None,
         "auto, or a size such as 0, 500MB or 2GiB",

@@ -38,6 +38,7 @@ def asking(content):
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_completion_tokens": True}, "max_completion_tokens"),
         ({"seed": 2**64}, "seed"),
+        ({"priority": 2**63}, "priority"),
         ({"stop": [1]}, "stop[0]"),
         ({"stop": ["a"] * 33}, "stop"),
         ({"top_logprobs": 21}, "top_logprobs"),
@@ -81,6 +82,7 @@ def test_fields_reach_the_engine():
     request = template_bench().prepare(**sampling, **fields, logprobs=True).request
     assert request.sampling == Sampling(**sampling)
     assert (request.max_tokens, request.draft_block_size, request.top_logprobs) == (4, 0, 3)
+    assert (request.priority, template_bench().prepare(priority=-5).request.priority) == (0, -5)
 
 
 def test_sampling_comes_from_the_request_then_the_settings_then_the_model():

@@ -1,13 +1,18 @@
 """A local language model daemon that writes faster, with exact multi-token prediction."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+from mtplxd.host.descriptors import SparingImport
 
 if TYPE_CHECKING:
     from mtplxd.client import AsyncMTPLXClient, MTPLXClient
 
 __version__ = "0.1.0"
 __all__ = ["AsyncMTPLXClient", "MTPLXClient", "__version__"]
+
+sys.meta_path.insert(0, SparingImport())
 
 
 def __getattr__(name: str) -> object:

@@ -1,4 +1,4 @@
-"""What one client may ask of the daemon. docs/api.md states each figure."""
+"""What one client may ask of the daemon. docs/limits.md states each figure."""
 
 BODY_BYTES = 8 * 2**20
 NESTING = 64
@@ -19,3 +19,10 @@ PREPARE_SECONDS_A_TOKEN = 1e-5
 # Parsed, a body takes many times its size. Small ones never wait for large ones.
 LARGE_BODY_BYTES = 256 * 2**10
 LARGE_BODIES_AT_ONCE = 2
+
+# Past this, a new connection takes the place of the one that has been silent longest.
+CONNECTIONS = 512
+IDLE_SECONDS = 120.0
+# A body that is still arriving holds one of the open completions, so few may be slow.
+SLOW_BODY_SECONDS = 1.0
+SLOW_BODIES = 32

@@ -2,28 +2,39 @@
 
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 
 from mtplxd.errors import MtplxError, UsageError
-from mtplxd.host.socket import claim_socket
+from mtplxd.host.socket import BACKLOG, Claim, claim_socket
 from mtplxd.paths import socket_path
 from mtplxd.settings import Settings
 
 
+@dataclass(frozen=True)
+class Listeners:
+    unix: Claim
+    tcp: socket.socket | None
+
+    @property
+    def sockets(self) -> list[socket.socket]:
+        return [self.unix.listener, *([self.tcp] if self.tcp else [])]
+
+    @property
+    def url(self) -> str | None:
+        if self.tcp is None:
+            return None
+        host, port = self.tcp.getsockname()[:2]
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 @contextmanager
-def listen(settings: Settings) -> Iterator[list[socket.socket]]:
-    """The Unix socket, and then the TCP one if there is a port."""
+def listen(settings: Settings) -> Iterator[Listeners]:
     settings.check_listening()
-    with ExitStack() as held:
-        sockets = [held.enter_context(claim_socket(socket_path(settings)))]
-        if settings.port is not None:
-            sockets.append(held.enter_context(_listen_on_tcp(settings.host, settings.port)))
-        yield sockets
-
-
-def url_of(tcp: socket.socket) -> str:
-    host, port = tcp.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    with claim_socket(socket_path(settings)) as claim:
+        port = settings.port
+        with nullcontext() if port is None else _listen_on_tcp(settings.host, port) as tcp:
+            yield Listeners(claim, tcp)
 
 
 def _listen_on_tcp(host: str, port: int) -> socket.socket:
@@ -33,7 +44,7 @@ def _listen_on_tcp(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError):
         raise UsageError(f"host {host} is not an address. Try 127.0.0.1 or 0.0.0.0.") from None
     try:
-        return socket.create_server(address, family=family)
+        return socket.create_server(address, family=family, backlog=BACKLOG)
     except OSError as error:
         # Not a usage error: the port may come free, so a service should try again.
         reason = str(error.strerror).partition(" (while")[0]

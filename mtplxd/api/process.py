@@ -3,14 +3,12 @@
 import asyncio
 import os
 import signal
-import socket
 import threading
-from collections.abc import Sequence
-from pathlib import Path
 
 import structlog
 
 from mtplxd.api.daemon import Daemon
+from mtplxd.api.listening import Listeners
 from mtplxd.api.server import serve
 
 # Under the 5 s after which a service manager may send SIGKILL.
@@ -19,7 +17,7 @@ EXIT_DEADLINE_SECONDS = 3.5
 log = structlog.get_logger()
 
 
-def run_until_signalled(daemon: Daemon, sockets: Sequence[socket.socket]) -> None:
+def run_until_signalled(daemon: Daemon, listeners: Listeners) -> None:
     """Serve until SIGTERM or SIGINT, then stop the engine. Raises as `serve` does."""
     failure: Exception | None = None
 
@@ -28,7 +26,7 @@ def run_until_signalled(daemon: Daemon, sockets: Sequence[socket.socket]) -> Non
         if failure:
             log.error(str(failure))
         log.warning("exiting without waiting for the engine")
-        Path(sockets[0].getsockname()).unlink(missing_ok=True)
+        listeners.unix.remove()
         os._exit(1 if failure else 0)
 
     deadline = threading.Timer(EXIT_DEADLINE_SECONDS, exit_now)
@@ -44,7 +42,7 @@ def run_until_signalled(daemon: Daemon, sockets: Sequence[socket.socket]) -> Non
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, begin_stopping)
         try:
-            await serve(daemon, sockets, stop)
+            await serve(daemon, listeners, stop)
         except Exception as error:
             failure = error
             raise

@@ -1,9 +1,8 @@
 """The daemon's life: listen, load, watch the engine, and end every reply on the way out."""
 
 import asyncio
-import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
 
 import structlog
@@ -11,8 +10,9 @@ from aiohttp import web
 
 from mtplxd import __version__
 from mtplxd.api.app import make_app
+from mtplxd.api.connections import Connections
 from mtplxd.api.daemon import Daemon
-from mtplxd.api.listening import url_of
+from mtplxd.api.listening import Listeners
 from mtplxd.chat import Chat
 from mtplxd.errors import MtplxError
 from mtplxd.host.notify import notify, watchdog_interval
@@ -25,36 +25,65 @@ HANDLER_GRACE_SECONDS = 0.5
 log = structlog.get_logger()
 
 
-async def serve(daemon: Daemon, sockets: Sequence[socket.socket], stop: asyncio.Event) -> None:
+async def serve(daemon: Daemon, listeners: Listeners, stop: asyncio.Event) -> None:
     """Start the engine and serve until `stop` is set. The caller stops the engine.
 
     Raises if the model does not load, or if the engine dies or sticks.
     """
+    app, connections = make_app(daemon), Connections()
+    app.middlewares.insert(0, connections.track)
     runner = web.AppRunner(
-        make_app(daemon),
+        app,
         handler_cancellation=True,
         shutdown_timeout=HANDLER_GRACE_SECONDS,
         access_log=None,
     )
     await runner.setup()
+    assert runner.server
+    doorkeeper = _Doorkeeper(listeners, connections, runner.server)
     try:
-        for listener in sockets:
-            # asyncio closes what it is given, and the originals must last as long as the lock.
-            await web.SockSite(runner, listener.dup()).start()
-        tcp = {"url": url_of(sockets[1])} if sockets[1:] else {}
-        log.info("listening", socket=sockets[0].getsockname(), **tcp, version=__version__)
+        doorkeeper.tend()
+        tcp = {"url": listeners.url} if listeners.url else {}
+        log.info("listening", socket=str(listeners.unix.path), **tcp, version=__version__)
         # A download can take longer than systemd allows for starting, so ready means listening.
         notify("READY=1")
         notify("STATUS=Loading the model")
         daemon.engine.start()
-        await _supervise(daemon, stop)
+        await _supervise(daemon, doorkeeper.tend, stop)
     finally:
+        connections.accept_on([], runner.server)
         notify("STOPPING=1")
         daemon.end_replies()
         await runner.cleanup()
 
 
-async def _supervise(daemon: Daemon, stop: asyncio.Event) -> None:
+class _Doorkeeper:
+    """Keeps the daemon within reach, as cleaners and users delete its files over the weeks."""
+
+    def __init__(self, listeners: Listeners, connections: Connections, server: web.Server) -> None:
+        self._listeners = listeners
+        self._connections = connections
+        self._server = server
+        self._accepting: list[object] = []
+        self._trouble = ""
+
+    def tend(self) -> None:
+        self._connections.sweep()
+        try:
+            if self._listeners.unix.renew():
+                log.warning("the socket was gone, so the daemon listens again")
+            if self._accepting != (sockets := self._listeners.sockets):
+                self._connections.accept_on(sockets, self._server)
+                self._accepting = [*sockets]
+        except (MtplxError, OSError) as error:
+            if str(error) != self._trouble:
+                log.error("the daemon has lost its socket, and keeps trying", reason=str(error))
+            self._trouble = str(error)
+        else:
+            self._trouble = ""
+
+
+async def _supervise(daemon: Daemon, tend: Callable[[], None], stop: asyncio.Event) -> None:
     engine, watchdog = daemon.engine, watchdog_interval()
     pause = min(WATCH_SECONDS, watchdog or WATCH_SECONDS)
     pinged = 0.0
@@ -64,7 +93,8 @@ async def _supervise(daemon: Daemon, stop: asyncio.Event) -> None:
         elif engine.stuck():
             raise MtplxError("The engine is stuck, so the daemon exits to be restarted.")
         elif engine.status in ("failed", "stopped"):
-            raise MtplxError("The engine has died, so the daemon exits. The log has the cause.")
+            raise MtplxError(f"The engine has died, so the daemon exits: {engine.error}")
+        tend()
         if watchdog and time.monotonic() - pinged + pause >= watchdog:
             pinged = time.monotonic()
             notify("WATCHDOG=1")

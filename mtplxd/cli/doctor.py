@@ -13,7 +13,7 @@ from mtplxd import __version__, paths
 from mtplxd.cli.options import add_json_flag, add_settings_flags, settings_from
 from mtplxd.errors import MtplxError, missing_backend_advice, printable
 from mtplxd.host.service import service_manager
-from mtplxd.host.socket import is_listening
+from mtplxd.host.socket import is_claimed, is_listening
 from mtplxd.settings import Settings
 from mtplxd.settings.model import as_typed
 
@@ -146,12 +146,17 @@ def _service() -> Finding:
 def _daemon(settings: Settings) -> Finding:
     from mtplxd.client import MTPLXClient, NotRunningError
 
-    client = MTPLXClient(paths.socket_path(settings), timeout=5)
+    socket = paths.socket_path(settings)
+    client = MTPLXClient(socket, timeout=5)
     try:
         health = client.health()
     except NotRunningError as error:
         # No daemon is fine. One that holds the socket and does not answer is not.
-        return "failed" if is_listening(paths.socket_path(settings)) else "ok", str(error)
+        if is_listening(socket):
+            return "failed", str(error)
+        if is_claimed(socket):
+            return "failed", f"A daemon runs, but not on {socket}. See its log, and restart it."
+        return "ok", str(error)
     if health.version != __version__:
         return "warning", (
             f"The daemon is version {health.version}, and this is {__version__}. "

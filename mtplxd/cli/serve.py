@@ -13,7 +13,7 @@ def run(args: argparse.Namespace) -> int:
     from mtplxd.api.listening import listen
 
     settings = settings_from(args)
-    with listen(settings) as sockets:
+    with listen(settings) as listeners:
         # These take seconds to import, so a second daemon is refused before them.
         from mtplxd.api.daemon import Daemon
         from mtplxd.api.process import run_until_signalled
@@ -23,5 +23,5 @@ def run(args: argparse.Namespace) -> int:
 
         telemetry = Telemetry()
         engine = Engine(settings, make_controller, telemetry)
-        run_until_signalled(Daemon(settings, engine, telemetry), sockets)
+        run_until_signalled(Daemon(settings, engine, telemetry), listeners)
     return 0

@@ -5,29 +5,33 @@ import os
 import socket
 import stat
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from mtplxd.errors import MtplxError, UsageError
 
+BACKLOG = 512
 
-@contextmanager
-def claim_socket(path: Path) -> Iterator[socket.socket]:
-    """A listening socket that only its owner can use. It is removed on the way out."""
-    with ExitStack() as held:
+
+class Claim:
+    """A listening socket that only its owner can use, and the lock that says whose it is."""
+
+    listener: socket.socket
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock: int | None = None
+        self._bound: os.stat_result | None = None
+
+    def renew(self) -> bool:
+        """Take whichever of the two files is not ours. Says whether the listener is new."""
+        path = self.path
         try:
-            _prepare_folder(path.parent)
-            # The lock file is never deleted: a rival could then lock a new file of the same name.
-            lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-            held.callback(os.close, lock)
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            _remove_stale(path)
-            listener = held.enter_context(socket.socket(socket.AF_UNIX))
-            listener.bind(os.fspath(path))
-            held.callback(path.unlink, missing_ok=True)
-            # Nobody can connect before listen(), so the umask's wider mode is never usable.
-            path.chmod(0o600)
-            listener.listen(128)
+            if self._lock is None or not _is_file(lock_path(path), os.fstat(self._lock)):
+                self._take_lock()
+            if self._bound and _is_file(path, self._bound):
+                return False
+            self._listen()
         except BlockingIOError:
             raise MtplxError(
                 f"Another mtplxd is already running on {path}. "
@@ -38,7 +42,74 @@ def claim_socket(path: Path) -> Iterator[socket.socket]:
                 f"Cannot listen on {path}: {error.strerror or error}. "
                 "Choose another socket with --socket."
             ) from error
-        yield listener
+        return True
+
+    def remove(self) -> None:
+        """Remove the socket's file, unless it has become someone else's."""
+        with suppress(OSError):
+            if self._bound and _is_file(self.path, self._bound):
+                self.path.unlink()
+
+    def release(self) -> None:
+        self.remove()
+        if self._bound:
+            self.listener.close()
+        if self._lock is not None:
+            os.close(self._lock)
+
+    def _take_lock(self) -> None:
+        _prepare_folder(self.path.parent)
+        # The lock file is never deleted: a rival could then lock a new file of the same name.
+        lock = os.open(lock_path(self.path), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.close(lock)
+            raise
+        if self._lock is not None:
+            os.close(self._lock)
+        self._lock = lock
+
+    def _listen(self) -> None:
+        _prepare_folder(self.path.parent)
+        _remove_stale(self.path)
+        with ExitStack() as undo:
+            listener = undo.enter_context(socket.socket(socket.AF_UNIX))
+            listener.bind(os.fspath(self.path))
+            undo.callback(self.path.unlink, missing_ok=True)
+            # Nobody can connect before listen(), so the umask's wider mode is never usable.
+            self.path.chmod(0o600)
+            listener.listen(BACKLOG)
+            bound = self.path.lstat()
+            undo.pop_all()
+        if self._bound:
+            self.listener.close()
+        self.listener, self._bound = listener, bound
+
+
+@contextmanager
+def claim_socket(path: Path) -> Iterator[Claim]:
+    """The socket is removed on the way out."""
+    claim = Claim(path)
+    try:
+        claim.renew()
+        yield claim
+    finally:
+        claim.release()
+
+
+def lock_path(path: Path) -> Path:
+    return Path(f"{path}.lock")
+
+
+def is_claimed(path: Path) -> bool:
+    """Whether a daemon holds the lock, though its socket may be gone."""
+    try:
+        with lock_path(path).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def is_listening(path: Path) -> bool:
@@ -51,6 +122,13 @@ def is_listening(path: Path) -> bool:
         except (BlockingIOError, TimeoutError):
             pass  # Its backlog is full, so it is alive.
     return True
+
+
+def _is_file(path: Path, known: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(path.lstat(), known)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 def _prepare_folder(folder: Path) -> None:

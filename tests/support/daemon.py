@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mtplxd.api.daemon import Daemon
-from mtplxd.api.listening import listen, url_of
+from mtplxd.api.listening import listen
 from mtplxd.api.server import serve
 from mtplxd.client import MTPLXClient
 from mtplxd.engine.worker import Engine
@@ -87,13 +87,12 @@ def running_daemon(load=load_model, *, wait=True, engine_options=None, **flags):
 
     def live():
         try:
-            loop.run_until_complete(serve(running.daemon, sockets, stop))
+            loop.run_until_complete(serve(running.daemon, listeners, stop))
         except Exception as error:
             running.error = error
 
-    with listen(settings) as sockets:
-        url = url_of(sockets[1]) if sockets[1:] else None
-        running = Running(Daemon(settings, engine, telemetry), Path(sockets[0].getsockname()), url)
+    with listen(settings) as listeners:
+        running = Running(Daemon(settings, engine, telemetry), listeners.unix.path, listeners.url)
         thread = threading.Thread(target=live, daemon=True)
         thread.start()
         try:

@@ -71,6 +71,7 @@ class DaemonWatch:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self.model: str | None = None  # the one that it serves
         self.busy_at_start, self._work = self._look()
         self.running = self.busy_at_start or self._work is not None
 
@@ -90,5 +91,6 @@ class DaemonWatch:
             return False, None
         except MtplxError:
             return True, None  # it is there, and cannot say that it is idle
+        self.model = stats.model.id if stats.model else None
         busy = stats.status == "loading" or stats.active_requests + stats.queued_requests > 0
         return busy, (stats.totals.prompt_tokens, stats.totals.rounds)

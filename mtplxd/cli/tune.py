@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 from contextlib import nullcontext
 
 from mtplxd.cli.measuring import DaemonWatch, add_measuring_flags, numbers, within_maximum
@@ -39,19 +40,33 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = settings_from(args)
     prompts = read_prompts(args.prompts) if args.prompts else [*CODE[:2], *PROSE[:2]]
+    daemon = DaemonWatch(settings)
+    _say_if_another_model(daemon.model, settings)
     if args.dry_run:
         _print_plan(args, settings, len(prompts))
         return 0
-    return _tune(args, settings, prompts)
+    return _tune(args, settings, prompts, daemon)
 
 
-def _tune(args: argparse.Namespace, settings: Settings, prompts: list[Prompt]) -> int:
+def _say_if_another_model(served: str | None, settings: Settings) -> None:
+    from mtplxd.models.hub import default_model
+
+    tuned = settings.model or default_model()
+    if served is not None and absolute(served).resolve() != absolute(tuned).resolve():
+        note(
+            f"The daemon serves {served}, but this tunes {tuned}. "
+            f"To tune the daemon's model, add {shlex.join(['--model', served])}."
+        )
+
+
+def _tune(
+    args: argparse.Namespace, settings: Settings, prompts: list[Prompt], daemon: DaemonWatch
+) -> int:
     from mtplxd.host.hardware import detect
     from mtplxd.tuning.harness import open_bench
     from mtplxd.tuning.store import Store
     from mtplxd.tuning.tune import compare_depths, make_profile
 
-    daemon = DaemonWatch(settings)
     if daemon.busy_at_start:
         raise MtplxError(
             "The daemon is busy, and would compete for the machine. "

@@ -17,7 +17,7 @@ from mtplxd.tuning.display import depth_table, percent, progress_bar
 from mtplxd.tuning.harness import HEADLESS, Load, open_bench
 from mtplxd.tuning.prompts import CODE, PROSE
 from mtplxd.tuning.tune import Comparison, compare_depths
-from mtplxd.tuning.verdict import Row
+from mtplxd.tuning.verdict import Row, decide
 
 
 class Check(BaseModel):
@@ -92,10 +92,14 @@ def _checks(comparison: Comparison) -> list[Check]:
     if (first := sum(comparison.acceptance[:1])) < MISMATCH_ACCEPTANCE:
         acceptance = "failed", f"{first:.0%} of first drafts; the head does not match this model"
 
-    best = max(drafted, key=lambda row: row.speedup)
-    gain = f"{best.speedup:.2f}× at D{best.depth}, with timing noise of {comparison.noise:.0%}"
-    speed = "ok", gain
-    if best.speedup <= 1 + comparison.noise:
+    best = max(drafted, key=lambda row: row.gain)
+    gain = f"{best.gain:.2f}× at D{best.depth}, with timing noise of {comparison.noise:.0%}"
+    verdict = decide(comparison.rows, comparison.noise)
+    if verdict.doubt:
+        speed = "note", f"inconclusive: {verdict.doubt}"
+    elif verdict.depth:
+        speed = "ok", gain
+    else:
         speed = "note", f"{gain}; where drafting does not pay, the policy decodes plainly"
 
     found = {"exactness": exactness, "acceptance": acceptance, "speed-up": speed}

@@ -53,7 +53,7 @@ def compare_depths(
 
 def make_profile(bench: Bench, comparison: Comparison, depth: int) -> Profile:
     info, rows = bench.info, comparison.rows
-    costs = [row.tokens_per_round / row.speedup for row in rows]
+    costs = [row.tokens_per_round / row.gain for row in rows]
     every_depth = np.interp(range(rows[-1].depth + 1), [row.depth for row in rows], costs)
     return Profile(
         created=datetime.now(UTC).isoformat(),

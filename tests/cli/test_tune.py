@@ -106,6 +106,24 @@ def test_a_troubled_run_keeps_the_old_profile(model, run, home, trouble):
     assert stored(home) == old
 
 
+def test_a_head_that_is_never_accepted_does_not_win_while_plain_runs_are_slowed(model, run, home):
+    model.head, model.round_cost = "bad", (2, 1.9)
+    _, out, _ = run("tune", "--depths", "1", *SHORT)
+    assert "acceptance explains only 1.00×" in out
+    assert stored(home) == []
+
+
+def test_a_dry_run_says_when_the_daemon_serves_another_model(run, tmp_path):
+    tiny = tiny_model(tmp_path, head=True)
+    flags = ["tune", "--dry-run", "--model", tiny.folder, "--head", tiny.head]
+    with running_daemon(ScriptedModel().load):
+        status, _, err = run(*flags)
+    assert status == 0
+    assert f"The daemon serves scripted, but this tunes {tiny.folder}." in err
+    with running_daemon(model=f"{tiny.folder}/"):
+        assert "The daemon serves" not in run(*flags)[2]
+
+
 def test_tune_uses_the_users_prompts(model, run, tmp_path):
     (tmp_path / "mine.txt").write_text("Mine")
     run("tune", "--prompts", tmp_path / "mine.txt", *SHORT)

@@ -3,8 +3,10 @@ from random import Random
 import pytest
 
 from mtplxd.engine.messages import Round
+from mtplxd.tuning import selftest
 from mtplxd.tuning.grid import inflection
 from mtplxd.tuning.measurement import acceptance_by_depth, noise_band
+from mtplxd.tuning.tune import Comparison
 from mtplxd.tuning.verdict import Row, decide
 
 
@@ -41,6 +43,23 @@ def rows(*speedups, failed=()):
 )
 def test_the_verdict(measured, noise, depth):
     assert decide(measured, noise).depth == depth
+
+
+@pytest.mark.parametrize("noise", [0, 0.03, 0.06, 0.3])
+@pytest.mark.parametrize("tokens_per_round", [1, 1.03])
+def test_a_depth_cannot_win_because_plain_decoding_was_slowed(noise, tokens_per_round):
+    plain, drafted = rows(tokens_per_round * 2 / 1.9)
+    drafted.tokens_per_round = tokens_per_round
+    assert not decide([plain, drafted], noise).depth
+
+
+@pytest.mark.parametrize(
+    ("noise", "status", "words"), [(0.02, "ok", "1.35× at D1"), (0.3, "note", "inconclusive")]
+)
+def test_the_self_test_judges_by_the_same_rule(noise, status, words):
+    *_, speed = selftest._checks(Comparison(rows(1.35), noise, [0.9]))
+    assert speed.status == status
+    assert speed.detail.startswith(words)
 
 
 def test_the_verdict_lines():

@@ -48,7 +48,9 @@ def run_until_signalled(daemon: Daemon, listeners: Listeners) -> None:
             raise
         finally:
             begin_stopping()
-            if not daemon.engine.stop(timeout=EXIT_DEADLINE_SECONDS):
+            # A load may be a download, and has nothing to save.
+            patience = 0.2 if daemon.engine.status == "loading" else EXIT_DEADLINE_SECONDS
+            if not daemon.engine.stop(timeout=patience):
                 exit_now()
 
     try:

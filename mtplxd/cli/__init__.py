@@ -11,6 +11,7 @@ from typing import NoReturn
 from mtplxd import __version__
 from mtplxd.cli.parser import Parser
 from mtplxd.errors import MtplxError, missing_backend_advice, printable
+from mtplxd.host import interrupts
 
 # Only the chosen command's module is imported, which keeps `--help` instant.
 COMMANDS = {
@@ -32,6 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model writes characters that the locale's encoding may lack.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # `serve` has its own way to stop, and in `chat` Ctrl-C stops only the reply.
+    if argv is None and not {"serve", "server", "chat"}.intersection(sys.argv[1:2]):
+        interrupts.exit_soon_after_interrupts()
     try:
         status = _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
@@ -42,9 +46,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         if advice := missing_backend_advice(error):
             return _fail(advice, 1)
         raise
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print(file=sys.stderr)
-        return 130
+        status = 143 if isinstance(interrupt, interrupts.Terminated) else 130
+        if argv is None:
+            interrupts.exit_now(status)
+        return status
     except BrokenPipeError:
         # The reader has left, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

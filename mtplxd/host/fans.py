@@ -6,7 +6,10 @@ import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from mtplxd.host.interrupts import saving_on_interrupt
+
 _TOOL = "thermalforge"
+_TOOL_SECONDS = 30
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -29,7 +32,8 @@ def max_fans(say: Callable[[str], None]) -> Iterator[None]:
     finally:
         for number in handlers:  # a second Ctrl-C must not cut the release short
             signal.signal(number, signal.SIG_IGN)
-        stuck = _set_fans("auto")
+        with saving_on_interrupt(_TOOL_SECONDS):
+            stuck = _set_fans("auto")
         for number, handler in handlers.items():
             signal.signal(number, handler)
         if stuck and not failure:
@@ -49,7 +53,7 @@ def _set_fans(mode: str) -> str | None:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=30,
+            timeout=_TOOL_SECONDS,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return str(error)

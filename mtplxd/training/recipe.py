@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from mtplxd.training.pace import LEAST_ROWS, USEFUL_TOKENS
 from mtplxd.training.teacher import Teacher, memory_bytes, on_gpu
 
 _KEPT_STATE_BYTES = 2**30
@@ -25,7 +26,7 @@ class Recipe:
     def fitted(self, teacher: Teacher) -> "Recipe":
         gpu, memory = on_gpu(), memory_bytes()
         length = min(self.row_length, teacher.max_positions)
-        tokens = self.tokens or (50_000_000 if gpu else 400_000)
+        tokens = self.tokens or (50_000_000 if gpu else USEFUL_TOKENS)
         cache_rows = memory / 3 / (teacher.cache_bytes_per_token * length)
         at_once = min(_power_of_two(cache_rows, 2048 if gpu else 128), -(-tokens // length))
         batch_size = _power_of_two(memory / teacher.hidden_size / 3.5e6, 32 if gpu else 2)
@@ -34,7 +35,7 @@ class Recipe:
             tokens=tokens,
             batch_size=self.batch_size or batch_size,
             row_length=length,
-            rows_at_once=self.rows_at_once or max(at_once, 4),
+            rows_at_once=self.rows_at_once or max(at_once, LEAST_ROWS),
             unrolled=self.unrolled or (4 if gpu else 3),
         )
 

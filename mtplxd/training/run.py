@@ -5,32 +5,29 @@ import json
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Protocol
 
 import mlx.core as mx
 import numpy as np
 
 from mtplxd import cpu
 from mtplxd.errors import UsageError
+from mtplxd.host.interrupts import saving_on_interrupt
 from mtplxd.models.discovery import StoredTrunk
 from mtplxd.models.hub import default_model, locate
 from mtplxd.models.trained import save_head
 from mtplxd.settings import Settings
 from mtplxd.training.corpus import Corpus
+from mtplxd.training.gathering import Gathering, Progress
 from mtplxd.training.learner import Learner, new_head
 from mtplxd.training.recipe import Recipe
 from mtplxd.training.teacher import Teacher, memory_bytes, on_gpu
 from mtplxd.training.user_text import read_documents, to_rows
 from mtplxd.training.workspace import Workspace
-from mtplxd.training.writing import write_rows
 
 _PASSES = 8
 _WIDE_HEAD_TOKENS = 3_000_000
 _CHECKPOINT_SECONDS = 30
-
-
-class Progress(Protocol):
-    def __call__(self, stage: str, share: float, detail: str) -> None: ...
+_SAVING_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -66,15 +63,16 @@ def train_head(
 
     trunk = {"id": model, "fingerprint": stored.fingerprint}
     identity = {"model": trunk["fingerprint"], "data": digest, **asdict(recipe)}
-    del identity["steps"], identity["train_minutes"]  # a run may be resumed with other limits
+    for name in ("steps", "train_minutes", "write_minutes"):  # which a resumed run may change
+        del identity[name]
     with workspace.claim(identity):
         corpus = _gather(teacher, recipe, given, workspace, progress)
         training, held_out = corpus[~corpus.held_out], corpus[corpus.held_out][:256]
         del corpus
         if not len(training) or not len(held_out):
             raise UsageError(
-                "Too little text is left once loops are dropped. Choose a new --out, and raise "
-                "--tokens or --write-minutes, or pass varied text with --data."
+                "Too little text is left once loops are dropped. Raise --write-minutes. Or choose "
+                "a new --out, and raise --tokens or pass varied text with --data."
             )
         mx.clear_cache()
         mx.random.seed(recipe.seed)
@@ -97,40 +95,15 @@ def _gather(
     teacher: Teacher, recipe: Recipe, given: Corpus | None, workspace: Workspace, progress: Progress
 ) -> Corpus:
     """Have the model write text, or read the user's, one saved batch at a time."""
-    keep_states, length = recipe.keeps_states(teacher), recipe.row_length
-    if given is not None and not keep_states:
+    if given is not None and not recipe.keeps_states(teacher):
         return given
-    stage = "Writing" if given is None else "Reading"
-    rows = recipe.rows_at_once if given is None else recipe.batch_size
-    total = recipe.tokens if given is None else given.tokens.size
-    saved = list(workspace.texts())
-    parts = [part for part, _ in saved]
-    seconds = saved[-1][1] if saved else 0.0
-    started, limit = time.monotonic() - seconds, 60 * recipe.write_minutes
-
-    def go_on(written: int) -> bool:
-        done, spent = len(parts) * rows * length + written, time.monotonic() - started
-        progress(stage, min(max(done / total, spent / limit), 0.99), f"{done:,} tokens")
-        # Rows open with a prompt, so a first batch that is cut too soon holds no reply.
-        return spent < limit or done < rows * length // 4
-
-    while len(parts) * rows * length < total and seconds < limit:
-        index = len(parts)
-        if given is None:
-            seed = recipe.seed * 1_000_003 + index
-            part = write_rows(
-                teacher, rows=rows, length=length, seed=seed, keep_states=keep_states, go_on=go_on
-            )
-        else:
-            part = given[index * rows : (index + 1) * rows]
-            states = np.array(teacher.states(mx.array(part.tokens)).astype(mx.float16))
-            part = Corpus(part.tokens, part.counted, part.held_out, states)
-            go_on(part.tokens.size)
-        seconds = time.monotonic() - started
-        workspace.add_text(index, part, seconds)
-        parts.append(part)
-    corpus = Corpus.join(parts)
-    progress(stage, 1, f"{corpus.counted.sum():,} usable tokens")
+    gathering = Gathering(teacher, recipe, given, workspace, progress)
+    # Training must go on with the text that it began with.
+    if not (gathering.parts and workspace.has_checkpoint()):
+        with saving_on_interrupt(_SAVING_SECONDS):
+            gathering.run()
+    corpus = Corpus.join(gathering.parts)
+    progress(gathering.stage, 1, f"{corpus.counted.sum():,} usable tokens")
     return corpus
 
 
@@ -143,9 +116,8 @@ def _train(
     progress: Progress,
 ) -> int:
     step, seconds = 0, 0.0
-    if checkpoint := workspace.checkpoint():
-        state, step, seconds = checkpoint
-        learner.restore(state)
+    if workspace.has_checkpoint():
+        step, seconds = workspace.resume(learner.restore, like=learner.state())
     steps = recipe.steps or -(-_PASSES * len(corpus) // recipe.batch_size)
     started, saved_at = time.monotonic() - seconds, seconds
     previous, hit_rate = None, 0.0

@@ -5,20 +5,37 @@ import io
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import mlx.core as mx
 import numpy as np
+from pydantic import BaseModel, Field, NonNegativeInt
 
-from mtplxd.errors import UsageError
+from mtplxd.errors import ModelError, UsageError
+from mtplxd.models.checkpoint import read_headers
 from mtplxd.paths import write_atomically
 from mtplxd.training.corpus import Corpus
 
 _FORMAT_VERSION = 1
 _NAME = "unfinished"
+_DAMAGE = (OSError, RuntimeError, ValueError, LookupError, TypeError, MemoryError, ModelError)
+
+
+_Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class TextNotes(BaseModel):
+    seconds: _Seconds  # spent by the end of the batch
+    shape: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]
+    tokens: NonNegativeInt = 0  # written, in dropped rows too; 0 for a whole batch
+
+
+class _CheckpointNotes(BaseModel):
+    step: NonNegativeInt
+    seconds: _Seconds
 
 
 class Workspace:
@@ -79,35 +96,49 @@ class Workspace:
                     f"not {value}. Repeat that run's command, or delete {self._folder}."
                 )
 
-    def add_text(self, index: int, rows: Corpus, seconds: float) -> None:
+    def add_text(self, index: int, rows: Corpus, seconds: float, tokens: int) -> None:
         arrays = {name: mx.array(array) for name, array in vars(rows).items() if array.size}
-        self._save(self._text(index), arrays, {"seconds": seconds, "shape": rows.states.shape})
+        notes = {"seconds": seconds, "shape": rows.states.shape, "tokens": tokens}
+        self._save(self._text(index), arrays, notes)
 
-    def texts(self) -> Iterator[tuple[Corpus, float]]:
-        """The batches written so far, each with the seconds that had been spent by its end."""
+    def texts(self, vocab_size: int) -> Iterator[tuple[Corpus, TextNotes]]:
+        """The batches written so far."""
         for index in range(len(list(self._folder.glob("text-*.safetensors")))):
             with self._reading(self._text(index)):
-                arrays, notes = self._load(self._text(index))
-                rows, length, _ = notes["shape"]
-                # safetensors cannot hold empty arrays.
+                arrays, written = self._load(self._text(index))
+                notes = TextNotes.model_validate_json(written)
+                rows, length, _ = notes.shape
                 fields: dict[str, Any] = {
                     "tokens": np.zeros((rows, length), np.int32),
                     "counted": np.zeros((rows, length), np.bool_),
                     "held_out": np.zeros(rows, np.bool_),
-                    "states": np.zeros(notes["shape"], np.float16),
+                    "states": np.zeros(notes.shape, np.float16),
                 }
-                corpus = Corpus(**fields | {name: np.array(a) for name, a in arrays.items()})
-            yield corpus, notes["seconds"]
+                for name, blank in fields.items():
+                    if blank.size:  # safetensors cannot hold empty arrays.
+                        np.copyto(blank, np.array(arrays[name]).reshape(blank.shape), "no")
+                corpus = Corpus(**fields)
+                if ((corpus.tokens < 0) | (corpus.tokens >= vocab_size)).any():
+                    raise ValueError("not this model's tokens")
+            yield corpus, notes
 
     def save_checkpoint(self, state: dict[str, mx.array], step: int, seconds: float) -> None:
         self._save(self._checkpoint, state, {"step": step, "seconds": seconds})
 
-    def checkpoint(self) -> tuple[dict[str, mx.array], int, float] | None:
-        if not self._checkpoint.exists():
-            return None
+    def has_checkpoint(self) -> bool:
+        return self._checkpoint.exists()
+
+    def resume(
+        self, restore: Callable[[dict[str, mx.array]], None], like: dict[str, mx.array]
+    ) -> tuple[int, float]:
+        """Restore a state that has the arrays of `like`. Returns the steps and seconds so far."""
         with self._reading(self._checkpoint):
-            state, notes = self._load(self._checkpoint)
-            return state, notes["step"], notes["seconds"]
+            state, written = self._load(self._checkpoint)
+            notes = _CheckpointNotes.model_validate_json(written)
+            if any(state[name].shape != array.shape for name, array in like.items()):
+                raise ValueError("another head's weights")
+            restore(state)
+        return notes.step, notes.seconds
 
     def _text(self, index: int) -> Path:
         return self._folder / f"text-{index:05}.safetensors"
@@ -119,14 +150,16 @@ class Workspace:
         write_atomically(path, content.getvalue())
 
     @staticmethod
-    def _load(path: Path) -> tuple[dict[str, mx.array], dict[str, Any]]:
-        loaded: Any = mx.load(str(path), return_metadata=True)
-        mx.eval(loaded[0])
-        return loaded[0], json.loads(loaded[1]["notes"])
+    def _load(path: Path) -> tuple[dict[str, mx.array], str]:
+        read_headers([path])  # MLX trusts the sizes that a header states.
+        with path.open("rb") as file:
+            loaded: Any = mx.load(file, format="safetensors", return_metadata=True)
+            mx.eval(loaded[0])
+        return loaded[0], loaded[1]["notes"]
 
     @contextmanager
     def _reading(self, path: Path) -> Iterator[None]:
         try:
             yield
-        except (OSError, RuntimeError, ValueError, KeyError, TypeError) as error:
+        except _DAMAGE as error:
             raise UsageError(f"{path} is damaged. Delete {self._folder} to start again.") from error

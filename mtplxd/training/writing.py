@@ -35,8 +35,12 @@ def write_rows(
     seed: int,
     keep_states: bool,
     go_on: Callable[[int], bool],
+    rescue: Callable[[Corpus], None] = lambda _: None,
 ) -> Corpus:
-    """Write one batch. `go_on` hears the tokens written so far, and can end it early."""
+    """Write one batch. `go_on` hears the tokens written so far, and can end it early.
+
+    On an interrupt, `rescue` gets what has been written.
+    """
     held_out = np.arange(rows) < min(max(rows // 12, 2), 16)
     script, temperatures = map(mx.array, _scripts(teacher, held_out, length, random.Random(seed)))
     ends_turn = mx.array([n in teacher.tokenizer.eos_token_ids for n in range(teacher.vocab_size)])
@@ -51,29 +55,35 @@ def write_rows(
     states = np.zeros((rows, length, teacher.hidden_size if keep_states else 0), np.float16)
     results: list[mx.array] = []
     tokens[:, :1] = np.array(token)
-    for position in range(length):
-        state = teacher.states(token, cache)[:, 0]
-        key, subkey = mx.random.split(key)
-        temperature = mx.take_along_axis(temperatures, place, axis=1)
-        sampled = _sample(teacher.logits(state) / temperature, subkey)[:, None]
+    position = 0
+    try:
+        for position in range(length):
+            state = teacher.states(token, cache)[:, 0]
+            key, subkey = mx.random.split(key)
+            temperature = mx.take_along_axis(temperatures, place, axis=1)
+            sampled = _sample(teacher.logits(state) / temperature, subkey)[:, None]
 
-        entry = mx.take_along_axis(script, place, axis=1)
-        in_gap = entry < 0
-        stays = in_gap & ~ends_turn[sampled] & (filled < -entry)
-        place = place + (in_gap & ~stays)
-        token = mx.where(stays, sampled, mx.take_along_axis(script, place, axis=1))
-        place, filled = place + ~stays, (filled + 1) * stays
+            entry = mx.take_along_axis(script, place, axis=1)
+            in_gap = entry < 0
+            stays = in_gap & ~ends_turn[sampled] & (filled < -entry)
+            place = place + (in_gap & ~stays)
+            token = mx.where(stays, sampled, mx.take_along_axis(script, place, axis=1))
+            place, filled = place + ~stays, (filled + 1) * stays
 
-        # Read the previous step only now, so that the device ran it while this one was built.
-        if results:
-            tokens[:, position] = np.array(results[0])[:, 0]
-            counted[:, position] = np.array(results[1])[:, 0]
-        results = [token, in_gap & (token == sampled) & (temperature < counts_below)]
-        mx.async_eval(results, place, filled)
-        if keep_states:
-            states[:, position] = np.array(state.astype(mx.float16))
-        if not go_on(rows * (position + 1)):
-            break
+            # Read the previous step only now, so that the device ran it while this one was built.
+            if results:
+                tokens[:, position] = np.array(results[0])[:, 0]
+                counted[:, position] = np.array(results[1])[:, 0]
+            results = [token, in_gap & (token == sampled) & (temperature < counts_below)]
+            mx.async_eval(results, place, filled)
+            if keep_states:
+                states[:, position] = np.array(state.astype(mx.float16))
+            if not go_on(rows * (position + 1)):
+                break
+    except KeyboardInterrupt:
+        counted[:, position:] = False
+        rescue(Corpus(tokens, counted, held_out, states).without_loops())
+        raise
     mx.eval(results)
     return Corpus(tokens, counted, held_out, states).without_loops()
 

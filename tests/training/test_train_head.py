@@ -1,18 +1,21 @@
 import json
+import signal
 from dataclasses import replace
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm import convert
 from mlx_lm.models.cache import KVCache
+from structlog.testing import capture_logs
 
 from mtplxd.cli import main
 from mtplxd.errors import ModelError, UsageError
 from mtplxd.models.discovery import StoredTrunk
 from mtplxd.models.loading import load_model
 from mtplxd.models.trained import save_head, trunk_fingerprint
-from mtplxd.training import run
+from mtplxd.training import gathering, pace, run
 from mtplxd.training.learner import Learner, new_head
 from mtplxd.training.recipe import Recipe
 from mtplxd.training.teacher import Teacher, on_gpu
@@ -141,6 +144,47 @@ def test_the_clock_ends_training_and_each_stage_finishes_once(tiny, tmp_path):
     assert [stage for stage, share in heard if share == 1] == ["Writing", "Training", "Measuring"]
 
 
+def test_writing_ends_on_time_and_first_says_what_a_useful_head_takes(
+    teacher, tmp_path, monkeypatch
+):
+    now, states = [0.0], teacher.states
+
+    def slow_states(tokens, cache=None):
+        now[0] += 0.03 * len(tokens)
+        return states(tokens, cache)
+
+    monkeypatch.setattr(teacher, "states", slow_states)
+    for module in (gathering, pace):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    recipe = replace(SMALL, tokens=400_000, rows_at_once=128, write_minutes=1)
+    text = gathering.Gathering(teacher, recipe, None, Workspace(tmp_path), lambda *_: None)
+    with capture_logs() as logs:
+        text.run()
+    assert 60 <= now[0] < 60.5
+    assert text.parts[0].counted[:, -20:].any()  # The rows were few enough to be finished.
+    assert "400,000, which take 3 hours or more" in logs[0]["event"]
+    assert "allows at most 2,000" in logs[0]["event"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_keeps_the_text_of_an_unfinished_batch(tiny, teacher, tmp_path, number):
+    calls = iter(range(10**6))
+
+    def progress(*_):
+        if next(calls) == 180:
+            assert signal.getsignal(number) != signal.SIG_DFL
+            signal.raise_signal(number)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(tiny, tmp_path, progress=progress)
+    [(kept, notes)] = Workspace(tmp_path).texts(teacher.vocab_size)
+    assert kept.counted.sum() > 50
+    assert not kept.counted[:, 180:].any()
+    assert notes.tokens == 181 * 4
+    report = train(tiny, tmp_path, replace(SMALL, write_minutes=1e-9))
+    assert report.tokens + report.held_out_tokens == kept.counted.sum()
+
+
 def test_other_files_and_running_runs_are_left_alone(tiny, tmp_path):
     (tmp_path / "config.json").write_text("mine")
     for out in (tmp_path, tmp_path / "config.json"):
@@ -155,7 +199,7 @@ def test_a_damaged_checkpoint_is_named(tmp_path):
     (tmp_path / "unfinished").mkdir()
     (tmp_path / "unfinished/checkpoint.safetensors").write_bytes(b"torn")
     with pytest.raises(UsageError, match=r"checkpoint\.safetensors is damaged"):
-        Workspace(tmp_path).checkpoint()
+        Workspace(tmp_path).resume(print, like={})
 
 
 @pytest.mark.parametrize("case", ["qwen3_5_hf", "glm4_moe"])

@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import math
 import re
+import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from mtplxd.errors import ModelError
 
@@ -15,6 +17,24 @@ SIDECARS = ("mtp.safetensors", "mtp/weights.safetensors", "model-mtp.safetensors
 _AGAIN = "Download or copy it again."
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
 _UNSTATED_CONTEXT = 32_768
+_WITHOUT_YARN = ("qwen2_moe", "qwen3_moe", "glm4_moe", "mixtral")  # in mlx-lm
+_LONGEST_CONTEXT = 2**31 - 1  # Positions are 32-bit.
+_SECTIONS = ("text_config", "block", "quantization_config", "rope_scaling", "rope_parameters")
+_TYPED: dict[str, tuple[tuple[type, ...], tuple[str, ...]]] = {
+    "an object": ((dict,), _SECTIONS),
+    "a number": ((int, float), ("rms_norm_eps",)),
+    "a number or a list": ((int, float, list), ("rope_theta",)),
+    "a whole number": ((int,), ("num_centroids", "centroid_intermediate_top_k")),
+    "true or false": ((bool,), ("rope_traditional",)),
+}
+_SIZES = ("_size", "_dim", "_heads", "_experts", "_rank", "_window", "_centroids")
+_MOST_LAYERS, _LARGEST_SIZE = 1024, 2**24
+_BYTES_OF = {
+    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
+    **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
+    **dict.fromkeys(("U32", "I32", "F32"), 4),
+    **dict.fromkeys(("U64", "I64", "F64", "C64"), 8),
+}
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
@@ -53,7 +73,26 @@ def read_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / "config.json")
     if not isinstance(config.get("model_type"), str):
         raise ModelError(f"{folder / 'config.json'} names no model_type. {_AGAIN}")
+    for part in (config, text_config(config), config.get("block", {})):
+        for key, value in part.items():
+            if (value is not None or key == "block") and (wanted := _fault(key, value)):
+                raise ModelError(
+                    f"{folder / 'config.json'} is damaged: {key} must be {wanted}, "
+                    f"not {reprlib.repr(value)}. {_AGAIN}"
+                )
     return config
+
+
+def _fault(key: str, value: object) -> str | None:
+    """What a value should have been. No weight's shape would contradict these in time."""
+    for wanted, (kinds, keys) in _TYPED.items():
+        if key in keys and type(value) not in kinds:
+            return wanted
+    if key.endswith(("_layers", "n_layer")) and isinstance(value, int) and value > _MOST_LAYERS:
+        return f"at most {_MOST_LAYERS}"
+    if isinstance(value, int) and key.endswith(_SIZES) and abs(value) > _LARGEST_SIZE:
+        return f"at most {_LARGEST_SIZE:,}"
+    return None
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -65,14 +104,22 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
 def context_length(config: Mapping[str, Any]) -> int:
     text = text_config(config)
     stated = (text.get(key) for key in _CONTEXT_KEYS)
-    return next((each for each in stated if isinstance(each, int) and each > 0), _UNSTATED_CONTEXT)
+    length = next((each for each in stated if type(each) is int and each > 0), _UNSTATED_CONTEXT)
+    # Qwen's configs state the length before YaRN, and DeepSeek's the length after it.
+    rope = text.get("rope_scaling") or text.get("rope_parameters")
+    if isinstance(rope, dict) and (rope.get("type") or rope.get("rope_type")) == "yarn":
+        match rope.get("original_max_position_embeddings", length), rope.get("factor"):
+            case int(original), int(factor) | float(factor) if 1 < factor < _LONGEST_CONTEXT:
+                if text.get("model_type") not in _WITHOUT_YARN and original > 0:
+                    length = max(length, int(min(original, _LONGEST_CONTEXT) * factor))
+    return min(length, _LONGEST_CONTEXT)
 
 
 def read_index(folder: Path) -> dict[str, str]:
     """The file of each tensor, or nothing if the checkpoint has no index."""
     path = folder / "model.safetensors.index.json"
     files = read_json(path).get("weight_map", {})
-    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+    if not isinstance(files, dict) or not all(map(_is_inside, files.values())):
         raise ModelError(f"{path} has no valid weight_map. {_AGAIN}")
     # Some conversions carry the original's index, which names none of their files.
     present = {file.name for file in folder.glob("model*.safetensors")} - set(SIDECARS)
@@ -83,7 +130,14 @@ def sidecar_names(config: Mapping[str, Any]) -> list[str]:
     """The files beside a trunk in which its head may lie, the likeliest first."""
     extra = config.get("mlx_lm_extra_tensors")
     named = extra.get("mtp_file") if isinstance(extra, dict) else None
-    return [named, *SIDECARS] if isinstance(named, str) else list(SIDECARS)
+    return [named, *SIDECARS] if _is_inside(named) else list(SIDECARS)
+
+
+def _is_inside(name: object) -> TypeGuard[str]:
+    """Whether a checkpoint names a file that can lie in its own folder."""
+    if not isinstance(name, str) or not name.isprintable() or not 0 < len(name.encode()) < 256:
+        return False
+    return not name.startswith("/") and ".." not in name.split("/")
 
 
 def trunk_files(folder: Path) -> list[Path]:
@@ -119,7 +173,7 @@ def read_headers(files: Iterable[Path]) -> dict[str, Tensor]:
             tensors |= _read_header(file)
         except OSError as error:
             raise ModelError(f"Cannot read {file}: {error.strerror}. {_AGAIN}") from error
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ModelError(f"{file} is not a valid safetensors file. {_AGAIN}") from error
     return tensors
 
@@ -135,12 +189,20 @@ def _read_header(file: Path) -> dict[str, Tensor]:
             raise ValueError("oversized header")
         _require_size(file, size, data_start)
         header = json.loads(stream.read(data_start - 8))
-    header.pop("__metadata__", None)
+    if not all(isinstance(note, str) for note in (header.pop("__metadata__", None) or {}).values()):
+        raise ValueError("metadata that is not text")
     tensors = {}
     for name, entry in header.items():
         begin, end = entry["data_offsets"]
-        shape = tuple(entry["shape"])
-        tensors[name] = Tensor(file, entry["dtype"], shape, data_start + begin, end - begin)
+        dtype, shape = entry["dtype"], tuple(entry["shape"])
+        if not (name + dtype).isprintable() or len(shape) > 32:
+            raise ValueError("no tensor")
+        if not all(type(n) is int and 0 <= n < 2**63 for n in (begin, end, end - begin, *shape)):
+            raise ValueError("a size that is no count")
+        # MLX reads as much as the shape says, wherever the offsets end.
+        if dtype in _BYTES_OF and math.prod(shape) * _BYTES_OF[dtype] != end - begin:
+            raise ValueError("a shape that does not fit its bytes")
+        tensors[name] = Tensor(file, dtype, shape, data_start + begin, end - begin)
     _require_size(file, size, max((t.start + t.nbytes for t in tensors.values()), default=0))
     return tensors
 

@@ -38,8 +38,12 @@ def local_folder(name: str) -> Path | None:
     try:
         path = Path(name).expanduser()
         if name and path.is_dir():
-            return path.resolve()
+            folder = path.resolve()
+            str(folder).encode()
+            return folder
         is_file = path.is_file()
+    except UnicodeEncodeError as error:
+        raise ModelError(f"MLX opens only paths in UTF-8. Rename {error.object!r}.") from None
     except (OSError, RuntimeError, ValueError) as error:
         raise ModelError(f"Cannot open {name!r}: {error}.") from error
     if is_file:

@@ -1,9 +1,13 @@
 """Opens a checkpoint's trunk and tokenizer with mlx-lm, and words what goes wrong."""
 
+import glob
+from pathlib import Path, PosixPath
 from typing import Any
 
+import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm import utils
+from mlx_lm.models.cache import make_prompt_cache
 from transformers.utils import logging as transformers_logging
 
 from mtplxd.errors import ModelError
@@ -14,6 +18,13 @@ from mtplxd.models.weights import Weights
 
 _OPT_IN = "Pass --trust-remote-code if you have read that code and trust it."
 _VOCABULARIES = ("tokenizer.json*", "tekken.json", "*vocab*", "*.model", "*.tiktoken", "*.py")
+
+
+class _Folder(PosixPath):
+    """mlx-lm joins a pattern to a folder and globs the whole, so `[4bit]` would match `4`."""
+
+    def __truediv__(self, name: Any) -> Any:
+        return Path(glob.escape(str(self)) if "*" in str(name) else self) / name
 
 
 def open_model(trunk: StoredTrunk, *, trust_remote_code: bool) -> nn.Module:
@@ -40,14 +51,20 @@ def open_model(trunk: StoredTrunk, *, trust_remote_code: bool) -> nn.Module:
 
     try:
         model, _ = utils.load_model(
-            trunk.folder, lazy=True, get_model_classes=classes, trust_remote_code=trust_remote_code
+            _Folder(trunk.folder),
+            lazy=True,
+            get_model_classes=classes,
+            trust_remote_code=trust_remote_code,
         )
+        # Nothing is computed, but a value of the wrong type fails here and not in a request.
+        model(mx.zeros((1, 2), mx.int32), cache=make_prompt_cache(model))
     except ModelError:
         raise
     except Exception as error:  # A config's values go unchecked into each model's own code.
         raise ModelError(
             f"Cannot load {trunk.name}: its config and weights do not make a "
-            f"{trunk.config['model_type']} model ({_brief(error)}). Download or convert it again."
+            f"{trunk.config['model_type']} model ({_brief(error)}). "
+            "Check its config.json, or download or convert it again."
         ) from error
     return model
 
@@ -78,11 +95,12 @@ def open_tokenizer(trunk: StoredTrunk, *, trust_remote_code: bool) -> Any:
     transformers_logging.set_verbosity_error()
     try:
         # Left unset, transformers would ask on stdin whether to run the checkpoint's code.
-        return utils.load_tokenizer(
+        tokenizer = utils.load_tokenizer(
             trunk.folder,
             {"trust_remote_code": trust_remote_code},
             eos_token_ids=_end_tokens(trunk) or None,
         )
+        tokenizer.decode(tokenizer.encode("A trial."))  # Some values are read only on use.
     except Exception as error:  # The tokenizers library raises plain Exception.
         if "trust_remote_code" in str(error):
             raise ModelError(
@@ -90,8 +108,9 @@ def open_tokenizer(trunk: StoredTrunk, *, trust_remote_code: bool) -> Any:
             ) from error
         raise ModelError(
             f"Cannot load the tokenizer of {trunk.name} ({_brief(error)}). "
-            "Download or copy its tokenizer files again."
+            "Download or copy its tokenizer.json, tokenizer_config.json and config.json again."
         ) from error
+    return tokenizer
 
 
 def generation_config(trunk: StoredTrunk) -> dict[str, Any]:
@@ -104,7 +123,7 @@ def _end_tokens(trunk: StoredTrunk) -> list[int]:
     for config in (generation_config(trunk), trunk.config, trunk.config.get("text_config") or {}):
         listed = config.get("eos_token_id")
         tokens += listed if isinstance(listed, list) else [listed]
-    return [token for token in tokens if isinstance(token, int)]
+    return [token for token in tokens if type(token) is int]
 
 
 def _brief(error: Exception) -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import time
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
@@ -128,6 +129,18 @@ class MTPLXClient:
             else:
                 connection.sock = socket.socket(socket.AF_UNIX)
                 connection.sock.settimeout(connection.timeout)
-                connection.sock.connect(str(self._endpoint.socket))
+                _connect_when_there_is_room(connection.sock, str(self._endpoint.socket))
         except OSError as error:
             raise self._endpoint.unreachable(error) from error
+
+
+def _connect_when_there_is_room(peer: socket.socket, path: str) -> None:
+    """With a timeout set, a Unix socket whose backlog is full fails at once."""
+    deadline = time.monotonic() + (peer.gettimeout() or 0)
+    while True:
+        try:
+            return peer.connect(path)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise TimeoutError from None
+            time.sleep(0.01)

@@ -147,6 +147,8 @@ class Sandbox:
             self._line.send((method, arguments))
             result = self._await_result(seconds, patient)
             self._crowd.leave_lane(self._process.pid)
+            if result.cpu_seconds - self.cpu_seconds > seconds:
+                raise OverLimitError("takes too long")
             self.cpu_seconds = result.cpu_seconds
             self._check_memory(result.grown_bytes)
         except BaseException as error:

@@ -7,7 +7,9 @@ from mtplxd import cpu, paths
 from mtplxd.cli import doctor, main
 from mtplxd.host.service import service_manager
 from mtplxd.host.service.launch import Launch
+from mtplxd.host.socket import claim_socket
 from mtplxd.models.backend import backend
+from mtplxd.settings import Settings
 from mtplxd.tuning.selftest import SelfTest
 from tests.support.daemon import running_daemon
 from tests.support.models import tiny_model
@@ -77,6 +79,12 @@ def test_a_stopped_or_orphaned_service(examine, python, finding):
     launch = Launch(python, [], {"MTPLX_HOME": str(paths.state_dir())})
     paths.write_atomically(manager.file, manager.render(launch))
     assert examine()["service"].startswith(finding)
+
+
+def test_a_daemon_without_its_socket_is_a_failure(examine):
+    with claim_socket(paths.socket_path(Settings())) as claim:
+        claim.path.unlink()
+        assert examine()["daemon"].startswith("failed: A daemon runs, but not on")
 
 
 def test_a_daemon_of_another_version_needs_a_restart(examine, home, monkeypatch):

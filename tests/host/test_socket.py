@@ -1,9 +1,11 @@
+import shutil
 import socket
+from contextlib import ExitStack
 
 import pytest
 
 from mtplxd.errors import MtplxError, UsageError
-from mtplxd.host.socket import claim_socket, is_listening
+from mtplxd.host.socket import claim_socket, is_claimed, is_listening
 
 
 def test_the_socket_is_private_and_removed_afterwards(home):
@@ -38,6 +40,30 @@ def test_another_programs_socket_is_replaced_only_once_it_is_stale(home):
     assert not is_listening(path)
     with claim_socket(path):
         assert is_listening(path)
+
+
+@pytest.mark.parametrize("deleted", [["d.sock"], ["d.sock.lock"], ["d.sock", "d.sock.lock"]])
+def test_deleted_files_are_made_again(home, deleted):
+    with claim_socket(home / "d.sock") as claim:
+        assert not claim.renew()
+        for name in deleted:
+            (home / name).unlink()
+        assert claim.renew() == ("d.sock" in deleted)
+        assert is_listening(claim.path)
+        assert is_claimed(claim.path)
+    assert not is_claimed(claim.path)
+
+
+def test_a_socket_that_has_become_another_daemons_is_left_alone(home):
+    path = home / "run/d.sock"
+    with ExitStack() as first:
+        claim = first.enter_context(claim_socket(path))
+        shutil.rmtree(path.parent)
+        with claim_socket(path):
+            with pytest.raises(MtplxError, match="already running"):
+                claim.renew()
+            first.close()
+            assert is_listening(path)
 
 
 def test_a_file_in_the_way_is_kept(home):

@@ -1,99 +1,183 @@
-"""The two routes that write text."""
+"""The routes that write text. They differ only in their request and their dialect."""
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Iterable
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 
 import structlog
 from aiohttp import web
 
-from mtplxd.api import failures, guards, sending
+from mtplxd.api import failures, guards, limits, relay, sending
+from mtplxd.api.choices import Choices
 from mtplxd.api.daemon import DAEMON, REQUEST_ID
-from mtplxd.api.formats import Body, ChatFormat, TextFormat
-from mtplxd.api.relay import WAIT_SECONDS, Relay
-from mtplxd.chat import Chat, Prepared, collect
-from mtplxd.schema.requests import ChatRequest, CompletionRequest
+from mtplxd.api.dialects.base import Body, Dialect, Progress
+from mtplxd.api.dialects.completions import ChatCompletions, TextCompletions
+from mtplxd.api.dialects.messages import Messages
+from mtplxd.api.dialects.responses import Responses
+from mtplxd.api.store import STORE
+from mtplxd.chat import Chat, Delta, Prepared
+from mtplxd.errors import RequestError
+from mtplxd.schema.messages import MessagesRequest, TokenCount
+from mtplxd.schema.replies import UNENFORCED_HEADER
+from mtplxd.schema.requests import ChatRequest, CompletionRequest, ConversationRequest
+from mtplxd.schema.responses import ResponsesRequest
+from mtplxd.settings import Settings
 
 # As smooth as a reader can see, and several rounds share each write.
 STREAM_INTERVAL_SECONDS = 0.05
 
-Format = ChatFormat | TextFormat
-
 log = structlog.get_logger()
 
 
+@dataclass
+class _Exchange:
+    """One request on its way to the engine. A route's translation fills in the last three."""
+
+    id: str
+    model: str
+    chat: Chat
+    settings: Settings
+    stream: bool = False
+    choices: tuple[Prepared, ...] = ()
+    dialect: Dialect | None = None
+
+    def prepare(self, body: ConversationRequest | CompletionRequest) -> None:
+        self.stream = body.stream
+        self.choices = tuple(self.chat.prepare_all(body, self.settings, self.id))
+
+
 async def chat_completion(request: web.Request) -> web.StreamResponse:
-    return await _complete(request, ChatRequest, ChatFormat)
+    def translate(data: object, exchange: _Exchange) -> None:
+        exchange.prepare(body := ChatRequest.parse(data))
+        exchange.dialect = ChatCompletions(exchange.id, exchange.model, body)
+
+    return await _serve(request, translate)
 
 
 async def completion(request: web.Request) -> web.StreamResponse:
-    return await _complete(request, CompletionRequest, TextFormat)
+    def translate(data: object, exchange: _Exchange) -> None:
+        exchange.prepare(body := CompletionRequest.parse(data))
+        exchange.dialect = TextCompletions(exchange.id, exchange.model, body)
+
+    return await _serve(request, translate)
 
 
-async def _complete(
-    request: web.Request, shape: type[ChatRequest | CompletionRequest], format_type: type[Format]
-) -> web.StreamResponse:
-    daemon, request_id = request.app[DAEMON], request[REQUEST_ID]
+async def message(request: web.Request) -> web.StreamResponse:
+    def translate(data: object, exchange: _Exchange) -> None:
+        exchange.prepare(body := MessagesRequest.parse(data))
+        prompt = len(exchange.choices[0].request.prompt)
+        exchange.dialect = Messages(exchange.id, exchange.model, body, prompt)
 
-    def prepare(raw: bytes, chat: Chat) -> tuple[ChatRequest | CompletionRequest, Prepared]:
-        body = shape.parse(guards.parse_object(raw))
-        return body, chat.prepare(body, daemon.settings, request_id)
+    return await _serve(request, translate)
+
+
+async def response(request: web.Request) -> web.StreamResponse:
+    store = request.app[STORE]
+
+    def translate(data: object, exchange: _Exchange) -> None:
+        body = ResponsesRequest.parse(data)
+        body.input = store.resolve(body)
+        keep = partial(store.keep, store.pack(body.input)) if body.store else lambda _: None
+        exchange.dialect = Responses(exchange.id, exchange.model, body, keep)
+        exchange.prepare(body)
+
+    return await _serve(request, translate)
+
+
+async def stored_response(request: web.Request) -> web.Response:
+    stored = request.app[STORE].response(request.match_info["id"])
+    return await sending.whole(request, stored.decode())
+
+
+async def delete_response(request: web.Request) -> web.Response:
+    request.app[STORE].response(response_id := request.match_info["id"], remove=True)
+    return web.json_response({"id": response_id, "object": "response", "deleted": True})
+
+
+async def count_tokens(request: web.Request) -> web.Response:
+    daemon = request.app[DAEMON]
+
+    def count(raw: bytes, chat: Chat) -> int:
+        return chat.count_tokens(MessagesRequest.parse(guards.parse_object(raw)), daemon.settings)
 
     with daemon.completion_slots.take():
-        raw = await guards.read_body(request)
-        body, prepared = await asyncio.to_thread(prepare, raw, await daemon.loaded())
-        format = format_type(request_id, daemon.engine.info.id)
-        with daemon.generating(prepared) as relay:
-            try:
-                if body.stream:
-                    chunks = _chunks(relay, format, body.stream_options.include_usage)
-                    return await sending.stream(request, chunks)
-                return await sending.whole(request, await _whole(relay, format))
-            except asyncio.CancelledError:
-                log.info("request cancelled by its client")
+        tokens = await daemon.prepare(count, await guards.read_body(request), await daemon.loaded())
+    return web.json_response(TokenCount(input_tokens=tokens))
+
+
+async def _serve(
+    request: web.Request, translate: Callable[[object, _Exchange], None]
+) -> web.StreamResponse:
+    daemon = request.app[DAEMON]
+    with daemon.completion_slots.take(), ExitStack() as held:
+        raw, chat = await guards.read_body(request), await daemon.loaded()
+        exchange = _Exchange(request[REQUEST_ID], daemon.engine.info.id, chat, daemon.settings)
+        try:
+            await daemon.prepare(lambda data: translate(guards.parse_object(data), exchange), raw)
+            choices = held.enter_context(Choices(daemon, exchange.choices))
+        except RequestError as error:
+            # Codex shortens its conversation only if the overflow comes as an event.
+            overflows = error.code == "context_length_exceeded"
+            if not (overflows and exchange.stream and isinstance(exchange.dialect, Responses)):
                 raise
+            return await _stream(request, exchange.dialect, _failing(error), {})
+        dialect, unenforced = exchange.dialect, exchange.choices[0].unenforced
+        assert dialect
+        headers = {UNENFORCED_HEADER: ", ".join(unenforced)} if unenforced else {}
+        try:
+            if exchange.stream:
+                progress = choices.progress(STREAM_INTERVAL_SECONDS)
+                return await _stream(request, dialect, progress, headers)
+            return await sending.whole(request, await _whole(choices, dialect), headers)
+        except asyncio.CancelledError:
+            log.info("request cancelled by its client")
+            raise
 
 
-async def _whole(relay: Relay, format: Format) -> str:
-    deltas = [delta async for batch in relay.deltas(WAIT_SECONDS) for delta in batch]
-    finish_reason = _finish(relay)
+async def _failing(error: Exception) -> AsyncIterator[list[Progress]]:
+    yield []
+    raise error
 
-    def render() -> str:
-        return json.dumps(format.whole(collect(deltas), finish_reason, relay.outcome))
 
+async def _whole(choices: Choices, dialect: Dialect) -> str:
+    deltas: dict[int, list[Delta]] = {}
+    ended: dict[int, Progress] = {}
+    async for batch in choices.progress(relay.WAIT_SECONDS):
+        for progress in batch:
+            index = progress.index
+            deltas.setdefault(index, []).extend(progress.deltas)
+            if progress.end:
+                ended[index] = Progress(index, deltas[index], progress.end)
     # With log probabilities, a long reply runs to megabytes.
-    return await asyncio.to_thread(render)
+    in_order = [ended[index] for index in sorted(ended)]
+    return await asyncio.to_thread(lambda: json.dumps(dialect.whole(in_order)))
 
 
-async def _chunks(
-    relay: Relay, format: Format, include_usage: bool
-) -> AsyncGenerator[list[str], None]:
-    try:
-        yield _texts(format.opening())
-        async for deltas in relay.deltas(STREAM_INTERVAL_SECONDS):
-            yield _texts(format.chunks(collect(deltas)))
-        last = [format.closing(_finish(relay))]
-        yield _texts([*last, format.usage_chunk(relay.outcome)] if include_usage else last)
-    except Exception as error:  # The status has gone out, so the failure travels as an event.
-        yield _texts([failures.report(error)[1]])
+async def _stream(
+    request: web.Request,
+    dialect: Dialect,
+    progress: AsyncIterator[list[Progress]],
+    headers: dict[str, str],
+) -> web.StreamResponse:
+    def texts(events: Iterable[Body]) -> list[str | sending.Named]:
+        data = [(event.get("type"), json.dumps(event, separators=(",", ":"))) for event in events]
+        return [sending.Named(str(n), text) if dialect.named_events else text for n, text in data]
 
+    async def batches() -> AsyncGenerator[list[str | sending.Named], None]:
+        try:
+            yield texts(dialect.opening())
+            spoke = time.monotonic()
+            async for batch in progress:
+                events = [event for news in batch for event in dialect.events(news)]
+                if events or time.monotonic() - spoke >= limits.KEEP_ALIVE_SECONDS:
+                    events, spoke = events or dialect.keep_alive(), time.monotonic()
+                yield texts(events)
+            yield texts(dialect.closing())
+        except Exception as error:  # The status has gone out, so the failure travels as an event.
+            yield texts(dialect.failed(failures.report(error)))
 
-def _texts(chunks: Iterable[Body]) -> list[str]:
-    return [json.dumps(chunk, separators=(",", ":")) for chunk in chunks]
-
-
-def _finish(relay: Relay) -> str:
-    """Log the end of a reply, and return the reason for it."""
-    usage, timings = relay.outcome.usage, relay.outcome.timings
-    finish_reason = relay.parser.finish_reason or relay.outcome.finish_reason
-    log.info(
-        "request finished",
-        finish_reason=finish_reason,
-        prompt_tokens=usage.prompt_tokens,
-        cached_tokens=usage.prompt_tokens_details.cached_tokens,
-        completion_tokens=usage.completion_tokens,
-        accepted_draft_tokens=usage.accepted_draft_tokens,
-        rejected_draft_tokens=usage.rejected_draft_tokens,
-        decode_tokens_per_second=round(timings.decode_tokens_per_second, 1),
-    )
-    return finish_reason
+    return await sending.stream(request, batches(), headers, done=not dialect.named_events)

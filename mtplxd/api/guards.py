@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -10,7 +9,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from mtplxd.api import limits
+from mtplxd.api import limits, origins, preparing
 from mtplxd.api.failures import Refusal
 from mtplxd.errors import BusyError, RequestError
 from mtplxd.settings import Settings
@@ -25,19 +24,24 @@ def check_caller(request: web.Request, settings: Settings) -> None:
     # know its names, and the key does this job.
     if is_loopback(settings.host) and not _names_loopback(headers.get("Host", "")):
         raise Refusal(403, "invalid_host", "The Host header must be localhost or 127.0.0.1.")
-    if "Origin" in headers or headers.get("Sec-Fetch-Site", "none") != "none":
+    from_page = "Origin" in headers or headers.get("Sec-Fetch-Site", "none") != "none"
+    if from_page and not origins.allowed_origin(request, settings):
         raise Refusal(
-            403, "invalid_origin", "Web pages may not call this daemon. Send no Origin header."
+            403,
+            "invalid_origin",
+            "Web pages may not call this daemon unless its allowed_origins setting names them.",
         )
-    if settings.api_key is not None:
-        scheme, _, key = headers.get("Authorization", "").partition(" ")
+    # A browser sends no key with a preflight, whose reply says nothing.
+    if settings.api_key is not None and not (from_page and origins.is_preflight(request)):
+        scheme, _, token = headers.get("Authorization", "").partition(" ")
+        keys = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
         expected = settings.api_key.get_secret_value().encode()
-        given = key.strip().encode(errors="replace")
-        if not hmac.compare_digest(given, expected) or scheme.lower() != "bearer":
+        if not any(hmac.compare_digest(k.strip().encode(errors="replace"), expected) for k in keys):
             raise Refusal(
                 401,
                 "invalid_api_key",
-                "The API key is missing or wrong. Send the daemon's api_key as a bearer token.",
+                "The API key is missing or wrong. Send the daemon's api_key as a bearer token, "
+                "or in x-api-key.",
             )
     # A page can send any other type without asking first.
     if request.method in ("POST", "PATCH") and request.content_type != "application/json":
@@ -77,7 +81,7 @@ def parse_object(body: bytes) -> dict[str, Any]:
         f"The request body is nested more than {limits.NESTING} levels deep.", code="invalid_json"
     )
     try:
-        data = json.loads(body, parse_constant=_refuse_constant)
+        data = preparing.loads(body, parse_constant=_refuse_constant)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

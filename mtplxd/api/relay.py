@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from mtplxd.chat import Delta, Parser
@@ -21,20 +21,20 @@ class Relay:
     it, and the tokens between are collected on a timer.
     """
 
-    outcome: Outcome  # set once `deltas` has ended
-
     def __init__(self, parser: Parser) -> None:
         self.parser = parser
+        self.wake = asyncio.Event()  # Several relays may be given one.
+        self.started = False
+        self.behind = False  # There is more to take at once.
+        self.outcome: Outcome | None = None
         self._loop = asyncio.get_running_loop()
-        self._wake = asyncio.Event()
         self._tokens: deque[Token] = deque()
-        self._started = False
         self._end: Outcome | MtplxError | None = None
 
     def on_tokens(self, tokens: Sequence[Token], round: Round | None) -> None:
         self._tokens.extend(tokens)
-        if not self._started:
-            self._started = True
+        if not self.started:
+            self.started = True
             self._wake_loop()
 
     def on_finish(self, outcome: Outcome) -> None:
@@ -44,30 +44,24 @@ class Relay:
     def on_error(self, error: MtplxError) -> None:
         self._finish(error)
 
-    async def deltas(self, interval: float) -> AsyncIterator[list[Delta]]:
-        """What is new, possibly nothing, every `interval` seconds. Raises the engine's error."""
-        while True:
-            end = self._end  # Read first: every token is queued before the end is set.
-            count = min(len(self._tokens), BATCH_TOKENS)
-            yield self.parser.feed([self._tokens.popleft() for _ in range(count)])
-            if count == BATCH_TOKENS:
-                await asyncio.sleep(0)
-            elif end is None:
-                await self._sleep(interval if self._started else WAIT_SECONDS)
-            elif isinstance(end, MtplxError):
-                raise end
-            else:
-                self.outcome = end
-                yield self.parser.finish(end)
-                return
-
-    async def _sleep(self, seconds: float) -> None:
-        timer = self._loop.call_later(seconds, self._wake.set)
-        try:
-            await self._wake.wait()
-        finally:
-            timer.cancel()
-            self._wake.clear()
+    def take(self) -> list[Delta]:
+        """What is new, possibly nothing. It sets `outcome` at the end, or raises the error."""
+        end = self._end  # Read first: every token is queued before the end is set.
+        count = min(len(self._tokens), BATCH_TOKENS)  # and the prompt's before the reply's
+        self.behind = count == BATCH_TOKENS
+        if self.parser.echo and (echoed := self.parser.echo.take(BATCH_TOKENS)):
+            self.behind = True
+            return echoed
+        deltas = self.parser.feed([self._tokens.popleft() for _ in range(count)])
+        if self.behind or end is None:
+            return deltas
+        if isinstance(end, Outcome):
+            self.outcome = end
+            return deltas + self.parser.finish(end)
+        if not deltas:
+            raise end
+        self.behind = True
+        return deltas
 
     def _finish(self, end: Outcome | MtplxError) -> None:
         self._end = self._end or end
@@ -75,4 +69,4 @@ class Relay:
 
     def _wake_loop(self) -> None:
         with suppress(RuntimeError):  # The loop closes before the engine stops.
-            self._loop.call_soon_threadsafe(self._wake.set)
+            self._loop.call_soon_threadsafe(lambda: self.wake.set())

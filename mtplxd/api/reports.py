@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
+from datetime import UTC, datetime
 
 from aiohttp import web
 from pydantic import BaseModel
@@ -19,12 +20,14 @@ STATS_INTERVAL_SECONDS = 0.5
 
 
 async def models(request: web.Request) -> web.Response:
-    card = await _model_card(request.app[DAEMON])
-    return web.json_response(ModelList(object="list", data=[card]))
+    card = await _model_card(request)
+    page = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
+    listing = ModelList(object="list", data=[card])
+    return web.json_response({**listing, **page} if _is_anthropic(request) else listing)
 
 
 async def model(request: web.Request) -> web.Response:
-    return web.json_response(await _model_card(request.app[DAEMON]))
+    return web.json_response(await _model_card(request))
 
 
 async def model_controls(request: web.Request) -> web.Response:
@@ -38,8 +41,10 @@ async def settings(request: web.Request) -> web.Response:
 
 
 async def change_settings(request: web.Request) -> web.Response:
-    changes = await asyncio.to_thread(guards.parse_object, await guards.read_body(request))
-    request.app[DAEMON].change_settings(changes)
+    daemon = request.app[DAEMON]
+    daemon.change_settings(
+        await daemon.prepare(guards.parse_object, await guards.read_body(request))
+    )
     return await settings(request)
 
 
@@ -77,10 +82,15 @@ def _stats_event(daemon: Daemon) -> str:
     return StatsEvent(time=snapshot.time, stats=snapshot).model_dump_json()
 
 
-async def _model_card(daemon: Daemon) -> ModelCard:
+def _is_anthropic(request: web.Request) -> bool:
+    return "anthropic-version" in request.headers
+
+
+async def _model_card(request: web.Request) -> ModelCard:
+    daemon = request.app[DAEMON]
     await daemon.loaded()
     info = daemon.engine.info
-    return ModelCard(
+    card = ModelCard(
         id=info.id,
         object="model",
         created=int(daemon.started),
@@ -88,6 +98,10 @@ async def _model_card(daemon: Daemon) -> ModelCard:
         context_length=info.context_length,
         max_model_len=info.context_length,
     )
+    if _is_anthropic(request):
+        card["type"], card["display_name"] = "model", info.id
+        card["created_at"] = datetime.fromtimestamp(card["created"], UTC).isoformat()
+    return card
 
 
 def _reply(shape: BaseModel, status: int = 200) -> web.Response:

@@ -2,17 +2,25 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
+from typing import NamedTuple
 
 from aiohttp import web
 
 from mtplxd.api import limits
 
 
-async def whole(request: web.Request, text: str) -> web.Response:
+class Named(NamedTuple):
+    event: str
+    data: str
+
+
+async def whole(
+    request: web.Request, text: str, headers: Mapping[str, str] | None = None
+) -> web.Response:
     """Send JSON, and return only once it has left, so that unread replies cannot pile up."""
-    response = web.json_response(text=text)
+    response = web.json_response(text=text, headers=headers)
     with _dropping_on_failure(request):
         async with asyncio.timeout(limits.CLIENT_SECONDS):
             await response.prepare(request)
@@ -21,7 +29,11 @@ async def whole(request: web.Request, text: str) -> web.Response:
 
 
 async def stream(
-    request: web.Request, batches: AsyncGenerator[Sequence[str], None]
+    request: web.Request,
+    batches: AsyncGenerator[Sequence[str | Named], None],
+    headers: Mapping[str, str] | None = None,
+    *,
+    done: bool = True,
 ) -> web.StreamResponse:
     """Send each batch of JSON texts in one write. Empty batches keep the connection alive."""
     response = web.StreamResponse(
@@ -29,6 +41,7 @@ async def stream(
             "Content-Type": "text/event-stream; charset=utf-8",
             "Cache-Control": "no-cache",
             "X-Accel-Buffering": "no",
+            **(headers or {}),
         }
     )
     written = time.monotonic()
@@ -37,11 +50,17 @@ async def stream(
             await response.prepare(request)
             async for batch in batches:
                 if batch or time.monotonic() - written >= limits.KEEP_ALIVE_SECONDS:
-                    text = "".join(f"data: {data}\n\n" for data in batch) or ": ping\n\n"
-                    await _write(response, text)
+                    await _write(response, "".join(map(_frame, batch)) or ": ping\n\n")
                     written = time.monotonic()
-        await _write(response, "data: [DONE]\n\n")
+        if done:
+            await _write(response, _frame("[DONE]"))
     return response
+
+
+def _frame(event: str | Named) -> str:
+    if isinstance(event, Named):
+        return f"event: {event.event}\n{_frame(event.data)}"
+    return f"data: {event}\n\n"
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from mtplxd.chat.deltas import Call, Content, Delta, Logprob, Reasoning, Reply, collect
 from mtplxd.chat.parser import Parser
-from mtplxd.chat.preparation import Chat, Prepared
+from mtplxd.chat.preparation import Chat, Prepared, TooLongError
 
 __all__ = [
     "Call",
@@ -14,5 +14,6 @@ __all__ = [
     "Prepared",
     "Reasoning",
     "Reply",
+    "TooLongError",
     "collect",
 ]

@@ -1,7 +1,7 @@
 """The pieces in which a reply arrives, and the whole that they add up to."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Call:
     arguments: str = ""
     id: str | None = None
     name: str | None = None
+    freeform: bool = False  # `arguments` is the tool's raw input, and this is the whole call
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Logprob:
     """One token. `token` has U+FFFD for part of a character, while `bytes` is exact."""
 
     token: str
-    logprob: float
+    logprob: float | None  # None for the first token of an echoed prompt
     bytes: list[int]
     top_logprobs: tuple["Logprob", ...] = ()
 
@@ -56,8 +57,8 @@ def collect(deltas: Iterable[Delta]) -> Reply:
         content="".join(piece.text for piece in pieces if isinstance(piece, Content)),
         reasoning="".join(piece.text for piece in pieces if isinstance(piece, Reasoning)),
         calls=[
-            Call(index, "".join(part.arguments for part in parts), parts[0].id, parts[0].name)
-            for index, parts in fragments.items()
+            replace(parts[0], arguments="".join(part.arguments for part in parts))
+            for parts in fragments.values()
         ],
         logprobs=[piece for piece in pieces if isinstance(piece, Logprob)],
     )

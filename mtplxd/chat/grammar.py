@@ -2,12 +2,18 @@
 
 from collections.abc import Collection, Sequence
 
+from mtplxd.chat.calls import harmony
+from mtplxd.chat.calls.prompted import Prompted
 from mtplxd.chat.calls.schemas import Schema
 from mtplxd.chat.lark import Lark, any_of, literal
 from mtplxd.chat.masks import Compiler, Masks
 from mtplxd.chat.reader import Layout
 from mtplxd.chat.vocabulary import Vocabulary
 from mtplxd.errors import RequestError
+
+
+class UnenforceableError(RequestError):
+    """A schema is invalid, or says something that a grammar cannot."""
 
 
 class Grammars:
@@ -23,19 +29,20 @@ class Grammars:
         """Why each schema cannot be enforced, or None if it can. Raises past a limit."""
         return self._compiler.start(param).problems([_alone(schema) for schema in schemas])
 
-    def compile(self, layout: Layout) -> Masks | None:
+    def compile(self, layout: Layout, answer_param: str = "response_format") -> Masks | None:
         """None when the reply is free. Raises RequestError for a schema that cannot be enforced."""
-        if not layout.must_call and layout.answer is None:
+        if not (layout.forced or isinstance(layout.syntax, Prompted)):
             return None
-        masks = self._compiler.start("tools" if layout.must_call else "response_format")
-        checked = [] if layout.answer is None else [(layout.answer, "response_format", "")]
+        answers = layout.answer is not None and not layout.must_call
+        masks = self._compiler.start(answer_param if answers else "tools")
+        checked = [] if layout.answer is None else [(layout.answer, answer_param, "")]
         if layout.syntax:
             checked += [(schema, "tools", f" of {name}") for name, schema in layout.tools.items()]
         problems = masks.problems([_alone(schema) for schema, *_ in checked])
         for problem, (_, param, whose) in zip(problems, checked, strict=True):
             if problem:
                 masks.close()
-                raise RequestError(
+                raise UnenforceableError(
                     f"The schema{whose} is invalid or unsupported: {problem}.",
                     param=param,
                     code="invalid_schema",
@@ -47,8 +54,11 @@ class Grammars:
 def _source(layout: Layout) -> str:
     lark, choices = Lark(), []
     if layout.answer is not None and not layout.must_call:
-        choices.append(lark.json(layout.answer, indented=True))
-    if layout.syntax:
+        answer = lark.json(layout.answer, indented=True)
+        choices.append(harmony.answer_grammar(answer) if layout.channels else answer)
+    if isinstance(layout.syntax, Prompted) and not layout.forced:
+        choices.append(layout.syntax.free_grammar(lark, layout.tools, single=layout.single_call))
+    elif layout.syntax:
         choices.append(layout.syntax.grammar(lark, layout.tools, single=layout.single_call))
     start = any_of(choices)
     if thinking := layout.thinking:

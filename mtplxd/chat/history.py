@@ -1,115 +1,210 @@
-"""Messages as agents send them, reshaped so that a chat template neither refuses nor drops any."""
+"""Turns as agents send them, reshaped so that a chat template neither refuses nor drops any.
+
+What a turn becomes does not depend on later replies, so a growing history keeps its cached prefix.
+"""
 
 import hashlib
 import json
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any
 
-from mtplxd.schema.requests import Message, ToolCall
+from mtplxd.chat.calls.syntax import Written
+from mtplxd.chat.shield import MARK
+from mtplxd.errors import RequestError
+from mtplxd.schema.conversation import PastCall, Turn
 
-Turn = dict[str, Any]
+Message = dict[str, Any]
+
+_NO_RESULT = "[The call has no result.]"
 
 
 @dataclass(frozen=True)
 class Abilities:
     """What a template puts in the prompt."""
 
-    system: bool
-    later_system: bool
-    calls: bool
-    results: bool
-    arguments_as_object: bool
+    system: bool = True
+    later_system: bool = True
+    calls: bool = True
+    results: bool = True
+    arguments_as_object: bool = True
+    several_calls: bool = True
+    text_before_calls: bool = True
+    user_after_result: bool = True
+    numbered_ids: bool = False
 
 
-def fit(messages: Sequence[Message], can: Abilities) -> list[Turn]:
-    """Each turn depends only on those before it, so a growing history keeps its cached prefix."""
-    turns: list[Turn] = []
-    called: dict[str, str] | None = None  # names by id, while results may follow
-    for message in messages:
-        text = "\n".join(part.text for part in message.content)
-        if message.role in ("tool", "function"):
-            turns.append(_result(message, text, called if can.results else None))
+@dataclass
+class Fitted:
+    messages: list[Message] = field(default_factory=list)
+    # Text that the template would drop or misplace, for each call whose name starts with MARK.
+    preambles: list[str] = field(default_factory=list)
+
+
+def refuse_new_attachment(turns: Sequence[Turn]) -> None:
+    """Only a question with no reply yet is refused. An agent would resend any other for ever."""
+    for index in reversed(range(len(turns))):
+        turn = turns[index]
+        if turn.role in ("assistant", "tool"):
+            return
+        if turn.role == "user":
+            # Clients whose API takes no image in a tool's result send it as the user, right after.
+            if turn.attachment and (index == 0 or turns[index - 1].role != "tool"):
+                kind, param = turn.attachment.kind, turn.attachment.param
+                raise RequestError(
+                    f"{param}: this server reads only text; remove the {kind!r} part.",
+                    param=param,
+                    code="invalid_value",
+                )
+            return
+
+
+def join_replies(turns: Sequence[Turn]) -> list[Turn]:
+    """One turn for each reply, though Responses sends its thinking, text and calls as items."""
+    joined: list[Turn] = []
+    for turn in turns:
+        if joined and joined[-1].role == turn.role == "assistant":
+            last = joined.pop()
+            text, reasoning = (
+                "\n\n".join(filter(None, both))
+                for both in ((last.text, turn.text), (last.reasoning, turn.reasoning))
+            )
+            if last.calls and not turn.calls:  # The text came after the calls, and stays there.
+                joined += [last, turn]
+            else:
+                joined.append(Turn("assistant", text, reasoning, last.calls + turn.calls))
+        else:
+            joined.append(turn)
+    return joined
+
+
+def fit(turns: Sequence[Turn], can: Abilities, write: Callable[[Written], str]) -> Fitted:
+    """`write` writes the calls for a template that has no place for them."""
+    fitted, numbers = Fitted(), count()
+    messages = fitted.messages
+    for turn, results in _with_results(turns):
+        if turn.calls and can.calls:
+            _add_calls(fitted, turn, results, can, numbers)
+        elif turn.calls:
+            written = write([(call.name, call.arguments) for call in turn.calls])
+            text = "\n".join(filter(None, [turn.text, written]))
+            messages += [_assistant(replace(turn, text=text)), _as_user(results)]
+        elif turn.role == "assistant":
+            messages.append(_assistant(turn))
+        elif turn.role == "system" and [m["role"] for m in messages[:2]] == ["system"]:
+            messages[0]["content"] += "\n\n" + turn.text
+        elif turn.role == "system" and (can.later_system if messages else can.system):
+            _add(messages, {"role": "system", "content": turn.text}, can)
+        elif turn.role == "tool":
+            _add(messages, _as_user([turn.text]), can)
+        else:
+            _add(messages, {"role": "user", "content": turn.text}, can)
+    return fitted
+
+
+def _with_results(turns: Sequence[Turn]) -> Iterator[tuple[Turn, list[str]]]:
+    """Each turn, with one result for each of its calls, in their order. Other results stay put."""
+    taken: set[int] = set()
+    for index, turn in enumerate(turns):
+        if index in taken:
             continue
-        called = None
-        if message.role == "assistant":
-            turns.append(_assistant(message, text, can))
-            if message.tool_calls:
-                called = {call.id: call.function.name for call in message.tool_calls}
-        elif message.role == "user":
-            turns.append({"role": "user", "content": text})
-        elif len(turns) == 1 and turns[0]["role"] == "system":
-            turns[0]["content"] += "\n\n" + text
-        else:
-            shown = can.later_system if turns else can.system
-            turns.append({"role": "system" if shown else "user", "content": text})
-    return turns
+        results: dict[int, str] = {}
+        places: dict[str, list[int]] = {}
+        for place, call in reversed(list(enumerate(turn.calls))):
+            places.setdefault(call.id, []).append(place)
+        unmatched, adjacent = [], True
+        for at in range(index + 1, len(turns) if turn.calls else 0):
+            later = turns[at]
+            if later.calls:
+                break
+            adjacent = adjacent and later.role == "tool"
+            if later.role == "tool" and places.get(later.call_id) and (adjacent or later.call_id):
+                results[places[later.call_id].pop()] = later.text
+                taken.add(at)
+            elif adjacent:
+                unmatched.append(at)
+        unanswered = [place for place in range(len(turn.calls)) if place not in results]
+        for place, at in zip(unanswered, unmatched, strict=False):
+            results[place] = turns[at].text
+            taken.add(at)
+        yield turn, [results.get(place, _NO_RESULT) for place in range(len(turn.calls))]
 
 
-def strictly(turns: Sequence[Turn]) -> list[Turn]:
-    """For the strictest templates: the user speaks first, and nobody twice in a row."""
-    fitted: list[Turn] = []
-    for index, original in enumerate(turns):
-        turn = _with_short_ids(original)
-        if turn["role"] == "system" and index > 0:
-            turn["role"] = "user"
+def _add(messages: list[Message], message: Message, can: Abilities) -> None:
+    if messages and messages[-1]["role"] == "tool" and not can.user_after_result:
+        messages.append({"role": "assistant", "content": ""})
+    messages.append(message)
+
+
+def _add_calls(
+    fitted: Fitted, turn: Turn, results: list[str], can: Abilities, numbers: Iterator[int]
+) -> None:
+    size = len(turn.calls) if can.several_calls else 1
+    for start in range(0, len(turn.calls), size):
+        calls = turn.calls[start : start + size]
+        if can.numbered_ids:
+            calls = tuple(replace(c, id=f"functions.{c.name}:{next(numbers)}") for c in calls)
+        said = turn if start == 0 else Turn("assistant")
+        written = [_call(call, can.arguments_as_object) for call in calls]
+        if said.text and not can.text_before_calls:
+            fitted.preambles.append(said.text)
+            written[0]["function"]["name"] = f"{MARK}{len(fitted.preambles)}{MARK}{calls[0].name}"
+            said = replace(said, text="")
+        fitted.messages.append(_assistant(said) | {"tool_calls": written})
+        if not can.results:
+            fitted.messages.append(_as_user(results[start : start + size]))
+            continue
+        for call, result in zip(calls, results[start : start + size], strict=True):
+            message = {"role": "tool", "content": result, "tool_call_id": call.id}
+            fitted.messages.append(message | {"name": call.name})
+
+
+def _assistant(turn: Turn) -> Message:
+    message: Message = {"role": "assistant", "content": turn.text}
+    return message | {"reasoning_content": turn.reasoning} if turn.reasoning else message
+
+
+def _call(call: PastCall, as_object: bool) -> Message:
+    arguments = call.arguments if as_object else json.dumps(call.arguments, ensure_ascii=False)
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _as_user(results: Sequence[str]) -> Message:
+    return {"role": "user", "content": "\n\n".join(f"Tool result:\n{text}" for text in results)}
+
+
+def strictly(messages: Sequence[Message]) -> list[Message]:
+    """For the strictest templates: the user speaks first, nobody twice, and no reply is empty."""
+    fitted: list[Message] = []
+    for index, original in enumerate(messages):
+        message = _with_short_ids(original)
+        if message["role"] == "system" and index > 0:
+            message["role"] = "user"
+        if message["role"] == "assistant" and not (message["content"] or "tool_calls" in message):
+            message["content"] = "..."
         last = fitted[-1] if fitted else {"role": "system"}
-        if last["role"] == "system" and turn["role"] == "assistant":
+        if last["role"] == "system" and message["role"] == "assistant":
             fitted.append({"role": "user", "content": ""})
-        if fitted and last["role"] == turn["role"] != "tool" and "tool_calls" not in last:
-            last |= turn | {"content": f"{last['content']}\n\n{turn['content']}"}
+        if fitted and last["role"] == message["role"] != "tool" and "tool_calls" not in last:
+            last |= message | {"content": f"{last['content']}\n\n{message['content']}"}
         else:
-            fitted.append(turn)
+            fitted.append(message)
     if fitted[-1]["role"] == "system":
         fitted.append({"role": "user", "content": ""})
     return fitted
 
 
-def _assistant(message: Message, text: str, can: Abilities) -> Turn:
-    turn: Turn = {"role": "assistant", "content": text}
-    if message.reasoning_content:
-        turn["reasoning_content"] = message.reasoning_content
-    calls = [_call(call, can.arguments_as_object) for call in message.tool_calls]
-    if calls and can.calls:
-        turn["tool_calls"] = calls
-    elif calls:
-        lines = (json.dumps(call["function"], ensure_ascii=False) for call in calls)
-        turn["content"] = "\n".join(filter(None, [text, *lines]))
-    return turn
-
-
-def _call(call: ToolCall, as_object: bool) -> Turn:
-    arguments = call.function.arguments
-    if isinstance(arguments, str):
-        # A call that was cut short or malformed is shown as it stands.
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments or "{}")
-    if not isinstance(arguments, dict):
-        arguments = {} if arguments is None else {"arguments": arguments}
-    function = {
-        "name": call.function.name,
-        "arguments": arguments if as_object else json.dumps(arguments, ensure_ascii=False),
-    }
-    return {"id": call.id, "type": "function", "function": function}
-
-
-def _result(message: Message, text: str, called: dict[str, str] | None) -> Turn:
-    if called is None:
-        return {"role": "user", "content": f"Tool result:\n{text}"}
-    name = called.get(message.tool_call_id, message.name)
-    return {"role": "tool", "content": text, "tool_call_id": message.tool_call_id, "name": name}
-
-
-def _with_short_ids(turn: Turn) -> Turn:
+def _with_short_ids(message: Message) -> Message:
     """Mistral's templates want nine letters or digits."""
 
     def short(call_id: str) -> str:
         return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
-    turn = dict(turn)
-    if "tool_call_id" in turn:
-        turn["tool_call_id"] = short(turn["tool_call_id"])
-    if "tool_calls" in turn:
-        turn["tool_calls"] = [call | {"id": short(call["id"])} for call in turn["tool_calls"]]
-    return turn
+    message = dict(message)
+    if "tool_call_id" in message:
+        message["tool_call_id"] = short(message["tool_call_id"])
+    if "tool_calls" in message:
+        message["tool_calls"] = [call | {"id": short(call["id"])} for call in message["tool_calls"]]
+    return message

@@ -18,6 +18,11 @@ def any_of(choices: Iterable[str]) -> str:
     return f"({' | '.join(choices)})"
 
 
+def _without(marker: str) -> str:
+    pattern = re.sub(r"[^\w<>]", lambda c: rf"\x{{{ord(c[0]):x}}}", marker)
+    return f"(/(?s:.*)/ & ~/(?s:.*){pattern}(?s:.*)/)"
+
+
 class Lark:
     """Each method adds a rule and returns its name, for use in other rules."""
 
@@ -36,9 +41,11 @@ class Lark:
 
     def text_through(self, closer: str) -> str:
         """Any text, then `closer`. The text cannot hold the closer, with or without its newline."""
-        pattern = re.sub(r"[^\w<>]", lambda c: rf"\x{{{ord(c[0]):x}}}", closer.strip())
-        body = f"(/(?s:.*)/ & ~/(?s:.*){pattern}(?s:.*)/) {literal(closer)}"
+        body = f"{_without(closer.strip())} {literal(closer)}"
         return self.rule(body, name=f"TEXT_{closer.encode().hex().upper()}")
+
+    def text_without(self, marker: str) -> str:
+        return self.rule(_without(marker), name=f"FREE_{marker.encode().hex().upper()}")
 
     def source(self, start: str) -> str:
         return "\n".join(

@@ -56,6 +56,13 @@ class Scanner:
             self.at = start
         return literal
 
+    def peek_spaced(self, *literals: str) -> Step[str | None]:
+        """The literal that comes after any whitespace, if one does."""
+        start = self.at
+        literal = yield from self.take_spaced(*literals)
+        self.at = start
+        return literal
+
     def run(self, character: str) -> Step[str]:
         """Take as many characters as match this regular expression."""
         start, pattern = self.at, re.compile(f"{character}*")

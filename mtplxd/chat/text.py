@@ -1,4 +1,4 @@
-"""Tokens to text as they arrive: whole characters only, and nothing from a stop string on."""
+"""Tokens to text as they arrive: whole characters only. Then text up to a stop string."""
 
 import codecs
 from collections.abc import Iterable, Sequence
@@ -19,34 +19,50 @@ def unfinished_marker(text: str, markers: Iterable[str], after: int = 0) -> int:
 
 
 class TextStream:
-    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str], *, opens_text: bool) -> None:
+    """A character that `max_tokens` cuts is never given out."""
+
+    def __init__(self, vocabulary: Vocabulary, *, opens_text: bool) -> None:
         self._vocabulary = vocabulary
-        self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._drop_space = opens_text and vocabulary.has_opening_space
-        self._held = ""
-        self.stopped = False
-        self.decoded = 0  # characters, held ones included
-        self.released = 0
+        self.decoded = 0  # characters
 
     def push(self, token: int) -> str:
-        """Take a token, and return the text that is now certain to be part of the reply."""
-        if self.stopped:
-            return ""
         data = self._vocabulary.bytes_of(token)
         if self._drop_space:
             data, self._drop_space = data.removeprefix(b" "), False
-        new = self._decoder.decode(data)
-        self.decoded += len(new)
+        text = self._decoder.decode(data)
+        self.decoded += len(text)
+        return text
+
+
+class Stops:
+    """Passes text on up to the first stop string, or with `keep`, through it."""
+
+    def __init__(self, strings: Sequence[str], *, keep: bool = False) -> None:
+        self._strings = strings
+        self._keep = keep
+        self._held = ""
+        self.found: str | None = None
+        self.withheld = 0  # characters, for now or for good
+
+    def push(self, new: str) -> str:
+        """Take text, and return what is now certain to be part of the reply."""
+        self.withheld += len(new)
+        if self.found:
+            return ""
         text = self._held + new
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        self.stopped = bool(found)
-        end = min(found)[1] if found else unfinished_marker(text, self._stops)
-        self._held = "" if found else text[end:]
-        self.released += end
+        hits = [(at + len(stop), at) for stop in self._strings if (at := text.find(stop)) >= 0]
+        if hits:
+            after, start = min(hits)
+            self.found, end = text[start:after], after if self._keep else start
+        else:
+            end = unfinished_marker(text, self._strings)
+        self._held = "" if hits else text[end:]
+        self.withheld -= end
         return text[:end]
 
     def flush(self) -> str:
-        """The text still held at the end. A character that `max_tokens` cut is left out."""
         text, self._held = self._held, ""
+        self.withheld -= len(text)
         return text

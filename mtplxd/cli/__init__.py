@@ -18,6 +18,7 @@ COMMANDS = {
     "generate": "Write one reply, with no daemon",
     "serve": "Run the daemon in the foreground (also: server start)",
     "chat": "Talk to the running daemon",
+    "connect": "Print the set-up of a coding agent for the running daemon",
     "status": "Show the daemon's state, and where each setting came from",
     "settings": "Show or change the daemon's live settings",
     "tune": "Measure and store the best draft depth",

@@ -8,6 +8,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 from mtplxd.schema.usage import Timings, Usage
 
 VERSION_HEADER = "X-Mtplxd-Version"
+UNENFORCED_HEADER = "X-Mtplxd-Unenforced"
 
 UsageObject = Annotated[dict[str, Any], GetPydanticSchema(lambda _, schema: schema(Usage))]
 TimingsObject = Annotated[dict[str, Any], GetPydanticSchema(lambda _, schema: schema(Timings))]
@@ -40,8 +41,8 @@ class ChatLogprobs(TypedDict):
 
 class TextLogprobs(TypedDict):
     tokens: list[str]
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
+    token_logprobs: list[float | None]  # An echoed prompt's first token has none.
+    top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
 
 
@@ -50,13 +51,19 @@ class Function(TypedDict):
     arguments: str
 
 
+class Custom(TypedDict):
+    name: str
+    input: str
+
+
 class ToolCall(TypedDict):
     """A whole call. In a stream it is a fragment: all have `index`, and the first has the rest."""
 
     index: NotRequired[int]
     id: NotRequired[str]
-    type: NotRequired[Literal["function"]]
-    function: Function
+    type: NotRequired[Literal["function", "custom"]]
+    function: NotRequired[Function]
+    custom: NotRequired[Custom]
 
 
 class ReplyMessage(TypedDict, total=False):
@@ -123,8 +130,18 @@ class ModelCard(TypedDict):
     owned_by: str
     context_length: int
     max_model_len: int  # the same figure, under the name that clients of vLLM look for
+    # For Anthropic's clients, which say who they are in a header.
+    type: NotRequired[Literal["model"]]
+    display_name: NotRequired[str]
+    created_at: NotRequired[str]
 
 
 class ModelList(TypedDict):
     object: Literal["list"]
     data: list[ModelCard]
+
+
+class NamedEvent(TypedDict):
+    """An event of the Messages or Responses API. Its other fields depend on its type."""
+
+    type: str

@@ -1,17 +1,23 @@
-"""The bodies of chat completion and completion requests. `null` always means "left out"."""
+"""The bodies of chat completion and completion requests, and the fields that all dialects share."""
+
+# Pydantic copies mutable defaults.
+# ruff: noqa: RUF012
 
 import json
-from typing import Annotated, Any, Literal, Self, TypeVar
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AliasChoices,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
+    Discriminator,
     Field,
     StrictBool,
     StrictFloat,
     StrictInt,
+    Tag,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -19,41 +25,30 @@ from pydantic import (
 )
 
 from mtplxd.errors import RequestError
+from mtplxd.schema import conversation as neutral
+from mtplxd.schema.conversation import Answer, Conversation, Effort, PastCall, Turn
+from mtplxd.schema.shapes import (
+    Content,
+    ContentPart,
+    Function,
+    Items,
+    Role,
+    Shape,
+    Thinking,
+    ToolName,
+    encodable,
+    explain,
+    freeform_tool,
+    only_allowed,
+    turn_of,
+)
+from mtplxd.schema.spellings import respell
 
 MAX_MESSAGES = 4096
 MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
-
-# Only the first fault is reported, and listing them all can hold the GIL for seconds.
-_Item = TypeVar("_Item")
-_List = Annotated[list[_Item], Field(fail_fast=True)]
-
-# Fields of OpenAI and other servers that would change the answer, and the values that would not.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "add_generation_prompt": (True,),
-    "best_of": (1,),
-    "function_call": ("none", "auto", ""),
-    "modalities": (["text"],),
-    "typical_p": (1,),
-    "length_penalty": (1,),
-    **dict.fromkeys(
-        (
-            *("audio", "echo", "suffix", "functions", "web_search_options"),
-            *("adapters", "chat_template", "continue_final_message", "use_beam_search"),
-            *("min_tokens", "stop_token_ids", "bad_words", "mirostat", "top_a"),
-            *("dry_multiplier", "xtc_probability", "grammar", "json_schema", "structured_outputs"),
-            *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-        ),
-        (False, "", [], {}),  # False equals 0
-    ),
-}
-
-
-def replace_lone_surrogates(text: str) -> str:
-    """JavaScript clients leave half an emoji where they cut a string. No tokenizer takes it."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+MAX_CHOICES = 128
 
 
 def _stop_list(value: object) -> object:
@@ -68,80 +63,19 @@ def _entry_by_entry(value: object, validate: ValidatorFunctionWrapHandler) -> ob
     return dict(validate({key: item}).popitem() for key, item in value.items())
 
 
-def _text_parts(value: object) -> object:
-    parts = [value] if isinstance(value, str | dict) else value
-    if not isinstance(parts, list):
-        raise ValueError("give a string or a list of text parts")
-    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+def _decoded(value: object) -> object:
+    """vLLM also takes a schema as JSON text."""
+    with suppress(ValueError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
 
 
-class _Shape(BaseModel):
-    model_config = ConfigDict(extra="ignore", allow_inf_nan=False, populate_by_name=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {key: value for key, value in data.items() if value is not None}
+class JsonSchema(Shape):
+    definition: Annotated[dict[str, Any], BeforeValidator(_decoded)] = Field(alias="schema")
+    strict: StrictBool = False
 
 
-class ContentPart(_Shape):
-    type: str = "text"
-    text: str = Field("", validation_alias=AliasChoices("text", "refusal"))
-
-    @model_validator(mode="after")
-    def _only_text(self) -> Self:
-        if self.type not in ("text", "input_text", "output_text", "refusal"):
-            raise ValueError(f"this server reads only text; remove the {self.type[:40]!r} part")
-        return self
-
-
-class FunctionCall(_Shape):
-    name: str = ""
-    arguments: Any = Field("", description="A JSON object, or a string that holds one.")
-
-
-class ToolCall(_Shape):
-    id: str = ""
-    function: FunctionCall
-
-
-class Message(_Shape):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[
-        _List[ContentPart],
-        BeforeValidator(_text_parts, json_schema_input_type=str | list[ContentPart] | None),
-    ] = []
-    name: str = ""
-    reasoning_content: str = Field(
-        "", validation_alias=AliasChoices("reasoning_content", "reasoning")
-    )
-    tool_calls: _List[ToolCall] = []
-    tool_call_id: str = ""
-
-
-class Function(_Shape):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
-    description: str = ""
-    parameters: dict[str, Any] = {"type": "object", "properties": {}}
-
-
-class Tool(_Shape):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class NamedToolChoice(_Shape):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class JsonSchema(_Shape):
-    definition: dict[str, Any] = Field(alias="schema")
-
-
-class ResponseFormat(_Shape):
+class ResponseFormat(Shape):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -152,23 +86,25 @@ class ResponseFormat(_Shape):
         return self
 
 
-class StreamOptions(_Shape):
+class StreamOptions(Shape):
     include_usage: StrictBool = False
 
 
-class GenerationRequest(_Shape):
-    """What the two kinds of request share."""
+class GenerationRequest(Shape):
+    """What every kind of request shares."""
+
+    refused: ClassVar[tuple[str, ...]] = ()
+    unions: ClassVar[dict[str, str]] = {}
 
     model: str | None = Field(None, description="Any name gets the loaded model.")
     max_tokens: StrictInt | None = Field(None, ge=1)
     max_completion_tokens: StrictInt | None = Field(None, ge=1)
+    n: StrictInt = Field(1, ge=1, le=MAX_CHOICES, description="Replies to each prompt.")
     temperature: StrictFloat | None = Field(None, ge=0, le=100)
     top_p: StrictFloat | None = Field(None, ge=0, le=1)
     top_k: StrictInt | None = Field(None, ge=-1, description="0 and -1 turn it off.")
     min_p: StrictFloat | None = Field(None, ge=0, le=1)
-    repetition_penalty: StrictFloat | None = Field(
-        None, ge=0.01, le=100, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
-    )
+    repetition_penalty: StrictFloat | None = Field(None, ge=0.01, le=100)
     presence_penalty: StrictFloat | None = Field(None, ge=-2, le=2)
     frequency_penalty: StrictFloat | None = Field(None, ge=-2, le=2)
     logit_bias: Annotated[
@@ -180,6 +116,8 @@ class GenerationRequest(_Shape):
         Field(max_length=MAX_STOP_STRINGS),
         BeforeValidator(_stop_list, json_schema_input_type=str | list[str] | None),
     ] = []
+    stop_token_ids: Items[StrictInt] = []
+    include_stop_str_in_output: StrictBool = False
     response_format: ResponseFormat | None = None
     stream: StrictBool = False
     stream_options: StreamOptions = StreamOptions()
@@ -195,80 +133,205 @@ class GenerationRequest(_Shape):
         """Validate decoded JSON. Raises a RequestError that names the field at fault."""
         if not isinstance(data, dict):
             raise RequestError("The request body must be a JSON object.")
-        for name, harmless in _UNSUPPORTED.items():
-            if data.get(name) not in (None, *harmless):
-                raise RequestError(
-                    f"{name}: this value is not supported; leave the field out.",
-                    param=name,
-                    code="unsupported_parameter",
-                )
         try:
-            return cls.model_validate(_encodable(data))
+            return cls.model_validate(respell(encodable(data), cls.refused))
         except ValidationError as error:
-            raise _explain(error) from None
+            raise explain(error, cls.unions) from None
         except RecursionError:
             raise RequestError("The request body is nested too deeply.") from None
 
+    def answer(self) -> Answer | None:
+        format = self.response_format
+        if format is None or format.type == "text":
+            return None
+        if format.type == "json_schema" and format.json_schema:
+            return Answer(format.json_schema.definition, format.json_schema.strict)
+        return Answer({"type": "object"})
 
-class ChatRequest(GenerationRequest):
-    messages: _List[Message] = Field(min_length=1)
-    logprobs: StrictBool = False
-    top_logprobs: StrictInt = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    tools: _List[Tool] = []
-    tool_choice: NamedToolChoice | Literal["auto", "none", "required"] = "auto"
-    parallel_tool_calls: StrictBool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    def rivals(self) -> int | None:
+        """How many alternatives each log probability lists. None: none are wanted at all."""
+        return None
+
+
+class ConversationRequest(GenerationRequest):
+    """A request in one of the three dialects."""
+
+    refused: ClassVar[tuple[str, ...]] = ("echo", "suffix")
+
+    thinking: Thinking | None = None
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
-    @model_validator(mode="before")
-    @classmethod
-    def _bound_messages(cls, data: Any) -> Any:
-        # Some templates take quadratic time. The error's code makes an agent shorten its history.
-        match data:
-            case {"messages": list(messages)} if len(messages) > MAX_MESSAGES:
-                raise RequestError(
-                    f"messages: send at most {MAX_MESSAGES}; shorten the history.",
-                    param="messages",
-                    code="context_length_exceeded",
-                )
-        return data
+    def conversation(self) -> Conversation:
+        raise NotImplementedError
+
+    def _conversation(self, turns: Sequence[Turn], **fields: Any) -> Conversation:
+        effort = self.reasoning_effort
+        shared: dict[str, Any] = {
+            "answer": self.answer(),
+            "thinking": self.thinking.mode if self.thinking else neutral.thinking_at(effort),
+            "effort": effort,
+            "variables": self.chat_template_kwargs,
+        }
+        given = {name: value for name, value in fields.items() if value is not None}
+        return Conversation(turns, **shared | given)
+
+
+class FunctionCall(Shape):
+    name: str = ""
+    arguments: Any = Field("", description="A JSON object, or a string that holds one.")
+
+
+class CustomCall(Shape):
+    name: str = ""
+    input: str = ""
+
+
+class ToolCall(Shape):
+    id: str = ""
+    function: FunctionCall = FunctionCall()
+    custom: CustomCall | None = None
+
+    def call(self) -> PastCall:
+        if self.custom:
+            return PastCall(self.id, self.custom.name, {neutral.FREEFORM_KEY: self.custom.input})
+        return PastCall(
+            self.id, self.function.name, neutral.call_arguments(self.function.arguments)
+        )
+
+
+class Message(Shape):
+    role: Role
+    content: Content = []
+    name: str = ""
+    reasoning_content: str = Field(
+        "", validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
+    )
+    tool_calls: Items[ToolCall] = []
+    tool_call_id: str = ""
+    images: Items[Any] = Field([], description="Ollama's attachments.", exclude=True)
+
+    def turn(self, param: str) -> Turn:
+        parts = [*self.content, *[ContentPart(type="image")] * bool(self.images)]
+        turn = turn_of(self.role, enumerate(parts), f"{param}.content")
+        if turn.role != "assistant":
+            return replace(turn, call_id=self.tool_call_id)
+        calls = tuple(call.call() for call in self.tool_calls)
+        return replace(turn, reasoning=self.reasoning_content or turn.reasoning, calls=calls)
+
+
+class Custom(Shape):
+    name: ToolName
+    description: str = ""
+    format: dict[str, Any] = {}
+
+
+class Tool(Shape):
+    type: Literal["function", "custom"] = "function"
+    function: Function | None = None
+    custom: Custom | None = None
+
+    @model_validator(mode="after")
+    def _is_defined(self) -> Self:
+        if not (self.function or self.custom):
+            raise ValueError(f'give "{self.type}": {{"name": ...}}')
+        return self
+
+    def tool(self) -> neutral.Tool:
+        if self.custom:
+            return freeform_tool(self.custom.name, self.custom.description, self.custom.format)
+        assert self.function
+        return self.function.tool()
+
+
+class AllowedTools(Shape):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[Tool]
+
+
+class AllowedToolChoice(Shape):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class ChatRequest(ConversationRequest):
+    unions: ClassVar = {
+        "tool_choice": 'give "auto", "none", "required", {"type": "function", "function": '
+        '{"name": …}}, or {"type": "allowed_tools", "allowed_tools": {"mode": …, "tools": […]}}'
+    }
+
+    messages: Items[Message] = Field(min_length=1)
+    logprobs: StrictBool = False
+    top_logprobs: StrictInt = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    tools: Items[Tool] = []
+    tool_choice: Tool | AllowedToolChoice | Literal["auto", "none", "required"] = "auto"
+    parallel_tool_calls: StrictBool = True
+    continue_final_message: StrictBool | None = Field(
+        None, description="Default: if the last message is the assistant's text."
+    )
+    add_generation_prompt: StrictBool | None = None
+    include_reasoning: StrictBool = True
+
+    def rivals(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    def conversation(self) -> Conversation:
+        tools, choice = [tool.tool() for tool in self.tools], self.tool_choice
+        mode, forced = "required", None
+        if isinstance(choice, AllowedToolChoice):
+            mode = choice.allowed_tools.mode
+            tools = only_allowed(tools, (t.tool().name for t in choice.allowed_tools.tools))
+        elif isinstance(choice, Tool):
+            forced = choice.tool().name
+        else:
+            mode = choice
+        turns = [message.turn(f"messages[{i}]") for i, message in enumerate(self.messages)]
+        return self._conversation(
+            turns,
+            tools=tools,
+            tool_mode=mode,
+            forced_tool=forced,
+            parallel_calls=self.parallel_tool_calls,
+            continues=self._continues(turns[-1]),
+        )
+
+    def _continues(self, last: Turn) -> bool | None:
+        name, wanted = "continue_final_message", self.continue_final_message
+        if wanted is None and self.add_generation_prompt is not None:
+            name, wanted = "add_generation_prompt", not self.add_generation_prompt
+        if wanted and (last.role != "assistant" or last.calls):
+            raise RequestError(
+                f"{name}: only an assistant's text can be continued; end the messages with one.",
+                param=name,
+            )
+        return wanted
+
+
+Prompt = str | Items[StrictInt]
+
+
+def _is_batch(prompt: object) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | _List[StrictInt] = Field(description="Text or token ids; no chat template.")
+    unions: ClassVar = {
+        "prompt": f"give a string, a list of token ids, or a list of up to {MAX_CHOICES} of either"
+    }
+
+    prompt: Annotated[
+        Annotated[Prompt, Tag("one")]
+        | Annotated[Items[Prompt], Field(max_length=MAX_CHOICES), Tag("several")],
+        Discriminator(lambda value: "several" if _is_batch(value) else "one"),
+    ] = Field(description="Text or token ids, or a list of either; no chat template.")
+    max_tokens: StrictInt | None = Field(None, ge=0, description="0 only with echo.")
     logprobs: StrictInt | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: StrictBool = Field(False, description="Start with the prompt, and its log probabilities.")
+    suffix: str = Field("", description="The text after the gap that the reply fills.")
 
-    @model_validator(mode="before")
-    @classmethod
-    def _unwrap_batch_of_one(cls, data: Any) -> Any:
-        match data:
-            case {"prompt": [str() | list() as prompt]}:
-                return {**data, "prompt": prompt}
-            case {"prompt": [str() | list(), *_]}:
-                raise RequestError("prompt: send one prompt in each request.", param="prompt")
-        return data
+    def rivals(self) -> int | None:
+        return self.logprobs
 
-
-def _encodable(data: object) -> object:
-    text = json.dumps(data, ensure_ascii=False, default=str)
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return json.loads(replace_lone_surrogates(text))
-    return data
-
-
-def _explain(error: ValidationError) -> RequestError:
-    problems = error.errors(include_input=False, include_url=False)
-    problem, path = problems[0], problems[0]["loc"]
-    message = problem["msg"].removeprefix("Value error, ")
-    # The path into a union names its members, which would mean nothing to the caller.
-    if path[0] == "tool_choice":
-        path = path[:1]
-        message = 'give "auto", "none", "required" or {"type": "function", "function": {"name": …}}'
-    elif path[0] == "prompt":
-        path, message = path[:1], "give a string or a list of token ids"
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in path)[1:]
-    return RequestError(f"{param}: {message}.", param=param, code="invalid_value")
+    def prompts(self) -> list[Prompt]:
+        given: Any = self.prompt
+        return given if _is_batch(given) else [given]

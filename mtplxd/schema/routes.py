@@ -2,6 +2,9 @@
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+MESSAGES = "/v1/messages"
+COUNT_TOKENS = "/v1/messages/count_tokens"
+RESPONSES = "/v1/responses"
 MODELS = "/v1/models"
 CONTROLS = "/v1/model-controls"
 SETTINGS = "/v1/mtplx/settings"

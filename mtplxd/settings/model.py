@@ -15,6 +15,7 @@ from mtplxd.settings.values import (
     ByteCount,
     Head,
     Key,
+    Origins,
     SecondsOrOff,
     Text,
     choice,
@@ -64,6 +65,9 @@ class Settings(BaseSettings):
         "A cap on the tokens of a prompt and its reply; auto is the model's own.",
         ge=16,
         le=2**31,
+    )
+    chat_template: AbsolutePath | None = _setting(
+        None, "a path", "A Jinja file that replaces the checkpoint's chat template."
     )
 
     draft_block_size: Annotated[int | None, words(auto=None, off=0)] = _setting(
@@ -160,6 +164,30 @@ class Settings(BaseSettings):
         ge=0,
         le=1,
     )
+    repetition_penalty: Annotated[float | None, words(auto=None, off=1)] = _setting(
+        None,
+        "auto, or a number from 0.01 to 100",
+        "Repetition penalty for requests that give none; 1 is off, auto is the model's.",
+        live=True,
+        ge=0.01,
+        le=100,
+    )
+    presence_penalty: Annotated[float | None, words(auto=None, off=0)] = _setting(
+        None,
+        "auto, or a number from -2 to 2",
+        "Presence penalty for requests that give none; 0 is off, auto is the model's.",
+        live=True,
+        ge=-2,
+        le=2,
+    )
+    max_reply_tokens: Annotated[int | None, words(auto=None, off=None)] = _setting(
+        None,
+        "auto, or a whole number from 1",
+        "The longest reply for requests that give no limit; auto is the context that remains.",
+        live=True,
+        ge=1,
+        le=2**31,
+    )
     thinking: Annotated[bool | None, words(auto=None)] = _setting(
         None,
         "auto, on or off",
@@ -206,6 +234,11 @@ class Settings(BaseSettings):
     )
     api_key_file: AbsolutePath | None = _setting(
         None, "a path", "A file that holds api_key, which keeps it out of the process list."
+    )
+    allowed_origins: Origins = _setting(
+        None,
+        "off, or origins such as http://localhost:3000, with commas between",
+        "The browser and desktop apps that may call over TCP.",
     )
 
     _sources: dict[str, Source] = PrivateAttr(default_factory=dict)
@@ -267,6 +300,11 @@ class Settings(BaseSettings):
             raise UsageError(
                 f"host {self.host} can be reached from other machines, so it requires api_key. "
                 "Set MTPLX_API_KEY or --api-key-file, or leave host out."
+            )
+        if "*" in (self.allowed_origins or "").split(",") and self.api_key is None:
+            raise UsageError(
+                "allowed_origins * lets every web page call the daemon, so it requires api_key. "
+                "Set one, or name the origins."
             )
         if not is_loopback(self.host) and self.port is None:
             raise UsageError(f"host {self.host} has no effect without a port. Add --port.")

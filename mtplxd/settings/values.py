@@ -9,6 +9,10 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr
 
 from mtplxd import paths
 
+_ORIGIN = re.compile(
+    r"(?!https?://\*)[a-z][a-z0-9+.-]*://(\*|[a-z0-9_.-]+|\[[0-9a-f:]+\])(:([0-9]{1,5}|\*))?"
+)
+
 
 def words(**meanings: object) -> BeforeValidator:
     """Read words in any letter case, giving some of them a meaning, as in `auto=None`."""
@@ -74,6 +78,20 @@ def _key(value: object) -> object:
     return text.strip()
 
 
+def _origins(value: object) -> object:
+    """Origins as browsers send them, joined by commas. `*` may stand for a port or an app's id."""
+    if isinstance(value, list | tuple) and all(isinstance(origin, str) for origin in value):
+        value = ",".join(value)
+    if not isinstance(value, str | bool):
+        return value
+    origins = [origin.rstrip("/") for origin in str(value).lower().replace(",", " ").split()]
+    if origins in ([], ["off"], ["none"], ["false"]):
+        return None
+    if not all(origin == "*" or _ORIGIN.fullmatch(origin) for origin in origins):
+        raise ValueError("not an origin")
+    return ",".join(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", o) for o in origins)
+
+
 Text = Annotated[str, BeforeValidator(_text)]
 Head = Annotated[Text | None, BeforeValidator(_head)]
 AbsolutePath = Annotated[Path, BeforeValidator(_text), AfterValidator(Path.absolute)]
@@ -83,4 +101,5 @@ SecondsOrOff = Annotated[
     words(off=None),
     AfterValidator(_zero_is_off),
 ]
+Origins = Annotated[str | None, BeforeValidator(_origins)]
 Key = Annotated[SecretStr, BeforeValidator(_key)]

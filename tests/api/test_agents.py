@@ -86,7 +86,6 @@ def test_what_cannot_be_served_is_a_400_that_says_why(stream):
     schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "thing"}}}
     refused = {
         "image_url": {"messages": image},
-        "no place for tools": {"messages": QUESTION, "tools": TOOLS},
         "Invalid type: thing": {"messages": QUESTION, "response_format": schema},
         "maximum context length": {"messages": QUESTION * 100},
     }

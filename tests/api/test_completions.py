@@ -104,7 +104,7 @@ def test_logprobs_have_one_entry_for_each_token_sent(daemon, model):
 @pytest.mark.parametrize(
     ("fields", "param", "code"),
     [
-        ({"n": 2}, "n", "unsupported_parameter"),
+        ({"extra_body": {"mirostat": 2}}, "mirostat", "unsupported_parameter"),
         ({"temperature": -1}, "temperature", "invalid_value"),
         ({"messages": [{"role": "user", "content": "x" * 40000}]}, ..., "context_length_exceeded"),
     ],

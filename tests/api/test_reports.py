@@ -70,15 +70,21 @@ def test_every_route_answers_as_the_openapi_description_says(daemon):
     bodies = {
         routes.CHAT: {"messages": HELLO, "logprobs": True, "top_logprobs": 1, "stop": "x"},
         routes.COMPLETIONS: {"prompt": "a", "logprobs": 1},
+        routes.MESSAGES: {"messages": HELLO, "system": "Be brief.", "max_tokens": 5},
+        routes.COUNT_TOKENS: {"messages": HELLO},
+        routes.RESPONSES: {"input": "Hello"},
     }
+    stored = daemon.fetch("POST", routes.RESPONSES, {"input": "Hello"}).json["id"]
 
     def check(value, described):
         jsonschema.Draft202012Validator({**document, **described["schema"]}).validate(value)
 
     assert set(document["paths"]) > {routes.CHAT, routes.SETTINGS, routes.STATS, routes.EVENTS}
     for path, operations in document["paths"].items():
+        path = path.replace("{id}", stored)
         for method, operation in operations.items():
-            body = None if method == "get" else bodies.get(path, {"draft_block_size": "auto"})
+            body = bodies.get(path, {"draft_block_size": "auto"})
+            body = None if method in ("get", "delete") else body
             content = operation["responses"]["200"]["content"]
             if body:
                 check(body, operation["requestBody"]["content"]["application/json"])
@@ -88,6 +94,6 @@ def test_every_route_answers_as_the_openapi_description_says(daemon):
                 check(daemon.fetch(method.upper(), path, body).json, content["application/json"])
             if "text/event-stream" in content:
                 connection = daemon.send(method.upper(), path, body and {**body, "stream": True})
-                line = connection.getresponse().readline()
+                line = next(line for line in connection.getresponse() if line.startswith(b"data"))
                 connection.close()
                 check(json.loads(line.removeprefix(b"data: ")), content["text/event-stream"])

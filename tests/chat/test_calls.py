@@ -218,8 +218,7 @@ def test_bare_json_is_a_call_only_if_it_names_a_tool():
 
 def test_other_families_go_through_the_parsers_of_mlx_lm():
     model = ScriptedModel(template=STRICT.replace("CALL", "{{ f.name }}"))
-    with pytest.raises(RequestError, match="unknown call syntax"):
-        Bench(model).prepare(tools=TOOLS)
+    assert "<tools>" in Bench(model).prompt(tools=TOOLS)
     model.tokenizer._tool_call_start = opener = minimax_m2.tool_call_start
     model.tokenizer._tool_call_end = closer = minimax_m2.tool_call_end
     model.tokenizer._tool_parser = minimax_m2.parse_tool_call

@@ -165,13 +165,12 @@ def test_each_row_is_masked_as_if_the_drafts_before_it_were_committed():
     [
         ({"type": "thing"}, "thing"),
         ({"$ref": "#/$defs/Missing"}, "Missing"),
-        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"type": "string", "pattern": "("}, "regex"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
         ({"type": "number", "minimum": float("nan")}, "invalid"),
     ],
 )
-def test_a_schema_that_cannot_be_enforced_is_refused(schema, words):
+def test_an_invalid_schema_is_refused(schema, words):
     bench = family_bench("qwen")
     with pytest.raises(RequestError, match=words) as refusal:
         bench.prepare(response_format=following(schema))

@@ -44,7 +44,7 @@ def asking(content):
         ({"top_logprobs": 21}, "top_logprobs"),
         ({"draft_block_size": -1}, "draft_block_size"),
         ({"stream_options": {"include_usage": "yes"}}, "stream_options.include_usage"),
-        ({"n": 2}, "n"),
+        ({"n": 0}, "n"),
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"guided_regex": "a+"}, "guided_regex"),
         ({"modalities": ["text", "audio"]}, "modalities"),
@@ -106,7 +106,7 @@ def test_a_completion_takes_text_or_tokens(prompt):
     assert complete(template_bench(), prompt) == [97, 98]
 
 
-@pytest.mark.parametrize("prompt", ["", [], ["a", "b"], [999], [-1], [1.5], None])
+@pytest.mark.parametrize("prompt", ["", [], ["a", ""], ["a"] * 129, [999], [-1], [1.5], None])
 def test_a_bad_prompt_is_refused(prompt):
     with pytest.raises(RequestError) as refusal:
         complete(template_bench(), prompt)

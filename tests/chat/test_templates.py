@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from mtplxd.errors import RequestError
 from mtplxd.schema.requests import CompletionRequest
 from mtplxd.settings import Settings
-from tests.support.chat import QUESTION, TOOLS, family_bench, template_bench
+from tests.support.chat import QUESTION, family_bench, template_bench
 from tests.support.scripted import TEMPLATE
 
 ALTERNATING = (
@@ -119,7 +119,6 @@ def test_a_template_that_wants_short_call_ids_gets_them():
         ("{{ raise_exception('Never on Fridays.') }}", {}, "messages", "Never on Fridays"),
         ("{{ 1 / 0 }}", {}, "messages", "division by zero"),
         (None, {}, "messages", "/v1/completions.*--raw"),
-        (TEMPLATE, {"tools": TOOLS}, "tools", "no place for tools"),
         (TEMPLATE, {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "set"),
     ],
 )

@@ -41,7 +41,7 @@ def test_sentencepiece_tokens(strips):
     inner.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * strips)
     vocabulary = Vocabulary(PreTrainedTokenizerFast(tokenizer_object=inner), ())
     tokens = [3, 1, 3, 4, 6, 7]
-    reply, continuation = (TextStream(vocabulary, (), opens_text=new) for new in (True, False))
+    reply, continuation = (TextStream(vocabulary, opens_text=new) for new in (True, False))
     assert "".join(map(reply.push, tokens)) == inner.decode(tokens)
     assert "".join(map(continuation.push, tokens)) == " a  aĠñ"
 

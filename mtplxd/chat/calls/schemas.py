@@ -1,11 +1,20 @@
 """What a tool's JSON Schema says of its arguments. Nothing here trusts the schema's shape."""
 
 import json
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 Schema = Mapping[str, Any]
 
+_ANNOTATIONS = ("title", "description", "default", "examples", "deprecated", "$comment")
+_UNIONS = ("anyOf", "oneOf")
+_NAMED = ("properties", "patternProperties", "$defs", "definitions")
+_NESTED = (
+    *("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"),
+    *("anyOf", "oneOf", "allOf", "not", "if", "then", "else", "contains"),
+)
 _TYPE_NAMES = {
     str: "string",
     bool: "boolean",
@@ -24,22 +33,43 @@ def type_of(value: object) -> str:
 def alternatives(schema: object, root: Schema) -> list[Schema]:
     """The plain schemas behind references and unions. An empty one allows anything."""
     found: list[Schema] = []
-    pending, seen = [schema], set()
+    pending: list[Any] = [schema]
+    seen = set()
     while pending:
-        node = pending.pop()
-        if id(node) in seen:
-            continue
-        seen.add(id(node))
-        match node:
+        match node := pending.pop():
             case {"$ref": str(reference)}:
-                pending.append(_follow(reference, root))
-            case dict() if "type" in node or "properties" in node:
-                found.append(node)
-            case {"anyOf": [*options]} | {"oneOf": [*options]} | {"allOf": [*options]} if options:
-                pending += reversed(options)
+                if reference not in seen:
+                    seen.add(reference)
+                    pending.append(follow(reference, root))
+            case {"anyOf": [*options]} | {"oneOf": [*options]} if options:
+                shared = {k: v for k, v in node.items() if k not in _UNIONS}
+                pending += (merged(shared, option) for option in reversed(options))
             case _:
                 found.append(node if isinstance(node, dict) else {})
     return found
+
+
+def merged(first: Schema, second: object) -> dict[str, Any]:
+    """One schema for two that both hold. Where they differ, the second goes into `allOf`."""
+    both, rest = dict(first), {}
+    for key, value in second.items() if isinstance(second, dict) else ():
+        match key, both.get(key, value), value:
+            case "properties", dict(mine), dict():
+                twice = {
+                    k: merged(mine[k], value[k]) for k in value if isinstance(mine.get(k), dict)
+                }
+                both[key] = mine | value | twice
+            case "required", list(mine), list():
+                both[key] = list(dict.fromkeys(map(str, mine + value)))
+            case _, mine, _ if mine == value or key in _ANNOTATIONS:
+                both[key] = value
+            case _:
+                rest[key] = value
+    return {**both, "allOf": [*as_list(both.get("allOf")), rest]} if rest else both
+
+
+def as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
 
 
 def constants(schema: Schema) -> list[Any] | None:
@@ -57,16 +87,39 @@ def types(schema: Schema) -> set[str]:
     return {name for name in _TYPE_NAMES.values() if name in listed}
 
 
+def possible_types(schema: object, root: Schema) -> set[str]:
+    return {name for option in alternatives(schema, root) for name in types(option)}
+
+
 def properties(schema: Schema, root: Schema) -> dict[str, tuple[object, bool]]:
-    """Each property's schema, and whether it is required."""
-    found: dict[str, tuple[object, bool]] = {}
-    for option in alternatives(schema, root):
-        listed, required = option.get("properties"), option.get("required")
-        required = required if isinstance(required, list) else []
-        if isinstance(listed, dict):
-            found |= {name: (value, name in required) for name, value in listed.items()}
-        found |= {name: ({}, True) for name in map(str, required) if name not in found}
-    return found
+    """Each property's schema, and whether it is required, over all of a union's members."""
+    options = alternatives(schema, root)
+    kinds: dict[str, list[object]] = {}
+    required: Counter[str] = Counter()
+    for option in options:
+        listed = option.get("properties")
+        for name, value in listed.items() if isinstance(listed, dict) else ():
+            kinds.setdefault(name, []).append(value)
+        required.update(list(dict.fromkeys(map(str, as_list(option.get("required"))))))
+    return {
+        name: (_any_of(kinds.get(name, [{}])), required[name] == len(options))
+        for name in {**kinds, **required}
+    }
+
+
+def _any_of(options: list[object]) -> object:
+    return options[0] if all(one == options[0] for one in options) else {"anyOf": options}
+
+
+def map_children(schema: Schema, change: Callable[[Any], Any]) -> dict[str, Any]:
+    """A copy with each schema directly inside changed."""
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in _NAMED and isinstance(value, dict):
+            copy[key] = {name: change(child) for name, child in value.items()}
+        elif key in _NESTED:
+            copy[key] = list(map(change, value)) if isinstance(value, list) else change(value)
+    return copy
 
 
 def standalone(schema: Schema, root: Schema) -> Schema:
@@ -78,9 +131,13 @@ def standalone(schema: Schema, root: Schema) -> Schema:
     return moved
 
 
-def _follow(reference: str, root: Schema) -> object:
-    node: object = root
-    for step in reference.split("/")[1:]:
+def follow(reference: str, root: Schema) -> object:
+    """None unless the reference is a pointer into `root`."""
+    first, *steps = unquote(reference).split("/")
+    node: object = root if first == "#" else None
+    for step in steps:
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
         key = step.replace("~1", "/").replace("~0", "~")
         node = node.get(key) if isinstance(node, dict) else None
     return node

@@ -1,14 +1,16 @@
 """What every call syntax provides."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from mtplxd.chat.calls.schemas import Schema
 from mtplxd.chat.lark import Lark
 from mtplxd.chat.scanner import Scanner, Step
+from mtplxd.errors import RequestError
 
 Tools = Mapping[str, Schema]
+Written = Sequence[tuple[str, Mapping[str, object]]]  # the names and arguments of calls
 
 NAME_CHARACTER = r"[\w.:/-]"
 # Templates print these through Python, so models have learned to write them.
@@ -16,6 +18,10 @@ PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 class Calls(Protocol):
+    @property
+    def full(self) -> bool:
+        """The reply may make no more calls."""
+
     def begin_call(self, name: str) -> None: ...
 
     def add_arguments(self, text: str) -> None:
@@ -39,6 +45,14 @@ class Syntax(Protocol):
 
     def grammar(self, lark: Lark, tools: Tools, *, single: bool) -> str:
         """An expression for one call of any of the tools, or for one or more."""
+
+
+def cannot_constrain() -> RequestError:
+    return RequestError(
+        'This model\'s tool calls cannot be constrained: use tool_choice "auto", '
+        "without response_format.",
+        param="tool_choice",
+    )
 
 
 def quote(text: str) -> str:

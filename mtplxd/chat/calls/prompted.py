@@ -1,0 +1,58 @@
+"""Tools for a model whose template has no place for them: they go into the system message."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mtplxd.chat.calls.json_arguments import Hermes
+from mtplxd.chat.calls.syntax import Tools, Written
+from mtplxd.chat.lark import Lark, any_of, literal
+
+_SPACE = r"/[ \n]{1,9}/?"
+
+
+def describe_tools(declared: Sequence[Mapping[str, Any]], example: str) -> str:
+    """`example` is a call of `tool_name`, as the model is to write it."""
+    return (
+        "You can call functions to answer the user. These are the functions:\n"
+        f"<tools>{json.dumps(declared, ensure_ascii=False)}</tools>\n\n"
+        "To call a function, reply in exactly this format, with arguments of the right types:\n"
+        f"{example}\n"
+        "You will then be given the result. When you need no more calls, answer in plain text."
+    )
+
+
+@dataclass(frozen=True)
+class Prompted(Hermes):
+    """Calls as JSON in `<tool_call>`. SmolLM2 is trained to put a list of them in one tag."""
+
+    listed: bool = False
+
+    def write(self, calls: Written) -> str:
+        lines = [json.dumps({"name": n, "arguments": a}, ensure_ascii=False) for n, a in calls]
+        if self.listed:
+            return f"<tool_call>[{', '.join(lines)}]</tool_call>"
+        return "\n".join(f"<tool_call>\n{line}\n</tool_call>" for line in lines)
+
+    def grammar(self, lark: Lark, tools: Tools, *, single: bool) -> str:
+        call = lark.rule(f'"<tool_call>" {self._inside(lark, tools, single, optional=False)}')
+        return call if single else rf'{call} ("\n" {call})*'
+
+    def free_grammar(self, lark: Lark, tools: Tools, *, single: bool) -> str:
+        """Any text, in which each call names a tool and follows its schema."""
+        opener = self.openers[0]
+        inside = self._inside(lark, tools, single, optional=True)
+        return f"({lark.text_through(opener)} {inside})* {lark.text_without(opener)}?"
+
+    def _inside(self, lark: Lark, tools: Tools, single: bool, *, optional: bool) -> str:
+        """Models that were not trained on one layout get some room for their own."""
+        named = any_of(
+            rf'{literal(json.dumps(name))} {_SPACE} "," {_SPACE} "\"arguments\":" {_SPACE} '
+            + lark.json(parameters, indented=True)
+            for name, parameters in tools.items()
+        )
+        call = lark.rule(rf'"{{" {_SPACE} "\"name\":" {_SPACE} {named} {_SPACE} "}}"')
+        calls = call if single else f'{call} ("," {_SPACE} {call})*'
+        listed = f'"[" {_SPACE} {calls} {_SPACE} "]"' + (' | "[" "]"' if optional else "")
+        return lark.rule(f'{_SPACE} ({call} | {listed}) {_SPACE} "</tool_call>"')

@@ -1,0 +1,64 @@
+"""Keeps the control tokens that a user, a tool or a file quotes from being read as tokens."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, TypeVar, cast
+
+from mtplxd.chat.vocabulary import CUT, Vocabulary
+from mtplxd.schema.conversation import PastCall, Turn
+
+T = TypeVar("T")
+
+# Holds a place in a rendered prompt, so no one else's text may have it.
+MARK = "\ufdd1"
+_BARRED = re.compile("<[|\uff5c].*|.*[|\uff5c]>")
+
+
+class Shield:
+    """Puts a `CUT` inside each control token, which hides it from the template too."""
+
+    def __init__(self, vocabulary: Vocabulary, markup: str) -> None:
+        """`markup` is text that names the model's markers, such as its template.
+
+        Not every added token is one: Gemma has tokens for HTML tags, and many for indentation.
+        """
+        self.controls = {
+            text
+            for text in vocabulary.added
+            if len(text) > 1
+            and text.strip("▁ \t\r\n")
+            and (
+                text in vocabulary.special
+                or _BARRED.fullmatch(text)
+                or (not text.isalnum() and text in markup)
+            )
+        }
+        self._starts = re.compile(f"(?={_any_of(self.controls) or '(?!)'})(.)", re.DOTALL)
+
+    def __call__(self, value: T) -> T:
+        """A copy of a text, a turn, or anything that JSON holds."""
+        shielded: Any = value
+        match value:
+            case str():
+                shielded = self._starts.sub(rf"\1{CUT}", value.replace(MARK, "\ufffd"))
+            case dict():
+                shielded = {self(key): self(item) for key, item in value.items()}
+            case list() | tuple():
+                shielded = type(value)(map(self, value))
+            case Turn() | PastCall():
+                shielded = replace(value, **self(vars(value)))
+        return cast(T, shielded)
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    """A pattern that branches at each character, since Gemma has thousands of control tokens."""
+    ordered = sorted(texts)
+    if not ordered or not ordered[0]:
+        return ""
+    if len(ordered) == 1:
+        return re.escape(ordered[0])
+    groups = groupby(ordered, lambda text: text[0])
+    branches = (re.escape(first) + _any_of(t[1:] for t in group) for first, group in groups)
+    return f"(?:{'|'.join(branches)})"

@@ -1,0 +1,89 @@
+"""A conversation in no API's words. Each dialect's request translates to this."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+# `adaptive` thinks unless the `thinking` setting says otherwise.
+ThinkingMode = Literal["on", "off", "adaptive"]
+
+# A tool that takes free text is offered to the model as a function of this one string.
+FREEFORM_KEY = "input"
+
+
+@dataclass(frozen=True)
+class PastCall:
+    id: str
+    name: str
+    arguments: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """An image, a file or a sound. `param` is its place in the request."""
+
+    kind: str
+    param: str
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: Literal["system", "user", "assistant", "tool"]
+    text: str = ""  # with a note in the place of each attachment
+    reasoning: str = ""
+    calls: tuple[PastCall, ...] = ()
+    call_id: str = ""  # of a tool's result
+    attachment: Attachment | None = None  # the first
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+    strict: bool = False
+    freeform: bool = False
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The JSON Schema of a reply. Unless it is strict, part of it may go unenforced."""
+
+    schema: Mapping[str, Any]
+    strict: bool = False
+    param: str = "response_format"
+
+
+@dataclass(frozen=True)
+class Conversation:
+    turns: Sequence[Turn]
+    tools: Sequence[Tool] = ()
+    tool_mode: Literal["auto", "none", "required"] = "auto"
+    forced_tool: str | None = None
+    parallel_calls: bool = True
+    answer: Answer | None = None
+    thinking: ThinkingMode | None = None
+    effort: Effort | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    continues: bool | None = None  # None: if the last turn is an assistant's text
+    param: str = "messages"  # the field that held the turns
+
+
+def thinking_at(effort: Effort | None) -> ThinkingMode | None:
+    """What one of OpenAI's efforts says about thinking at all."""
+    return None if effort is None else "off" if effort in ("none", "minimal") else "on"
+
+
+def call_arguments(written: object) -> dict[str, Any]:
+    """A call's arguments as an object. Those that were cut or malformed are kept as they stand."""
+    if isinstance(written, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(written.strip() or "{}", strict=False)
+            json.dumps(value, allow_nan=False)
+            written = value
+    if isinstance(written, dict):
+        return written
+    return {} if written is None else {"arguments": written}

@@ -1,6 +1,6 @@
 """Does the daemon stay right, level and quick under load, and what does the socket cost?
 
-    python benchmarks/soak.py load [--requests 2000] [--clients 8] [--model M]
+    python benchmarks/soak.py load [--requests 2000] [--clients 8] [--model M | --tiny]
     python benchmarks/soak.py socket [--repeats 9] [--model M]
 
 Each starts `mtplxd serve` in a home of its own, prints JSON, and exits with 1 on a missed target.
@@ -18,11 +18,13 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
 from statistics import median, quantiles
 
 import psutil
 
-from mtplxd.client import MTPLXClient, NotRunningError
+from mtplxd.client import APIError, MTPLXClient, NotRunningError
 
 QUESTIONS = [
     "Write a Python function that merges two sorted lists.",
@@ -38,9 +40,31 @@ CHANGES = {
     "context_drafts": [True, False],
     "adaptive_policy": ["expected_value", "none", None],
 }
+SCHEMA = {"type": "array", "items": {"enum": ["red", "green", 7]}, "minItems": 2}
+MISTAKES = [
+    {"temperature": -1},
+    {"max_tokens": "many"},
+    {"logit_bias": {"99999999": 1}},
+    {"messages": [], "prompt": []},
+    {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "thing"}}}},
+    {"stop": ["x"] * 100},
+]
+TINY = Path(__file__).parents[1] / "tests/released/files"
 DISTINCT_REQUESTS = 48
+# The model is unloaded this many times in a run.
+WAVES = 20
+HANG_SECONDS = 120
 # Small enough to be full after the warm-up, and to be evicting all the time.
 PREFIX_CACHE = "32MB"
+
+
+@contextmanager
+def own_home():
+    for name in [name for name in os.environ if name.startswith("MTPLX_")]:
+        del os.environ[name]
+    with tempfile.TemporaryDirectory(dir="/tmp") as home:
+        os.environ["MTPLX_HOME"] = home
+        yield
 
 
 @contextmanager
@@ -80,11 +104,13 @@ def repeating(action, seconds):
         future.result()
 
 
-def make_request(rng):
+def make_request(rng, lengths):
     question = rng.choice(QUESTIONS)
     request = {"messages": [{"role": "user", "content": question}]}
+    if rng.random() < 0.08:
+        request["response_format"] = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
     return (request if rng.random() < 0.75 else {"prompt": question}) | {
-        "max_tokens": rng.choice([1, 4, 8, 16, 32, 48]),
+        "max_tokens": rng.choice(lengths),
         "temperature": rng.choice([0, 0.7, 1]),
         "seed": rng.randrange(1000),
         "presence_penalty": rng.choice([0, 0, 1]),
@@ -108,11 +134,17 @@ def ask_streamed(client, request, chunks=None, **fields):
         return "".join(text_of(c) for _, c in zip(range(chunks or 10**9), stream, strict=False))
 
 
-def attempt(client, cases, number):
-    """Send one request in one of four ways, and say how it went."""
+def attempt(client, cases, patience, number):
+    """Send one request in one of five ways, and say how it went."""
     rng = random.Random(number)
     request, expected = rng.choice(cases)
     depth = {"draft_block_size": rng.choice([None, None, None, 0, 2])}
+    if number % 20 == 1:
+        try:
+            ask(client, request | rng.choice(MISTAKES))
+        except APIError as error:
+            return "refused" if error.status == 400 else "wrong"
+        return "wrong"
     if number % 5:
         text = rng.choice([ask, ask_streamed])(client, request, **depth)
         return "right" if text == expected else "wrong"
@@ -122,57 +154,94 @@ def attempt(client, cases, number):
         text = ask_streamed(client, endless, chunks=rng.randint(1, 3), **depth)
         expected = expected.rstrip("\ufffd")  # max_tokens may have cut a character
         return "cancelled" if text.startswith(expected) or expected.startswith(text) else "wrong"
+    free = "response_format" not in request
     with suppress(NotRunningError):
-        ask(MTPLXClient(timeout=rng.uniform(0.01, 0.3)), endless, ignore_eos=True)
+        ask(MTPLXClient(timeout=rng.uniform(0.03, 1) * patience), endless, ignore_eos=free)
     return "cancelled"
 
 
-def settled_memory(client, process):
-    while client.stats().running_requests:
-        time.sleep(0.05)
+def settled(client, process):
+    """The memory, open files, threads and processes of the idle daemon and all that it started."""
+    wait_for(lambda: not client.stats().running_requests)
     time.sleep(2.5)  # An idle engine hands back its free buffers after a second.
-    return process.memory_info().rss
+    family = [process, *process.children(recursive=True)]
+    return {
+        "memory_mb": round(sum(each.memory_info().rss for each in family) / 1e6, 1),
+        "descriptors": sum(each.num_fds() for each in family),
+        "threads": sum(each.num_threads() for each in family),
+        "processes": len(family),
+    }
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + HANG_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            sys.exit("The daemon hangs.")
+        time.sleep(0.02)
+
+
+def unload(client):
+    client.update_settings(idle_unload_seconds=0.01)
+    wait_for(lambda: client.health().status == "unloaded")
+    client.update_settings(idle_unload_seconds=None)
 
 
 def measure_load(args, flags):
-    rng, latencies = random.Random(0), []
+    rng, latencies, running = random.Random(0), [], []
+    lengths, patience = ([1, 2, 3, 4, 6, 8], 0.03) if args.tiny else ([1, 4, 8, 16, 32, 48], 0.3)
 
     def probe():
         started = time.perf_counter()
-        assert client.health().status == "ready"
+        assert client.health().status in ("ready", "unloaded")
         latencies.append(time.perf_counter() - started)
 
     def change():
+        running.append(client.stats().active_requests)
         client.update_settings(**{name: rng.choice(values) for name, values in CHANGES.items()})
 
-    def run(numbers):
+    def run(numbers, waves):
+        results, send = Counter(), partial(attempt, client, cases, patience)
+        size = -(-len(numbers) // waves)
         with repeating(change, 0.3), repeating(probe, 0.05), ThreadPoolExecutor(args.clients) as p:
-            return Counter(p.map(lambda number: attempt(client, cases, number), numbers))
+            for start in range(0, len(numbers), size):
+                unload(client)
+                results.update(p.map(send, numbers[start : start + size]))
+                print(dict(results), file=sys.stderr, flush=True)
+        return results
 
-    with daemon(*flags, "--prefix-cache-bytes", PREFIX_CACHE) as (client, process):
-        requests = [make_request(rng) for _ in range(DISTINCT_REQUESTS)]
+    with daemon(*flags, "--prefix-cache-bytes", PREFIX_CACHE) as (_, process):
+        # A request that hangs raises, and ends the run.
+        client = MTPLXClient(timeout=HANG_SECONDS)
+        requests = [make_request(rng, lengths) for _ in range(DISTINCT_REQUESTS)]
         cases = [(request, ask(client, request, draft_block_size=0)) for request in requests]
-        warm_up = run(range(-max(50, args.requests // 10), 0))
-        before = settled_memory(client, process)
+        warm_up = run(range(-min(max(50, args.requests // 10), 5000), 0), waves=2)
+        before = settled(client, process)
         started = time.perf_counter()
-        results = run(range(args.requests))
+        results = run(range(args.requests), WAVES)
         seconds = time.perf_counter() - started
-        after = settled_memory(client, process)
+        after = settled(client, process)
         totals = client.stats().totals
     wrong = warm_up["wrong"] + results["wrong"] + totals.requests.get("error", 0)
     slowest_percent = quantiles(latencies, n=100)[-1]
+    memory_ratio = after["memory_mb"] / before["memory_mb"]
     return {
         "results": results,
         "wrong_or_failed": wrong,
         "seconds": round(seconds),
         "daemon_saw": totals.requests,
-        "memory_mb": [round(before / 1e6), round(after / 1e6)],
-        "memory_ratio": round(after / before, 3),
+        "most_running_at_once": max(running),
+        **{name: [before[name], after[name]] for name in before},
+        "memory_ratio": round(memory_ratio, 3),
         "health_ms": {
             "p50": round(median(latencies) * 1e3, 1),
             "p99": round(slowest_percent * 1e3, 1),
         },
-        "passed": not wrong and after <= 1.05 * before and slowest_percent <= 0.05,
+        "passed": not wrong
+        and memory_ratio <= 1.05
+        and after["descriptors"] <= before["descriptors"]
+        # With a tiny model the event loop is the bottleneck, so health waits its turn.
+        and (args.tiny or slowest_percent <= 0.05),
     }
 
 
@@ -229,17 +298,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("what", choices=["load", "socket"])
     parser.add_argument("--model")
+    parser.add_argument("--tiny", action="store_true", help="A tiny model, and shorter replies.")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--tokens", type=int, default=200)
     args = parser.parse_args()
-    for name in [name for name in os.environ if name.startswith("MTPLX_")]:
-        del os.environ[name]
-    with tempfile.TemporaryDirectory(dir="/tmp") as home:
-        os.environ["MTPLX_HOME"] = home
+    with own_home():
         measure = measure_load if args.what == "load" else measure_socket
-        report = measure(args, ["--model", args.model] if args.model else [])
+        flags = ["--model", args.model] if args.model else []
+        report = measure(
+            args, [f"--model={TINY}/trunk", f"--head={TINY}/head"] if args.tiny else flags
+        )
     print(json.dumps(report, indent=2))
     return 0 if report["passed"] else 1
 

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import structlog
@@ -61,7 +62,14 @@ class Connections:
             return await handler(request)
         connection.request, connection.since = request, time.monotonic()
         try:
-            return await handler(request)
+            response = await handler(request)
+            if "Content-Encoding" in request.headers and not request.content.is_eof():
+                # aiohttp would unpack the rest to discard it, and that can be gigabytes.
+                with suppress(ConnectionError):
+                    await response.prepare(request)
+                    await response.write_eof()
+                request.protocol.force_close()
+            return response
         finally:
             connection.request, connection.since = None, time.monotonic()
 
@@ -101,7 +109,7 @@ class Connections:
         awaited = self._awaited()
         if len(self._open) >= self._most:
             self._report("closing surplus connections; a client may be leaking", most=self._most)
-            for oldest, _ in awaited[:1]:
+            for oldest, _ in awaited[: self._most // 16]:  # Several, since looking takes time.
                 self._drop(oldest)
         return len(self._open) < self._most
 

@@ -41,6 +41,7 @@ class Daemon:
         self.engine = engine
         self.telemetry = telemetry
         self.chat: Chat | None = None  # set once the model has loaded
+        self.port = settings.port  # as bound, once the server listens
         self.started = time.time()
         self.stopping = False
         self.completion_slots = Slots(limits.OPEN_COMPLETIONS, "requests")
@@ -132,7 +133,7 @@ class Daemon:
         control = self.draft_control() if self.chat else None
         fixed = control.value if control else self.settings.draft_block_size
         return AppliedSettings(
-            **{**values, "draft_block_size": "auto" if fixed is None else fixed},
+            **{**values, "port": self.port, "draft_block_size": "auto" if fixed is None else fixed},
             draft_control=control,
             accepted_draft_tokens=totals.accepted_draft_tokens,
             rejected_draft_tokens=totals.rejected_draft_tokens,

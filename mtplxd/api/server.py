@@ -30,6 +30,7 @@ async def serve(daemon: Daemon, listeners: Listeners, stop: asyncio.Event) -> No
 
     Raises if the model does not load, or if the engine dies or sticks.
     """
+    daemon.port = listeners.tcp.getsockname()[1] if listeners.tcp else None
     app, connections = make_app(daemon), Connections()
     app.middlewares.insert(0, connections.track)
     runner = web.AppRunner(

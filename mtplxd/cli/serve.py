@@ -1,6 +1,7 @@
 """`mtplxd serve`: run the daemon in the foreground."""
 
 import argparse
+import gc
 
 from mtplxd.cli.options import add_settings_flags, settings_from
 
@@ -21,6 +22,8 @@ def run(args: argparse.Namespace) -> int:
         from mtplxd.telemetry import Telemetry
         from mtplxd.tuning.startup import make_controller
 
+        # A full collection would walk the imports' objects for 0.1 s, with every thread waiting.
+        gc.freeze()
         telemetry = Telemetry()
         engine = Engine(settings, make_controller, telemetry)
         run_until_signalled(Daemon(settings, engine, telemetry), listeners)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mtplxd.errors import MtplxError, UsageError
 
-BACKLOG = 512
+BACKLOG = 128
 
 
 class Claim:

@@ -1,5 +1,7 @@
 """What happens around a daemon over weeks: leaked connections, deleted files, tight limits."""
 
+import gzip
+import json
 import resource
 import socket
 import subprocess
@@ -43,7 +45,7 @@ def connect():
 def still_open(peers):
     def is_open(peer):
         try:
-            return bool(peer.recv(1))
+            return bool(peer.recv(1000))
         except OSError as error:
             return isinstance(error, BlockingIOError)
 
@@ -80,6 +82,20 @@ def test_bodies_that_never_end_cannot_hold_every_place(daemon, connect, monkeypa
     peers = connect(daemon, limits.OPEN_COMPLETIONS, HALF_A_BODY)
     wait_until(lambda: still_open(peers) == limits.SLOW_BODIES)
     assert answer(daemon) == TEXT
+
+
+def test_the_rest_of_a_packed_body_is_not_unpacked(daemon):
+    packed = gzip.compress(bytes(5 * limits.BODY_BYTES), 1)
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(packed)}"
+    with socket.socket(socket.AF_UNIX) as peer:
+        peer.connect(str(daemon.socket))
+        with suppress(ConnectionError):
+            peer.sendall(f"{head}\r\nContent-Encoding: gzip\r\n\r\n".encode() + packed)
+        assert b" 413 " in peer.recv(1000)
+        peer.setblocking(False)
+        wait_until(lambda: not still_open([peer]), seconds=5)
+    small = gzip.compress(json.dumps({"messages": HELLO}).encode())
+    assert TEXT in daemon.fetch("POST", CHAT, small, {"Content-Encoding": "gzip"}).text
 
 
 def test_accepting_goes_on_after_the_descriptors_have_run_out(daemon):
@@ -119,6 +135,10 @@ def test_a_socket_that_another_has_taken_is_reported_once_and_awaited(model, hom
             assert ["already running" in line["reason"] for line in logs] == [True]
         wait_until(lambda: is_listening(daemon.socket))
         assert answer(daemon) == TEXT
+
+
+def test_the_settings_show_the_port_that_was_bound(daemon):
+    assert daemon.url.endswith(f":{daemon.client.settings().values()['port']}")
 
 
 def test_a_low_limit_on_open_files_is_enough(tmp_path):

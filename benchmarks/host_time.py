@@ -21,10 +21,10 @@ from unittest.mock import patch
 
 import mlx.core as mx
 from mlx_lm.models import gated_delta
+from mtplxd.engine.decoder import Decoder
 
 from mtplxd import cpu
 from mtplxd.controller import DepthController
-from mtplxd.engine.decoder import Decoder
 from mtplxd.engine.messages import Request, Sampling
 from mtplxd.engine.worker import Engine
 from mtplxd.host.logs import configure_logging

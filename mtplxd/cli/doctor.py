@@ -88,17 +88,20 @@ def _system() -> Finding:
 
 def _backend() -> Finding:
     try:
-        from mtplxd.models.backend import backend
+        from mtplxd.models.backend import current_backend
     except ImportError as error:
         return "failed", missing_backend_advice(error) or f"MLX does not load: {error}"
-    return "ok", f"{backend()}, with mlx {version('mlx')} and mlx-lm {version('mlx-lm')}"
+    return (
+        "ok",
+        f"{current_backend().name}, with mlx {version('mlx')} and mlx-lm {version('mlx-lm')}",
+    )
 
 
 def _kernels() -> Finding:
     from mtplxd import cpu
-    from mtplxd.models.backend import backend
+    from mtplxd.models.backend import current_backend
 
-    if not backend().startswith("cpu"):
+    if current_backend().on_gpu:
         return "ok", "A GPU uses MLX's own kernels."
     if reason := cpu.unavailable_reason():
         return "warning", reason

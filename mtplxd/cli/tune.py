@@ -113,7 +113,7 @@ def _tune(
 
 def _print_plan(args: argparse.Namespace, settings: Settings, prompts: int) -> None:
     from mtplxd.host.hardware import detect
-    from mtplxd.models.backend import backend
+    from mtplxd.models.backend import current_backend
     from mtplxd.models.hub import default_model
     from mtplxd.models.inspection import inspect
 
@@ -124,7 +124,7 @@ def _print_plan(args: argparse.Namespace, settings: Settings, prompts: int) -> N
     plan = {
         "model": found.model,
         "head": found.head,
-        "hardware": str(detect(backend())),
+        "hardware": str(detect(current_backend().name)),
         "candidates": [depth_label(depth) for depth in depths],
         "prompts": prompts,
         "repeats": args.repeats,

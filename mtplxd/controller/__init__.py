@@ -1,7 +1,22 @@
-"""Chooses how many tokens to draft in each round. Pure Python, with no clock of its own."""
+"""Chooses how many tokens to draft in each round. It has no MLX, and no clock of its own."""
 
-from mtplxd.controller.controller import DepthController, Estimate, Start
+from mtplxd.controller.allocator import Allocator, Decision, Start
+from mtplxd.controller.controller import DepthController, Estimate
 from mtplxd.controller.copying import MAX_COPY_WIDTH
-from mtplxd.controller.policy import Decision, Policy
+from mtplxd.controller.costs import Work
+from mtplxd.controller.cutoff import Cutoff
+from mtplxd.controller.policy import Policy
+from mtplxd.controller.sharing import Bid
 
-__all__ = ["MAX_COPY_WIDTH", "Decision", "DepthController", "Estimate", "Policy", "Start"]
+__all__ = [
+    "MAX_COPY_WIDTH",
+    "Allocator",
+    "Bid",
+    "Cutoff",
+    "Decision",
+    "DepthController",
+    "Estimate",
+    "Policy",
+    "Start",
+    "Work",
+]

@@ -1,8 +1,8 @@
 """How likely drafts are to be accepted.
 
 A draft's log odds are the sum of two parts: the drafter's long-run record for drafts of its class,
-learned slowly across requests, and the ease of the present text, which one request follows
-quickly. All classes share the ease, so a shallow round also tells what a deep one would gain.
+learned slowly across requests, and an offset for the present text, which one request follows
+quickly. All classes share the offset, so a shallow round also tells what a deep one would gain.
 """
 
 from collections.abc import Sequence
@@ -12,16 +12,16 @@ from math import exp, sqrt
 GUESSED = 0.6**2
 MEASURED = 0.2**2
 RECORD_DRIFT = 0.005**2  # each draft
-EASE = 0.7**2  # between texts
+TEXT_VARIANCE = 0.7**2  # between texts
 
-EASE_TOKENS = 600  # the length of text over which its ease is mostly forgotten
+TEXT_TOKENS = 600  # the length of text over which its offset is mostly forgotten
 AGEING_STEP = 16  # tokens
 FIRST_TOKENS, RECORD_TOKENS = 100, 3000  # the text that a new and a settled record stand for
 LEAST_CHANCE = 0.01  # keeps odds finite, and within reach of new evidence
 
 
 class Record:
-    """A drafter's long-run acceptance by class: the head's depth, or a copy's match length."""
+    """A drafter's long-run acceptance by class: a draft's depth, margin or length of match."""
 
     def __init__(self, chances: Sequence[float], *, measured: bool) -> None:
         bounded = [min(max(chance, LEAST_CHANCE), 1 - LEAST_CHANCE) for chance in chances]
@@ -32,12 +32,12 @@ class Record:
     def chances(self) -> list[float]:
         return [odds / (1 + odds) for odds in self.odds]
 
-    def absorb(self, ease: float, tokens: int) -> float:
-        """Ease that lasts is the drafter's own, so take in part of it. Returns the rest."""
+    def absorb(self, odds_ratio: float, tokens: int) -> float:
+        """A lasting odds ratio is the drafter's own, so take in part of it. Returns the rest."""
         self._tokens = min(self._tokens + tokens, RECORD_TOKENS)
-        part: float = ease ** (tokens / self._tokens)
+        part: float = odds_ratio ** (tokens / self._tokens)
         self.odds = [odds * part for odds in self.odds]
-        return ease / part
+        return odds_ratio / part
 
     def learn(self, index: int, surprise: float, information: float) -> None:
         variance = self._variance[index] + RECORD_DRIFT
@@ -49,32 +49,36 @@ class Record:
 
 
 class Acceptance:
-    """A drafter's acceptance in one request: an extended Kalman filter over the text's ease."""
+    """A drafter's acceptance in one request: an extended Kalman filter over its text's offset."""
 
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._ease = 1.0  # multiplies the odds
-        self._variance = EASE
+        self._odds_ratio = 1.0
+        self._variance = TEXT_VARIANCE
         self._passed = 0
 
     def chances(self, optimism: float = 0.0) -> list[float]:
         """The chance for each class, raised by `optimism` standard deviations."""
-        difficulty = exp(-optimism * sqrt(self._variance)) / self._ease
-        return [odds / (odds + difficulty) for odds in self._record.odds]
+        inverse = 1 / (self.factor(optimism) * self._odds_ratio)
+        return [odds / (odds + inverse) for odds in self._record.odds]
+
+    def factor(self, sigmas: float) -> float:
+        """What this many standard deviations multiply the odds by."""
+        return exp(sigmas * sqrt(self._variance))
 
     def observe(self, classes: Sequence[int], accepted: int) -> None:
         """Note a run of drafts. Those behind the first rejected one say nothing."""
         record = self._record
         total_surprise = total_information = 0.0
         for position, index in enumerate(classes[: accepted + 1]):
-            odds = record.odds[index] * self._ease
+            odds = record.odds[index] * self._odds_ratio
             chance = odds / (1 + odds)
             surprise, information = (position < accepted) - chance, chance * (1 - chance)
             record.learn(index, surprise, information)
             total_surprise += surprise
             total_information += information
         self._variance /= 1 + self._variance * total_information
-        self._ease *= exp(self._variance * total_surprise)
+        self._odds_ratio *= exp(self._variance * total_surprise)
 
     def advance(self, tokens: int) -> None:
         """The text has moved on, so what it showed earlier counts for less."""
@@ -82,6 +86,6 @@ class Acceptance:
         if self._passed < AGEING_STEP:
             return
         tokens, self._passed = self._passed, 0
-        kept = exp(-tokens / EASE_TOKENS)
-        self._ease = self._record.absorb(self._ease, tokens) ** kept
-        self._variance = EASE + kept * kept * (self._variance - EASE)
+        kept = exp(-tokens / TEXT_TOKENS)
+        self._odds_ratio = self._record.absorb(self._odds_ratio, tokens) ** kept
+        self._variance = TEXT_VARIANCE + kept * kept * (self._variance - TEXT_VARIANCE)

@@ -1,46 +1,34 @@
-"""What outlives a request: the costs, the drafters' records, the settings and the limits."""
+"""What outlives a request: the allocator with its costs, and the drafters' records."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import BaseModel, Field
 
 from mtplxd.controller.acceptance import Record
-from mtplxd.controller.copying import COPY_CHANCES, COPY_WIDTHS
-from mtplxd.controller.costs import Costs, Curve
-from mtplxd.controller.policy import Policy
-from mtplxd.controller.probes import Schedule
+from mtplxd.controller.allocator import Allocator, Source, Start
+from mtplxd.controller.copying import COPY_CHANCES, COPY_WIDTHS, EARLIER_CHANCES
+from mtplxd.controller.costs import Work, size_band
+from mtplxd.controller.cutoff import MARGIN_CHANCES
+from mtplxd.controller.policy import Policy, Records
 from mtplxd.controller.value import accepted_share, break_even, expected_tokens
 from mtplxd.settings import Settings
 
-Source = Literal["setting", "tuned", "hardware", "model"]
 Chance = Annotated[float, Field(ge=0, le=1)]
 Cost = Annotated[float, Field(gt=1e-30, lt=1e30)]
 
 GUESSED_ACCEPTANCE = 0.7
-COPY_SHARE = 0.7  # of a draft's cost is the trunk's, which a copied draft pays too
-
-
-@dataclass(frozen=True)
-class Start:
-    """What is known before the first round, from a tuned profile or the hardware table."""
-
-    depth: int = 2
-    source: Source = "model"
-    plain_seconds: float = 0.02
-    round_cost: Sequence[float] = (1.0, 1.2)  # by depth, in plain steps; continued in a line
-    acceptance: Sequence[float] = ()
-    ruled_out: frozenset[int] = frozenset()
-    head_pays: bool = True
 
 
 class Learned(BaseModel):
     """What a controller needs to resume."""
 
-    seconds: dict[Annotated[int, Field(ge=0, le=32)], list[Cost]]  # by band of context, then kind
+    # By band of context: a lone request's round at each depth, then at each width of copy.
+    seconds: dict[Annotated[int, Field(ge=0, le=32)], list[Cost]]
     head_acceptance: list[Chance]
     copy_acceptance: list[Chance]
+    margin_acceptance: list[Chance] = []
 
 
 @dataclass(frozen=True)
@@ -53,6 +41,11 @@ class Estimate:
     tokens_per_second: float
     acceptance: float | None
     break_even: float | None
+
+
+@dataclass(frozen=True)
+class RoundCosts:
+    seconds: list[float]  # of a lone request's round at each depth, then at each width of copy
 
 
 class DepthController:
@@ -68,81 +61,92 @@ class DepthController:
     ) -> None:
         """`depth_cap` gives the most drafts that fit in memory at a length of context."""
         self.max_depth = max_depth
-        self.settings = settings or Settings()
-        self._start = start = start or Start()
-        self._depth_cap = depth_cap
         self.store: Callable[[Learned], None] | None = None
-        # The kinds of round: the head at each depth from 0, then a copy of each width.
-        drafts = [*range(max_depth + 1), *COPY_WIDTHS]
-        measured = start.source == "tuned"
-        self.costs = Costs(_initial_seconds(start, max_depth), drafts, measured=measured)
+        start = start or Start()
+        self.allocator = Allocator(max_depth, settings or Settings(), start, depth_cap)
         known = [*start.acceptance] or [GUESSED_ACCEPTANCE]
-        self.head_record = Record((known + known[-1:] * max_depth)[:max_depth], measured=measured)
-        self.copy_record = Record(COPY_CHANCES, measured=False)
-        self.probes = Schedule(max_depth)
-        self.rounds = 0
-        self.resumed = False
+        self._records = Records(
+            Record((known + known[-1:] * max_depth)[:max_depth], measured=start.source == "tuned"),
+            Record(MARGIN_CHANCES, measured=False),
+            Record(COPY_CHANCES, measured=False),
+            Record(EARLIER_CHANCES, measured=False),
+        )
         self._saved_rounds = 0
         self._latest: Policy | None = None
 
     @property
+    def settings(self) -> Settings:
+        return self.allocator.settings
+
+    @property
+    def rounds(self) -> int:
+        return self.allocator.steps
+
+    @property
+    def resumed(self) -> bool:
+        return self.allocator.resumed
+
+    @property
     def start_depth(self) -> int:
-        chosen = self.settings.adaptive_ev_base_depth
-        wanted = self._start.depth if chosen is None else chosen
-        return max(depth for depth in self.depths(0) if depth <= wanted)
+        return self.allocator.start_depth
 
     @property
     def depth(self) -> int:
-        """The depth on which the latest request has settled, probes aside."""
-        return self._latest.depth if self._latest else self.start_depth
+        """The depth on which batches of the latest size have settled, probes aside."""
+        return self.allocator.depth(self.allocator.sequences)
 
     @property
     def source(self) -> Source:
         """Where the starting depth came from."""
-        return self._start.source if self.settings.adaptive_ev_base_depth is None else "setting"
+        return self.allocator.source
 
     @property
     def adaptive(self) -> bool:
         """Whether the depth may leave its start. After an AR verdict, only if the user asks."""
-        if self.settings.adaptive_policy is None:
-            return self._start.head_pays or self.source == "setting"
-        return self.settings.adaptive_policy == "expected_value"
+        return self.allocator.adaptive
 
     def configure(self, settings: Settings) -> None:
         """Apply changed settings from the next round on."""
-        self.settings = settings
+        self.allocator.settings = settings
 
     def start_request(self) -> Policy:
-        self._latest = Policy(self, self.depth)
+        self._latest = Policy(self.allocator, self._records)
         return self._latest
 
     def cap(self, context_tokens: int, most: int) -> int:
         """`most`, or as many drafts as memory allows."""
-        return min(most, self._depth_cap(context_tokens)) if self._depth_cap else most
+        return self.allocator.cap(context_tokens, most)
 
     def depths(self, context_tokens: int) -> list[int]:
         """The depths that the policy may choose."""
-        deepest = self.cap(context_tokens, self.max_depth)
-        return [depth for depth in range(deepest + 1) if depth not in self._start.ruled_out]
+        return self.allocator.depths(context_tokens)
 
-    def curve(self, context_tokens: int) -> Curve:
-        if self.settings.adaptive_verify_cost_feedback:
-            return self.costs.at(context_tokens)
-        return self.costs.fixed
+    def curve(self, context_tokens: int) -> RoundCosts:
+        return RoundCosts(self.allocator.curve(1, context_tokens).rounds(self.max_depth))
 
     def estimates(self) -> list[Estimate]:
-        """Each depth from 0, for the text and context of the latest request. Any thread may ask."""
-        policy, learns = self._latest, self.settings.adaptive_verify_cost_feedback
-        context_tokens = policy.context_tokens if policy else 0
-        seconds = (self.costs.nearest(context_tokens) if learns else self.costs.fixed).seconds
-        tuned = len(self._start.round_cost) if self._start.source == "tuned" else 0
-        chances = policy.head.chances() if policy else self.head_record.chances()
+        """Each depth from 0, for the latest size of batch and the latest request's text.
+
+        Any thread may ask.
+        """
+        allocator, policy = self.allocator, self._latest
+        size, learns = allocator.sequences, self.settings.adaptive_verify_cost_feedback
+        costs, start = allocator.costs, allocator.start
+        curve = (
+            costs.nearest(size_band(size), policy.context_tokens if policy else 0)
+            if learns
+            else costs.fixed
+        )
+        known = len(start.round_cost) if start.source == "tuned" else 0
+        known = self.max_depth + 1 if learns and self.resumed else known
+        chances = policy.head.chances() if policy else self._records.by_depth.chances()
+        seconds = [curve.seconds(*Work.at_depth(depth, size)) for depth in range(len(chances) + 1)]
         return [
             Estimate(
                 depth,
                 seconds[depth],
-                depth < tuned or (learns and (self.resumed or depth in self.costs.timed)),
-                tokens / seconds[depth],
+                (size == 1 and depth < known) or (learns and allocator.has_timed(size, depth)),
+                size * tokens / seconds[depth],
                 accepted_share(tokens, depth) if depth else None,
                 break_even(seconds[depth] / seconds[0], depth) if depth else None,
             )
@@ -156,31 +160,26 @@ class DepthController:
             self.store(self.learned())
 
     def learned(self) -> Learned:
+        records = self._records
         return Learned(
-            seconds=self.costs.export(),
-            head_acceptance=self.head_record.chances(),
-            copy_acceptance=self.copy_record.chances(),
+            seconds=self.allocator.costs.export(self.max_depth),
+            head_acceptance=records.by_depth.chances(),
+            copy_acceptance=records.by_match.chances(),
+            margin_acceptance=records.by_margin.chances(),
         )
 
     def resume(self, learned: Learned) -> None:
         """Go on from an earlier run. Raises ValueError if it had other depths or widths."""
-        kinds = len(self.costs.fixed.seconds)
+        kinds, records = self.max_depth + 1 + len(COPY_WIDTHS), self._records
         if (
             len(learned.head_acceptance) != self.max_depth
             or len(learned.copy_acceptance) != len(COPY_CHANCES)
             or any(len(seconds) != kinds for seconds in learned.seconds.values())
         ):
             raise ValueError("it was learned for other depths")
-        self.costs.restore(learned.seconds)
-        self.head_record = Record(learned.head_acceptance, measured=True)
-        self.copy_record = Record(learned.copy_acceptance, measured=True)
-        self.resumed = True
-
-
-def _initial_seconds(start: Start, max_depth: int) -> list[float]:
-    known = start.round_cost
-    last = len(known) - 1
-    step = max(0.02, (known[last] - 1) / last) if last else 0.2
-    head = [known[min(d, last)] + step * max(0, d - last) for d in range(max_depth + 1)]
-    copies = [1 + COPY_SHARE * step * width for width in COPY_WIDTHS]
-    return [start.plain_seconds * cost for cost in head + copies]
+        self.allocator.costs.restore(learned.seconds)
+        records.by_depth = Record(learned.head_acceptance, measured=True)
+        records.by_match = Record(learned.copy_acceptance, measured=True)
+        if len(learned.margin_acceptance) == len(MARGIN_CHANCES):
+            records.by_margin = Record(learned.margin_acceptance, measured=True)
+        self.allocator.resumed = True

@@ -1,136 +1,236 @@
-"""What each kind of round costs on this machine: a Kalman filter over log seconds.
+"""What a step costs on this machine: an extended Kalman filter over the logs of a few prices.
 
-Most error is shared. Heat, load and a growing context slow every kind of round alike, so timing
-one kind moves the estimates of all, and only rounds of different kinds, timed close together,
-change their ratios. The filter also knows how doubtful each ratio is, which tells what to probe.
-Kind 0 is the plain step.
+    seconds = trunk[rows] + passes of the drafter + their further rows + further sequences
+
+The trunk has a price for each number of rows, since it has cliffs and dips. Most error is shared:
+heat, load and a growing context slow all work alike. So one timing moves every price, and only
+different work, timed close together, changes their ratios. The filter also knows how doubtful each
+ratio is, which tells what to probe.
 """
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from math import exp, log, sqrt
+from functools import lru_cache
+from math import log, sqrt
 from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mtplxd.controller.copying import COPY_WIDTHS
 
 # Variances of log seconds: 0.1**2 is an error of about 10%.
 TIMING_NOISE = 0.1**2
-SHARED_DRIFT, OWN_DRIFT = 0.03**2, 0.0015**2  # in each round
+SHARED_DRIFT, OWN_DRIFT = 0.03**2, 0.0015**2  # in each step
 UNKNOWN_LEVEL, NEW_REQUEST = 3.0**2, 0.1**2  # shared
 GUESSED, MEASURED, NEW_BAND = 0.35**2, 0.12**2, 0.08**2  # of ratios
 
-
 SHORTEST, LONGEST = 1e-6, 1e3  # seconds; outside these, the clock is at fault
 OUTLIER_SIGMAS = 2.5
-BATCH = 5  # rounds of one kind whose median makes one update
+RUN = 5  # steps of the same work whose median makes one update
 SHORT_CONTEXT = 2048  # each doubling beyond this has a curve of its own
+
+# The numbers of rows that have a price. Others lie on the line through their neighbours.
+ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 24, 32, 48, 64, 128)
+PASS, DRAFT_ROW, SEQUENCE = range(len(ROWS), len(ROWS) + 3)
+# An error in the price of a row shows in every count above one, more so in the high ones.
+_REACH = np.array([*(((rows - 1) / 2) ** 0.25 for rows in ROWS), 1, 1, 1])
+# The small prices are known less well, as shares of themselves.
+_OWN_DOUBT = np.array([0.25] * len(ROWS) + [1, 4, 4])
+
+
+class Work(NamedTuple):
+    """What one step does, apart from prefill."""
+
+    sequences: int
+    rows: int  # of the trunk's pass
+    passes: int = 0  # of the drafter
+    draft_rows: int = 0  # in all of those
+
+    @classmethod
+    def at_depth(cls, depth: int, sequences: int = 1) -> "Work":
+        return cls(sequences, sequences * (depth + 1), depth, sequences * depth)
+
+
+@lru_cache(maxsize=4096)
+def _amounts(work: Work) -> NDArray[np.float64]:
+    """How often some work pays each price."""
+    amounts = np.zeros(SEQUENCE + 1)
+    above = min(max(bisect_left(ROWS, work.rows), 1), len(ROWS) - 1)
+    share = (work.rows - ROWS[above - 1]) / (ROWS[above] - ROWS[above - 1])
+    amounts[above - 1 : above + 1] = (1 - share, share) if share <= 1 else (0, work.rows / ROWS[-1])
+    amounts[PASS:] = work.passes, work.draft_rows - work.passes, work.sequences - 1
+    return amounts
 
 
 class Curve:
-    """The cost of every kind of round, at one length of context."""
+    """The cost of any work, for batches of about one size and length of context."""
 
-    def __init__(self, seconds: Sequence[float], drafts: Sequence[int], doubt: float) -> None:
-        self.seconds = list(seconds)
-        # An error in the price of drafting shows in every kind that drafts, more so in deep ones.
-        self._reach = [(count / 2) ** 0.25 for count in drafts]
-        self._covariance = [[0.0] * len(seconds) for _ in seconds]
+    def __init__(self, rounds: Sequence[float], doubt: float) -> None:
+        """`rounds` are a lone request's seconds at each depth from 0, then at each COPY_WIDTH."""
+        self._trunk: list[float] = []  # by rows, as far as has been asked for
+        self._set_prices(_prices_of(rounds))
+        self._covariance = np.zeros((len(self._prices),) * 2)
         self._shared = 0.0  # still to be added to every entry of it
-        self.last_timed = self._updated_kind = 0
-        self._batch: list[float] = []
+        self.last_timed = self._last_updated = Work(1, 1)
+        self._run: list[float] = []
         self.forget(doubt)
 
-    def doubt(self, kind: int, other: int) -> float:
-        """The standard deviation of the log of the ratio between two costs."""
-        mine, theirs = self._covariance[kind], self._covariance[other]
-        return sqrt(max(0.0, mine[kind] + theirs[other] - 2 * mine[other]))
+    def seconds(self, sequences: int, rows: int, passes: int = 0, draft_rows: int = 0) -> float:
+        trunk, (each_pass, each_row, each_sequence) = self._trunk, self._others
+        if rows >= len(trunk):
+            counts = range(len(trunk), rows + 1)
+            trunk = trunk + [_on_line(self._listed, count) for count in counts]
+            self._trunk = trunk
+        drafting = passes * each_pass + (draft_rows - passes) * each_row
+        return trunk[rows] + drafting + (sequences - 1) * each_sequence
 
-    def observe(self, kind: int, seconds: float) -> None:
-        if kind != self.last_timed and self._batch:
+    def rounds(self, max_depth: int) -> list[float]:
+        """As the constructor takes them."""
+        head = [self.seconds(*Work.at_depth(depth)) for depth in range(max_depth + 1)]
+        return head + [self.seconds(1, width + 1) for width in COPY_WIDTHS]
+
+    def doubt(self, work: Work, other: Work) -> float:
+        """The standard deviation of the log of the ratio between two costs."""
+        difference = self._shares(work) - self._shares(other)
+        return sqrt(max(0.0, float(difference @ self._covariance @ difference)))
+
+    def observe(self, work: Work, seconds: float) -> None:
+        if work != self.last_timed and self._run:
             self._update()
-        self.last_timed = kind
-        self._batch.append(seconds)
-        if len(self._batch) == BATCH or self._variance(kind) > TIMING_NOISE:
+        self.last_timed = work
+        self._run.append(seconds)
+        if len(self._run) == RUN or (len(self._run) == 1 and self._variance(work) > TIMING_NOISE):
             self._update()
 
     def forget(self, doubt: float) -> None:
-        """Allow that the costs are at any level, and that their ratios are off by `doubt`."""
-        self.loosen(UNKNOWN_LEVEL, doubt / 4)
-        for row, mine in zip(self._covariance, self._reach, strict=True):
-            for other, theirs in enumerate(self._reach):
-                row[other] += doubt * mine * theirs
+        """Allow that the prices are at any level, and that their ratios are off by `doubt`."""
+        self.loosen(UNKNOWN_LEVEL)
+        self._covariance += doubt * (np.outer(_REACH, _REACH) + np.diag(_OWN_DOUBT))
 
     def loosen(self, shared: float, own: float = 0.0) -> None:
-        """Allow that all costs have moved together, and each by itself."""
+        """Allow that all prices have moved together, and each by itself."""
         self._shared += shared
-        for kind, row in enumerate(self._covariance):
-            row[kind] += own
+        if own:
+            self._covariance.flat[:: len(self._prices) + 1] += own
 
-    def _variance(self, kind: int) -> float:
-        return self._covariance[kind][kind] + self._shared
+    def _set_prices(self, prices: NDArray[np.float64]) -> None:
+        self._prices, self._listed = prices, prices.tolist()
+        self._trunk = [0.0, *self._listed[:9]]
+        self._others: list[float] = self._listed[PASS:]
+
+    def _shares(self, work: Work) -> NDArray[np.float64]:
+        """Each price's share of some work's cost, which is also the slope between their logs."""
+        shares: NDArray[np.float64] = _amounts(work) * self._prices / self.seconds(*work)
+        return shares
+
+    def _variance(self, work: Work) -> float:
+        shares = self._shares(work)
+        return float(shares @ self._covariance @ shares) + self._shared
 
     def _update(self) -> None:
-        kind, batch, self._batch = self.last_timed, self._batch, []
-        self.loosen(len(batch) * SHARED_DRIFT, len(batch) * OWN_DRIFT)
-        error = log(median(batch) / self.seconds[kind])
-        noise = TIMING_NOISE / len(batch)
+        work, run, self._run = self.last_timed, self._run, []
+        self.loosen(len(run) * SHARED_DRIFT, len(run) * OWN_DRIFT)
+        expected, shares = self.seconds(*work), self._shares(work)
+        error, noise = log(median(run) / expected), TIMING_NOISE / len(run)
         # The variance under which this error would be no outlier.
         needed = (error / OUTLIER_SIGMAS) ** 2
-        # A stall makes a few rounds slow. It never makes one fast, nor a whole batch slow.
-        lasting = len(batch) == BATCH and log(min(batch) / self.seconds[kind]) > error / 2
-        if needed > 2 * (self._variance(kind) + noise) and (error < 0 or lasting):
+        # A stall makes a few steps slow. It never makes one fast, nor a whole run slow.
+        lasting = len(run) == RUN and log(min(run) / expected) > error / 2
+        if (error < 0 or lasting) and needed > 2 * (self._variance(work) + noise):
             self.loosen(error**2, min(error**2 / 100, NEW_BAND))
-            if kind != self._updated_kind:  # it came with a switch, so it may be this kind's alone
-                self._covariance[kind][kind] += error**2
-        shared, self._shared = self._shared, 0.0
-        column = [value + shared for value in self._covariance[kind]]
-        spread = max(column[kind] + noise, needed)
-        gains = [value / spread for value in column]
-        costs = [cost * exp(gain * error) for cost, gain in zip(self.seconds, gains, strict=True)]
-        costs[0] = min(costs[0], costs[kind])  # no round is cheaper than a plain step
-        self.seconds, self._updated_kind = costs, kind
-        self._covariance = [
-            [value + shared - gain * tie for value, tie in zip(row, column, strict=True)]
-            for row, gain in zip(self._covariance, gains, strict=True)
-        ]
+            if work != self._last_updated:  # it came with a switch, so it may be this work's alone
+                rows = np.where(np.arange(len(shares)) < PASS, shares, 0)
+                self._covariance += error**2 * np.diag(rows / rows.max())
+        covariance = self._covariance + self._shared
+        column = covariance @ shares
+        gains = column / max(float(column @ shares) + noise, needed)
+        prices = self._prices * np.exp(gains * error)
+        prices[0] = min(prices[0], _amounts(work) @ prices)  # nothing is cheaper than one row
+        self._set_prices(prices.clip(SHORTEST * 1e-6, LONGEST * 1e3))
+        self._covariance, self._shared = covariance - np.outer(gains, column), 0.0
+        self._last_updated = work
+
+
+def _on_line(prices: Sequence[float], rows: int) -> float:
+    if rows > ROWS[-1]:
+        return prices[len(ROWS) - 1] * rows / ROWS[-1]
+    above = bisect_left(ROWS, rows)
+    share = (rows - ROWS[above - 1]) / (ROWS[above] - ROWS[above - 1])
+    return prices[above - 1] + share * (prices[above] - prices[above - 1])
+
+
+def _prices_of(rounds: Sequence[float]) -> NDArray[np.float64]:
+    """A head's round differs from a copy of its width by the drafter's passes."""
+    head, copies = rounds[: -len(COPY_WIDTHS)], rounds[-len(COPY_WIDTHS) :]
+    plain, drafted = head[0], list(enumerate(head))[1:]
+    trunk = dict(zip((width + 1 for width in COPY_WIDTHS), copies, strict=True))
+    passes = [(cost - trunk[depth + 1]) / depth for depth, cost in drafted if depth + 1 in trunk]
+    most = min((cost / depth / 2 for depth, cost in drafted), default=plain)
+    each_pass = min(max(median(passes or [0]), plain / 200), most)
+    trunk |= {depth + 1: cost - depth * each_pass for depth, cost in enumerate(head)}
+    counts = sorted(trunk)
+    each_row = max(trunk[counts[-1]] - plain, plain / 10) / (counts[-1] - 1)
+    trunk[ROWS[-1]] = trunk[counts[-1]] + each_row * (ROWS[-1] - counts[-1])
+    known = np.interp(ROWS, sorted(trunk), [trunk[rows] for rows in sorted(trunk)])
+    return np.array([*known, each_pass, each_pass * each_row / plain, plain / 30])
 
 
 class Costs:
-    """One curve for each band of context lengths. A new band starts from the nearest."""
+    """A curve for each band of batch size and context, so that no band spoils another's.
 
-    def __init__(self, seconds: Sequence[float], drafts: Sequence[int], *, measured: bool) -> None:
-        self.fixed = Curve(seconds, drafts, 0.0)  # for when costs are not to be learned
-        self._initial = Curve(seconds, drafts, MEASURED if measured else GUESSED)
-        self._drafts = drafts
-        self._bands: dict[int, Curve] = {}
-        self._used: set[int] = set()
-        self.timed: set[int] = set()
+    A new band starts from the nearest.
+    """
 
-    def at(self, context_tokens: int) -> Curve:
-        band = _band(context_tokens)
+    def __init__(self, rounds: Sequence[float], *, measured: bool) -> None:
+        self.fixed = Curve(rounds, 0.0)  # for when costs are not to be learned
+        self._initial = Curve(rounds, MEASURED if measured else GUESSED)
+        self._bands: dict[tuple[int, int], Curve] = {}
+        self._used: set[tuple[int, int]] = set()
+
+    def at(self, size: int, context_tokens: int) -> Curve:
+        """`size` is from `size_band`."""
+        band = _band(size, context_tokens)
         if band not in self._bands:
-            curve = deepcopy(self.nearest(context_tokens))
-            curve.forget(NEW_BAND * min((abs(known - band) for known in self._bands), default=0))
+            curve = deepcopy(self.nearest(size, context_tokens))
+            curve.forget(NEW_BAND * min((_distance(band, each) for each in self._bands), default=0))
             self._bands = {**self._bands, band: curve}  # another thread may be reading the old
         return self._bands[band]
 
-    def nearest(self, context_tokens: int) -> Curve:
-        bands, band = self._bands, _band(context_tokens)
-        return bands[min(bands, key=lambda known: abs(known - band))] if bands else self._initial
+    def nearest(self, size: int, context_tokens: int) -> Curve:
+        bands, band = self._bands, _band(size, context_tokens)
+        return bands[min(bands, key=lambda each: _distance(band, each))] if bands else self._initial
 
-    def observe(self, kind: int, seconds: float | None, context_tokens: int) -> bool:
-        """Says whether the time counted. A kind's first does not: it may have compiled kernels."""
-        first_use = kind not in self._used
-        self._used.add(kind)
+    def observe(self, work: Work, seconds: float | None, size: int, context_tokens: int) -> bool:
+        """Says whether the time counted. A shape's first does not: it may have compiled kernels."""
+        shape = work.rows, min(work.passes, 1)
+        first_use = shape not in self._used
+        self._used.add(shape)
         if first_use or seconds is None or not SHORTEST < seconds < LONGEST:
             return False
-        self.at(context_tokens).observe(kind, seconds)
-        self.timed.add(kind)
+        self.at(size, context_tokens).observe(work, seconds)
         return True
 
-    def export(self) -> dict[int, list[float]]:
-        return {band: curve.seconds for band, curve in self._bands.items()}
+    def export(self, max_depth: int) -> dict[int, list[float]]:
+        """A lone request's rounds, by band of context. Batches are soon learned from those."""
+        bands = self._bands.items()
+        return {context: curve.rounds(max_depth) for (size, context), curve in bands if not size}
 
     def restore(self, bands: Mapping[int, Sequence[float]]) -> None:
-        self._bands = {band: Curve(costs, self._drafts, MEASURED) for band, costs in bands.items()}
+        self._bands = {(0, context): Curve(rounds, MEASURED) for context, rounds in bands.items()}
 
 
-def _band(context_tokens: int) -> int:
-    return (context_tokens // SHORT_CONTEXT).bit_length()
+def size_band(sequences: int, masked: bool = False) -> int:
+    """Even for 1, 2, 3 to 4, 5 to 8 sequences and so on, and odd for the same under a grammar."""
+    return 2 * (sequences - 1).bit_length() + masked
+
+
+def _band(size: int, context_tokens: int) -> tuple[int, int]:
+    return size, (context_tokens // SHORT_CONTEXT).bit_length()
+
+
+def _distance(band: tuple[int, int], other: tuple[int, int]) -> int:
+    # The price of rows is less sure in another size of batch than at another length.
+    return 2 * abs(band[0] - other[0]) + abs(band[1] - other[1])

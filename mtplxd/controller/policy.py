@@ -1,108 +1,86 @@
-"""One request's choices: each round, whatever is expected to give the most tokens a second."""
+"""One request's side of the controller: what its drafts are worth, learned from its own text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import exp
-from typing import TYPE_CHECKING
 
-from mtplxd.controller.acceptance import Acceptance
-from mtplxd.controller.copying import COPY_WIDTHS, MAX_COPY_WIDTH, copy_classes
-from mtplxd.controller.costs import NEW_REQUEST, Curve
-from mtplxd.controller.probes import Probe
-from mtplxd.controller.value import accepted_share, break_even, expected_tokens
+from mtplxd.controller.acceptance import Acceptance, Record
+from mtplxd.controller.allocator import START_ROUNDS, Allocation, Allocator, Decision
+from mtplxd.controller.copying import MAX_COPY_WIDTH, copy_classes
+from mtplxd.controller.costs import NEW_REQUEST, Work
+from mtplxd.controller.cutoff import Cutoff, margin_class
+from mtplxd.controller.sharing import Bid
+from mtplxd.controller.value import expected_tokens
 
-if TYPE_CHECKING:
-    from mtplxd.controller.controller import DepthController
-
-START_ROUNDS = 4  # at the starting depth, before the estimates take over
-COAST_ROUNDS = 8  # plain steps bring no news of the text, so a choice of them stands this long
-SWITCH_GAIN = 1.01  # a smaller gain is not worth a change of depth
 COPY_GAIN = 1.03
 COPY_SIGMAS = 0.5  # standard deviations of a copy's cost
+TEXT_SIGMAS = 0.5  # how much of the doubt about the text a probe is credited with settling
+LIKELY_REPLY = 128  # tokens that a reply is expected to have left, beyond as many as it has had
 
 
-@dataclass(frozen=True)
-class Decision:
-    """A change of depth, such as "D3 → D1: 31% accepted, break-even 42%". Probes are none."""
+@dataclass
+class Records:
+    """Long-run acceptance, which all requests share."""
 
-    previous: int
-    depth: int
-    reason: str
+    by_depth: Record
+    by_margin: Record
+    by_match: Record
+    by_earlier_match: Record  # in an earlier reply
 
 
 class Policy:
-    def __init__(self, controller: "DepthController", depth: int) -> None:
-        self.depth = depth
+    def __init__(self, allocator: Allocator, records: Records) -> None:
+        self.depth = allocator.depth(1)  # on which it has settled, probes aside
         self.context_tokens = 0
-        self.head = Acceptance(controller.head_record)
-        self._copy = Acceptance(controller.copy_record)
-        self._controller = controller
-        self._rounds = 0
-        self._coast_until, self._coast_settings = 0, controller.settings
-        self._probe: Probe | None = None
-        self._last_kind: int | None = None
+        self.head = Acceptance(records.by_depth)
+        self._margin = Acceptance(records.by_margin)
+        self._copies = Acceptance(records.by_match), Acceptance(records.by_earlier_match)
+        self._allocator = allocator
+        self._rounds = self._written = 0
         self._decision: Decision | None = None
+
+    # A caller with one request in each pass needs only these.
 
     def choose(self, context_tokens: int) -> int:
         """The number of tokens that the head should draft in this round."""
-        controller = self._controller
-        if self._rounds < self._coast_until and self._coast_settings is controller.settings:
-            return 0
-        depths = controller.depths(context_tokens)
-        if (scripted := self._scripted_depth(depths)) is not None:
-            return scripted
-        curve = controller.curve(context_tokens)
-        self._follow_best(depths, curve)
-        interval = controller.settings.adaptive_ev_exploration_interval
-        if self._probe is None and controller.probes.due(interval):
-            self._probe = controller.probes.pick(self.depth, depths, curve, self.head)
-        if self._probe and self._probe.depth not in depths:
-            self._probe = None
-        if self._probe:
-            return self._probe.depth
-        if not self.depth:
-            self._coast_until = self._rounds + min(COAST_ROUNDS, interval)
-            self._coast_settings = controller.settings
-        return self.depth
+        bid = self.head_bid(context_tokens, self._allocator.max_depth)
+        allocation = self._allocator.allocate([bid], context_tokens)
+        self.settle(allocation, 0)
+        return allocation.shares.counts[0]
 
     def observe(
         self, *, depth: int, accepted: int, seconds: float | None, context_tokens: int
     ) -> None:
         """Note a round of the head, or a plain step. `seconds` is its own time, if known."""
-        last, head_kinds = self._last_kind, range(1, self._controller.max_depth + 1)
-        # The first round of plain steps is not pipelined, and the first to draft again pays for
-        # the head's catching up. Neither shows what its depth costs.
-        settled = last in head_kinds if depth else last == 0
-        if depth:
-            self.head.observe(range(depth), accepted)
-        timed = self._finish(depth, accepted, seconds if settled else None, context_tokens)
-        self._controller.probes.ran(depth, timed=timed, probing=self._probe is not None)
-        if self._probe and not self._probe.goes_on(depth, accepted, timed):
-            self._probe = None
+        self.learn_head(depth, accepted)
+        self.advance(accepted + 1, context_tokens)
+        self._allocator.observe(Work.at_depth(depth), accepted, seconds, context_tokens)
 
     def choose_copy(
-        self, *, context_tokens: int, head_depth: int, available: int, match_length: int
+        self,
+        *,
+        context_tokens: int,
+        head_depth: int,
+        available: int,
+        match_length: int,
+        earlier: bool = False,
     ) -> int:
         """How many of `available` drafts from the context to use instead of the head's, or 0."""
-        controller = self._controller
-        curve, chances = controller.curve(context_tokens), self._copy.chances()
-        most = controller.cap(context_tokens, min(available, MAX_COPY_WIDTH))
-        tokens = expected_tokens([chances[index] for index in copy_classes(match_length, most)])
-        speed, kind, width = max(
-            (
-                (tokens[width] / curve.seconds[kind], kind, width)
-                for kind, width in enumerate(COPY_WIDTHS, controller.max_depth + 1)
-                if width <= most
-            ),
-            default=(0.0, 0, 0),
+        allocator = self._allocator
+        curve = allocator.curve(1, context_tokens)
+        most = allocator.cap(context_tokens, min(available, MAX_COPY_WIDTH))
+        tokens = expected_tokens(self._copy_chances(match_length, most, earlier))
+        speed, width = max(
+            ((tokens[width] / curve.seconds(1, width + 1), width) for width in range(1, most + 1)),
+            default=(0.0, 0),
         )
-        # A copy must beat the best depth, not a probe of a worse one.
-        rival = self.depth if self._probe else head_depth
-        rival_speed = expected_tokens(self.head.chances()[:rival])[-1] / curve.seconds[rival]
+        rival = Work.at_depth(head_depth)
+        rival_speed = expected_tokens(self.head.chances()[:head_depth])[-1] / curve.seconds(*rival)
         # Copies cannot be probed at will. Instead, the side that was not timed last gets the
         # benefit of the doubt, so that a close call is tried both ways until it is settled.
-        favour = -COPY_SIGMAS if curve.last_timed > controller.max_depth else COPY_SIGMAS
-        speed *= exp(favour * curve.doubt(kind, rival))
+        copied_last = curve.last_timed.rows > 1 and not curve.last_timed.passes
+        favour = -COPY_SIGMAS if copied_last else COPY_SIGMAS
+        speed *= exp(favour * curve.doubt(Work(1, width + 1), rival))
         return width if speed > COPY_GAIN * rival_speed else 0
 
     def observe_copy(
@@ -115,64 +93,93 @@ class Policy:
         context_tokens: int,
     ) -> None:
         """Note a round whose drafts came from the context."""
-        self._copy.observe(copy_classes(match_length, drafted), accepted)
-        # A grammar or the end of the reply may have cut the copy to a width that has no price.
-        narrower = sum(width < drafted for width in COPY_WIDTHS[:-1])
-        timed = seconds if drafted in COPY_WIDTHS else None
-        self._probe = None
-        self._finish(self._controller.max_depth + 1 + narrower, accepted, timed, context_tokens)
+        self.learn_copy(drafted, accepted, match_length)
+        self.advance(accepted + 1, context_tokens)
+        self._allocator.observe(Work(1, drafted + 1), 0, seconds, context_tokens)
 
     def observe_unused_copy(
-        self, *, proposed: Sequence[int], written: Sequence[int], match_length: int
+        self,
+        *,
+        proposed: Sequence[int],
+        written: Sequence[int],
+        match_length: int,
+        earlier: bool = False,
     ) -> None:
         """Note how a copy that was turned down would have fared. This costs no probe."""
         agrees = [guess == token for guess, token in zip(proposed, written, strict=False)]
-        accepted = [*agrees, False].index(False)
-        self._copy.observe(copy_classes(match_length, len(agrees)), accepted)
+        self.learn_copy(len(agrees), [*agrees, False].index(False), match_length, earlier=earlier)
 
     def take_decision(self) -> Decision | None:
         """The latest change of depth, once."""
         decision, self._decision = self._decision, None
         return decision
 
-    def _scripted_depth(self, depths: Sequence[int]) -> int | None:
-        controller = self._controller
-        warmup = controller.settings.adaptive_ev_warmup_full_depth_cycles
-        if controller.adaptive and controller.rounds < warmup:
-            return depths[-1]
-        if controller.source == "setting":
-            starting = min(self._rounds, controller.rounds - warmup) < START_ROUNDS
+    # The engine uses the parts, as its requests share their steps.
+
+    def head_bid(self, context_tokens: int, room: int) -> Bid:
+        allocator = self._allocator
+        chances = self.head.chances()[:room]
+        starting = 0 <= min(self._rounds, allocator.warm_steps) < START_ROUNDS
+        if starting and allocator.source == "setting":
+            depth = allocator.cap(context_tokens, allocator.start_depth)
+            return Bid(chances[:depth], fixed=True)
+        return Bid(chances, hope=self.head.factor(TEXT_SIGMAS))
+
+    def copy_bid(self, width: int, match_length: int, earlier: bool, *, fixed: bool) -> Bid:
+        return Bid(self._copy_chances(match_length, width, earlier), copied=True, fixed=fixed)
+
+    def settle(self, allocation: Allocation, index: int) -> None:
+        """Note the outcome of this request's bid for the head, at `index` among all."""
+        count = allocation.shares.counts[index]
+        self.depth = count if allocation.is_free else allocation.depth
+        self._decision = allocation.decision or self._decision
+
+    def cutoff(self, allocation: Allocation, depth: int) -> Cutoff:
+        """The terms on which a round that was allocated drafts may make up to `depth`."""
+        sequences, rows, passes, draft_rows = work = allocation.shares.work
+        speed, seconds = allocation.shares.speed(allocation.curve), allocation.curve.seconds
+        if sequences == 1:
+            prices = [speed * (seconds(1, n + 2) - seconds(1, 1)) for n in range(depth)]
         else:
-            starting = not controller.resumed and controller.rounds - warmup < START_ROUNDS
-        if starting or not controller.adaptive:
-            self.depth = max(depth for depth in depths if depth <= controller.start_depth)
-            return self.depth
-        return None
+            fewer = max(sequences, rows - 2)
+            row = (seconds(sequences, rows + 2) - seconds(sequences, fewer)) / (rows + 2 - fewer)
+            prices = [speed * row * (n + 1) for n in range(depth)]
+        draft = (seconds(*work) - seconds(sequences, rows)) / draft_rows if passes else 0.0
+        return Cutoff(self._margin.chances(), self.head.chances(), prices, speed * draft)
 
-    def _follow_best(self, depths: Sequence[int], curve: Curve) -> None:
-        tokens, seconds = expected_tokens(self.head.chances()), curve.seconds
-        speeds = [count / cost for count, cost in zip(tokens, seconds, strict=False)]
-        best, old = max(depths, key=speeds.__getitem__), self.depth
-        if old in depths and speeds[best] < SWITCH_GAIN * speeds[old]:
-            return
-        judged = max(old, best)
-        share = accepted_share(tokens[judged], judged)
-        needed = break_even(seconds[judged] / seconds[0], judged)
-        why = f"{share:.0%} accepted, break-even {needed:.0%}"
-        if old not in depths:
-            why = "too little memory at this length of context"
-        elif best < old and share > needed:
-            why += f", but D{best} is {speeds[best] / speeds[old] - 1:.0%} faster"
-        self.depth, self._decision = best, Decision(old, best, f"D{old} → D{best}: {why}")
+    def gain_from_drafter(self, sequences: int, context_tokens: int, remaining: int) -> float:
+        """The seconds that the drafter may well save in the rest of this reply."""
+        allocator = self._allocator
+        curve = allocator.curve(sequences, context_tokens)
+        tokens = expected_tokens(self.head.chances(TEXT_SIGMAS))
+        each = [
+            curve.seconds(*Work.at_depth(depth, sequences)) / (sequences * tokens[depth])
+            for depth in allocator.depths(context_tokens)
+        ]
+        return (each[0] - min(each)) * min(remaining, LIKELY_REPLY + self._written)
 
-    def _finish(self, kind: int, accepted: int, seconds: float | None, context_tokens: int) -> bool:
-        """Count a round of any kind. Says whether its time was of use."""
-        controller = self._controller
+    def learn_head(self, judged: int, right: int, margins: Sequence[float] = ()) -> None:
+        """Of the drafter's first `judged` drafts, the first `right` were."""
+        if judged:
+            self.head.observe(range(judged), right)
+        if margins:
+            self._margin.observe([margin_class(margin) for margin in margins[:judged]], right)
+
+    def learn_copy(
+        self, judged: int, right: int, match_length: int, *, earlier: bool = False
+    ) -> None:
+        self._copies[earlier].observe(copy_classes(match_length, judged), right)
+
+    def advance(self, tokens: int, context_tokens: int) -> None:
+        """Count a round of any kind."""
         if not self._rounds:
-            controller.costs.at(context_tokens).loosen(NEW_REQUEST)
-        self.head.advance(accepted + 1)
-        self._copy.advance(accepted + 1)
-        controller.rounds += 1
+            self._allocator.curve(self._allocator.sequences, context_tokens).loosen(NEW_REQUEST)
+        for acceptance in self.head, self._margin, *self._copies:
+            acceptance.advance(tokens)
         self._rounds += 1
-        self._last_kind, self.context_tokens = kind, context_tokens
-        return controller.costs.observe(kind, seconds, context_tokens)
+        self._written += tokens
+        self.context_tokens = context_tokens
+
+    def _copy_chances(self, match_length: int, width: int, earlier: bool) -> list[float]:
+        chances = self._copies[earlier].chances()
+        return [chances[index] for index in copy_classes(match_length, width)]

@@ -4,13 +4,12 @@ Each depth earns time for its next probe while others run, faster the likelier i
 best after all. It is probed once it has earned what the probe is expected to lose.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import erfc, hypot, inf, log, sqrt
 
-from mtplxd.controller.acceptance import Acceptance
 from mtplxd.controller.costs import Curve
-from mtplxd.controller.value import expected_tokens
+from mtplxd.controller.sharing import Bid, Shares, each_depth
 
 # Shares of the running time that probing one depth may be expected to lose.
 HOPELESS_BUDGET, TOSS_UP_BUDGET = 0.0001, 0.02
@@ -20,7 +19,6 @@ WORKING_HEAD = 0.08  # below this acceptance the head itself is suspect, and the
 
 LEAST_PRICE = 0.05  # in rounds
 MOST_TIMINGS, MOST_ROUNDS = 3, 8  # in one probe
-TEXT_SIGMAS = 0.5  # how much of the doubt about the text a probe is credited with settling
 
 
 @dataclass
@@ -44,10 +42,10 @@ class Probe:
 class Schedule:
     """All requests share it, so that short ones probe no more than long ones."""
 
-    def __init__(self, max_depth: int) -> None:
+    def __init__(self) -> None:
         self._round = self._last_check = self._last_draft = 0
         # Every break-even rests on the plain step, so that is probed first.
-        self._last_timed = [-inf] + [0.0] * max_depth
+        self._last_timed = {0: -inf}
 
     def ran(self, depth: int, *, timed: bool, probing: bool) -> None:
         self._round += 1
@@ -62,24 +60,26 @@ class Schedule:
         return self._round - self._last_check >= interval
 
     def pick(
-        self, best: int, depths: Sequence[int], curve: Curve, text: Acceptance
+        self, best: int, bids: Sequence[Bid], alike: Mapping[int, Shares], curve: Curve
     ) -> Probe | None:
-        """The most overdue of the probes that have been earned."""
+        """The most overdue of the probes that have been earned. `alike` has each depth's shares."""
         self._last_check = self._round
-        tokens = expected_tokens(text.chances())
-        hoped = expected_tokens(text.chances(optimism=TEXT_SIGMAS))
-        lookout = LOOKOUT_BUDGET * min(1.0, max(0.2, sum(text.chances()[:1]) / WORKING_HEAD))
-        offers = []
-        for depth in depths:
+        hopeful = [bid.hopeful() for bid in bids]
+        hoped = each_depth(alike[0], hopeful, list(alike))
+        first = max(bid.chances[0] for bid in bids if bid.asks_the_drafter)
+        lookout = LOOKOUT_BUDGET * min(1.0, max(0.2, first / WORKING_HEAD))
+        offers, usual = [], alike[best]
+        for depth, shares in alike.items():
             if depth == best:
                 continue
-            cost, gain = curve.seconds[depth] / curve.seconds[best], tokens[depth] / tokens[best]
+            cost = curve.seconds(*shares.work) / curve.seconds(*usual.work)
+            gain = shares.tokens / usual.tokens
             price = max(cost - gain, LEAST_PRICE)
             # Only a probe that drafts further can settle a doubt about the text.
-            hope = max(0.0, log(hoped[depth] / hoped[best] / gain))
-            doubt = hypot(curve.doubt(depth, best), hope) or 1e-9
+            hope = max(0.0, log(hoped[depth].tokens / hoped[best].tokens / gain))
+            doubt = hypot(curve.doubt(shares.work, usual.work), hope) or 1e-9
             budget = HOPELESS_BUDGET + TOSS_UP_BUDGET * erfc(log(cost / gain) / (sqrt(2) * doubt))
-            earned = budget * (self._round - self._last_timed[depth]) / price
+            earned = budget * (self._round - self._last_timed.get(depth, 0)) / price
             # Between plain steps and drafting, the first round cannot be timed.
             earned /= 1 if depth and best else 2
             offers.append((earned, depth, int(min(earned, MOST_TIMINGS))))

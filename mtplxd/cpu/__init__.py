@@ -2,20 +2,19 @@
 
 from mtplxd.cpu.blas import use_fast_blas
 from mtplxd.cpu.blocks import FusedBlocks, fuse
-from mtplxd.cpu.layers import accelerate, shortlist
-from mtplxd.cpu.library import active, describe, sample, softmax, unavailable_reason
-from mtplxd.cpu.routing import operations
+from mtplxd.cpu.layers import accelerate, class_name, shortlist, unsupported_matrices
+from mtplxd.cpu.library import active, describe, native, unavailable_reason
 
 __all__ = [
     "FusedBlocks",
     "accelerate",
     "active",
+    "class_name",
     "describe",
     "fuse",
-    "operations",
-    "sample",
+    "native",
     "shortlist",
-    "softmax",
     "unavailable_reason",
+    "unsupported_matrices",
     "use_fast_blas",
 ]

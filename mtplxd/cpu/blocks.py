@@ -1,123 +1,139 @@
-"""Runs a whole stack of Llama-style blocks as one node of MLX's graph.
+"""Runs a whole stack of decoder blocks as one node of MLX's graph.
 
 A small model's step is hundreds of tiny operations, and building and scheduling them costs as
 much as their arithmetic.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from mtplxd.cpu.layers import class_name, pack, packing
+from mtplxd.cpu.layers import class_name, frequencies, pack, packing
 from mtplxd.cpu.library import active, native
 
-_BLOCKS = {f"mlx_lm.models.{name}.TransformerBlock" for name in ("llama", "qwen2", "qwen3")}
+_PLAIN_BLOCKS = {f"mlx_lm.models.{name}.TransformerBlock" for name in ("llama", "qwen2", "qwen3")}
+_HYBRID_BLOCK = "mlx_lm.models.qwen3_5.DecoderLayer"
 _TILE = 16
-_GROWTH_TOKENS = 256
+_DELTA_NORM_EPS = 1e-6
+
+_Norm = tuple[Any, float]
+_NO_NORM: _Norm = ([], 0.0)
 
 
-def _round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
-
-
-@dataclass
 class FusedCache:
-    """All keys and values in one array, which passes write in place. No two caches share one."""
+    """Keys and values in pages, and delta states. Copies share both until one of them writes."""
 
-    storage: mx.array  # [blocks * 2 * key heads, capacity, head size]
-    offset: int = 0
-    can_cut = True
+    def __init__(self, held: Any) -> None:
+        self.held = held
+        self.can_cut: bool = held.can_cut
+
+    @property
+    def offset(self) -> int:
+        return int(self.held.offset)
 
     @property
     def nbytes(self) -> int:
-        return self.storage.nbytes
+        return int(self.held.nbytes)
+
+    def reserve(self, tokens: int) -> None:
+        """Pages come as they are needed."""
 
     def rollback(self, rows: int) -> None:
-        self.offset -= rows
+        self.held.rollback(rows)
 
     def arrays(self) -> list[mx.array]:
-        return [self.storage]
+        return []
 
-    def copy(self, length: int | None = None) -> "FusedCache":
-        length = self.offset if length is None else length
-        storage = native().resize_cache(self.storage, length, _round_up(length, _TILE))
-        # The order in which MLX evaluates must not let a later pass write before the copy reads.
-        mx.eval(storage)
-        return FusedCache(storage, length)
+    def copy(
+        self, length: int | None = None, room: int = 0, *, consume: bool = False
+    ) -> "FusedCache":
+        return FusedCache(self.held.copy(length))
 
-    def reserve(self, rows: int) -> None:
-        needed = self.offset + rows
-        if needed > self.storage.shape[1]:
-            # Growing by a share keeps the copying linear in the length.
-            capacity = _round_up(needed + needed // 8, _GROWTH_TOKENS)
-            self.storage = native().resize_cache(self.storage, self.offset, capacity)
+
+# A cache, its number of rows in a pass, and whether they may be rolled back.
+_Spans = Sequence[tuple[Any, int, bool]]
 
 
 class FusedBlocks:
-    def __init__(self, stack: Any, cache_shape: tuple[int, int], cache_dtype: mx.Dtype) -> None:
-        self._stack, self._cache_dtype = stack, cache_dtype
-        self._cache_heads, self._head_size = cache_shape
+    def __init__(self, stack: Any) -> None:
+        self._stack = stack
 
-    def __call__(self, x: mx.array, cache: FusedCache) -> mx.array:
-        """Rows [S, H] to hidden states [S, H], after the final norm."""
-        return self._run(x, cache, wants_hidden=True)[0]
+    def __call__(self, x: mx.array, spans: _Spans) -> mx.array:
+        """Rows [R, H] to hidden states [R, H], after the final norm."""
+        return self._run(x, spans, wants_hidden=True)
 
-    def fill(self, x: mx.array, cache: FusedCache) -> None:
-        """Add the rows' keys and values, and compute no more than they need."""
-        self._run(x, cache, wants_hidden=False)
+    def fill(self, x: mx.array, spans: _Spans) -> None:
+        """Add the rows to their caches, and compute no more than that needs."""
+        self._run(x, spans, wants_hidden=False)
 
     def new_cache(self) -> FusedCache:
-        return FusedCache(mx.zeros((self._cache_heads, 0, self._head_size), self._cache_dtype))
+        return FusedCache(self._stack.new_cache())
 
     def cache_bytes(self, tokens: int) -> int:
-        return tokens * self._cache_heads * self._head_size * self._cache_dtype.size
+        return int(self._stack.cache_bytes(tokens))
 
-    def _run(self, x: mx.array, cache: FusedCache, *, wants_hidden: bool) -> list[mx.array]:
-        cache.reserve(len(x))
-        outputs: list[mx.array] = self._stack.run(x, cache.storage, cache.offset, wants_hidden)
-        cache.storage = outputs[-1]
-        cache.offset += len(x)
-        return outputs
+    def _run(self, x: mx.array, spans: _Spans, *, wants_hidden: bool) -> mx.array:
+        segments = [(cache.held, rows, reversible) for cache, rows, reversible in spans]
+        hidden: mx.array = self._stack.run(x, segments, wants_hidden)
+        # MLX cannot see that a pass depends on the one before, so they are queued in order.
+        mx.async_eval(hidden)
+        return hidden
 
 
 def fuse(blocks: list[nn.Module], final_norm: nn.Module) -> FusedBlocks | None:
     """Take over the blocks' weights, or return None and leave them if the kernel cannot."""
-    if not active() or not all(map(_is_plain, blocks)):
+    if not active() or not all(map(_is_fusible, blocks)):
         return None
-    attention = blocks[0].self_attn
-    key_heads = attention.n_kv_heads
-    head_size = attention.k_proj.weight.shape[0] // key_heads
-    frequencies = _frequencies(attention.rope, head_size)
-    if head_size % _TILE or frequencies is None:
+    attention = next((block.self_attn for block in blocks if "self_attn" in block), None)
+    shape = _attention_shape(attention) if attention else None
+    if attention is None or shape is None:
         return None
+    delta = next((block.linear_attn for block in blocks if "linear_attn" in block), None)
     # Beside quantized weights, the rounding of a float16 cache is small, and it halves the reading.
-    cache_dtype = mx.float16 if "scales" in attention.k_proj else mx.float32
-    stack = native().FusedStack(
-        list(map(_take, blocks)),
-        _norm(final_norm),
-        attention.n_heads,
-        key_heads,
-        attention.scale,
-        frequencies,
+    half = "scales" in attention.k_proj
+    taken = list(map(_take, blocks))
+    return FusedBlocks(
+        native().FusedStack(taken, _norm(final_norm), shape, _delta_shape(delta), half)
     )
-    return FusedBlocks(stack, (2 * len(blocks) * key_heads, head_size), cache_dtype)
+
+
+def _attention_shape(attention: nn.Module) -> Any:
+    key_heads = getattr(attention, "n_kv_heads", None) or attention.num_key_value_heads
+    heads = getattr(attention, "n_heads", None) or attention.num_attention_heads
+    size = attention.k_proj.weight.shape[0] // key_heads
+    rates = frequencies(attention.rope)
+    if size % _TILE or rates is None or attention.rope.traditional:
+        return None
+    if getattr(attention.rope, "mscale", 1.0) != 1.0:
+        return None
+    gated = attention.q_proj.weight.shape[0] == 2 * heads * size
+    return native().AttentionShape(heads, key_heads, size, attention.scale, gated, rates)
+
+
+def _delta_shape(delta: nn.Module | None) -> Any:
+    if delta is None:
+        return native().DeltaShape(0, 0, 0, 0, 0)
+    heads = delta.num_v_heads, delta.num_k_heads
+    return native().DeltaShape(*heads, delta.head_k_dim, delta.head_v_dim, delta.conv_kernel_size)
 
 
 def _matrices(block: nn.Module) -> list[list[nn.Module]]:
     """A block's layers, grouped by the input that they share."""
-    attention, mlp = block.self_attn, block.mlp
-    return [
-        [attention.q_proj, attention.k_proj, attention.v_proj],
-        [attention.o_proj],
-        [mlp.gate_proj, mlp.up_proj],
-        [mlp.down_proj],
-    ]
+    if "linear_attn" in block:
+        mixer = block.linear_attn
+        inputs = [mixer.in_proj_qkv, mixer.in_proj_b, mixer.in_proj_a, mixer.in_proj_z]
+        output = mixer.out_proj
+    else:
+        mixer = block.self_attn
+        inputs, output = [mixer.q_proj, mixer.k_proj, mixer.v_proj], mixer.o_proj
+    return [inputs, [output], [block.mlp.gate_proj, block.mlp.up_proj], [block.mlp.down_proj]]
 
 
-def _is_plain(block: nn.Module) -> bool:
-    if class_name(block) not in _BLOCKS or getattr(block, "use_sliding", False):
+def _is_fusible(block: nn.Module) -> bool:
+    known = class_name(block) in (*_PLAIN_BLOCKS, _HYBRID_BLOCK)
+    if not known or getattr(block, "use_sliding", False) or "gate_proj" not in block.mlp:
         return False
     return all(
         type(layer) in (nn.Linear, nn.QuantizedLinear)
@@ -128,24 +144,27 @@ def _is_plain(block: nn.Module) -> bool:
     )
 
 
-def _frequencies(rope: nn.Module, head_size: int) -> list[float] | None:
-    kind = class_name(rope).rpartition(".")[2]
-    if kind not in ("RoPE", "Llama3RoPE") or rope.traditional or rope.dims != head_size:
-        return None
-    if kind == "Llama3RoPE":
-        return [1 / period for period in rope._freqs.tolist()]
-    return [rope.scale * rope.base ** (-i / head_size) for i in range(0, head_size, 2)]
-
-
-def _take(block: nn.Module) -> tuple[list[Any], list[tuple[Any, float]]]:
+def _take(block: nn.Module) -> tuple[list[Any], list[_Norm], list[Any]]:
     weights = [pack(group) for group in _matrices(block)]
-    attention = block.self_attn
-    norms = [block.input_layernorm, block.post_attention_layernorm]
-    norms += [attention.get("q_norm"), attention.get("k_norm")]
+    norms = [_norm(block.input_layernorm), _norm(block.post_attention_layernorm)]
+    vectors: list[Any] = [[], [], []]
+    if "linear_attn" in block:
+        delta = block.linear_attn
+        # Keys get unit length, and queries the scale of attention too.
+        size, eps = delta.head_k_dim, _DELTA_NORM_EPS / delta.head_k_dim
+        norms += [([1 / size] * size, eps), ([size**-0.5] * size, eps), _norm(delta.norm)]
+        rates = mx.exp(delta.A_log.astype(mx.float32))
+        vectors = list(map(_floats, (delta.conv1d.weight[..., 0].T, rates, delta.dt_bias)))
+    else:
+        norms += [_norm(block.self_attn.get(name)) for name in ("q_norm", "k_norm")] + [_NO_NORM]
     # Freed block by block, so that the weights are never all in memory twice.
-    block.self_attn = block.mlp = None
-    return weights, list(map(_norm, norms))
+    block.clear()
+    return weights, norms, vectors
 
 
-def _norm(norm: nn.Module | None) -> tuple[Any, float]:
-    return ([], 0.0) if norm is None else (norm.weight.astype(mx.float32).tolist(), norm.eps)
+def _norm(norm: nn.Module | None) -> _Norm:
+    return _NO_NORM if norm is None else (_floats(norm.weight), norm.eps)
+
+
+def _floats(array: mx.array) -> Any:
+    return array.astype(mx.float32).flatten().tolist()

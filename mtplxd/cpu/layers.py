@@ -1,10 +1,11 @@
-"""Layers that hold repacked weights, and the swap that puts them into mlx-lm's models."""
+"""Layers that run on the native kernels, and the swap that puts them into mlx-lm's models."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx.utils import tree_unflatten
 
 from mtplxd.cpu.library import active, native
@@ -68,10 +69,56 @@ class PackedExperts(nn.Module):
         return self._packed.expert_matmul(rows, choices)
 
 
+class PackedHeads(nn.Module):
+    """A matrix for each head of attention, applied to rows [1, heads, R, inputs]."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self._packed = pack([layer])
+
+    def __call__(self, x: mx.array) -> Any:
+        heads = mx.arange(x.shape[1], dtype=mx.uint32)[:, None]
+        return self._packed.expert_matmul(x, mx.broadcast_to(heads, x.shape[:-1]))
+
+
+class NativeNorm(nn.Module):
+    def __init__(self, norm: nn.Module) -> None:
+        super().__init__()
+        self.eps = norm.eps
+        if "weight" in norm:
+            self.weight = norm.weight.astype(mx.float32) + (class_name(norm) in _GAIN_MINUS_ONE)
+
+    def __call__(self, x: mx.array) -> Any:
+        return native().rms_norm(x.astype(mx.float32), self.get("weight"), self.eps)
+
+
+class NativeRope(nn.Module):
+    def __init__(self, rope: nn.Module) -> None:
+        super().__init__()
+        self.dims, self.traditional = rope.dims, rope.traditional
+        self.mscale = getattr(rope, "mscale", 1.0)
+        # As a list, it would count as a child of the module.
+        self._frequencies = np.array(frequencies(rope), np.float32)
+
+    def __call__(self, x: mx.array, offset: int = 0) -> Any:
+        if self.mscale != 1.0:
+            x = x * mx.where(mx.arange(x.shape[-1]) < self.dims, self.mscale, 1.0)
+        return native().rope(x, self._frequencies.tolist(), self.traditional, offset)
+
+
+def frequencies(rope: nn.Module) -> list[float] | None:
+    """The angle by which each pair of channels turns for each position, if that is fixed."""
+    if class_name(rope) == _PLAIN_ROPE:
+        return [rope.scale * rope.base ** (-i / rope.dims) for i in range(0, rope.dims, 2)]
+    if class_name(rope) in _TABLED_ROPES:
+        return [1 / period for period in rope._freqs.tolist()]
+    return None
+
+
 def shortlist(
     rough: nn.Module, rows: mx.array, exact: nn.Module
 ) -> Callable[[mx.array], mx.array] | None:
-    """Stands in for `exact` on one input, or is None if either layer is not native.
+    """Stands in for `exact`, or is None if either layer is not native.
 
     `rough` is a coarse copy of these `rows` of it. Its few largest outputs are computed again from
     `exact`, which mends the near ties that it gets wrong. Outputs outside `rows` are -inf.
@@ -91,22 +138,54 @@ _PACKED = {
     "mlx_lm.models.switch_layers.SwitchLinear": PackedExperts,
     "mlx_lm.models.switch_layers.QuantizedSwitchLinear": PackedExperts,
 }
+# Only latent attention's own adapter multiplies these in the one direction that is packed.
+_PACKED_HEADS = {f"mlx_lm.models.mla.{name}" for name in ("MultiLinear", "QuantizedMultiLinear")}
+_GAIN_MINUS_ONE = {f"mlx_lm.models.{name}.RMSNorm" for name in ("gemma", "gemma2", "gemma3_text")}
+_NORMS = {
+    "mlx.nn.layers.normalization.RMSNorm",
+    "mlx_lm.models.gemma4_text.RMSNormNoScale",
+    *_GAIN_MINUS_ONE,
+}
+_PLAIN_ROPE = "mlx.nn.layers.positional_encoding.RoPE"
+_TABLED_ROPES = {
+    f"mlx_lm.models.rope_utils.{name}RoPE" for name in ("Llama3", "Yarn", "Proportional")
+}
 
 
 def class_name(value: object) -> str:
     return f"{type(value).__module__}.{type(value).__name__}"
 
 
-def accelerate(module: nn.Module) -> None:
-    """Swap a module's matrices for native ones, in place. It then computes in float32."""
+def unsupported_matrices(module: nn.Module) -> list[str]:
+    """The packings in a module that no kernel reads, such as "6-bit affine"."""
+    matrices = [each for each in module.modules() if class_name(each) in _PACKED]
+    return sorted({f"{each.bits}-bit {each.mode}" for each in matrices if not packing(each)})
+
+
+def accelerate(module: nn.Module, *, adapted: bool) -> None:
+    """Swap a module's layers for native ones, in place. It then computes in float32.
+
+    Unless our own adapters call them (`adapted`), only matrices and norms are swapped: a model's
+    own code may use the others in any way.
+    """
     if not active():
         return
     pending = module.named_modules()
     while pending:
         # One at a time, so that the weights are never all in memory twice.
         path, layer = pending.pop()
-        replacement = _PACKED.get(class_name(layer))
-        if path and replacement and packing(layer):
+        if path and (replacement := _replacement(layer, adapted)):
             module.update_modules(tree_unflatten([(path, replacement(layer))]))
     module.set_dtype(mx.float32)
     mx.eval(module.parameters())
+
+
+def _replacement(layer: nn.Module, adapted: bool) -> type[nn.Module] | None:
+    name = class_name(layer)
+    if name in _NORMS:
+        return NativeNorm
+    if adapted and (name == _PLAIN_ROPE or name in _TABLED_ROPES):
+        return NativeRope
+    if adapted and name in _PACKED_HEADS:
+        return PackedHeads if packing(layer) else None
+    return _PACKED[name] if name in _PACKED and packing(layer) else None

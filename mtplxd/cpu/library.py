@@ -52,18 +52,3 @@ def active() -> bool:
 
 def describe() -> str:
     return unavailable_reason() or f"{native().variants()[0]}, {threads()} threads"
-
-
-def softmax(x: mx.array) -> tuple[mx.array, mx.array]:
-    """The softmax and the log-sum-exp along the last axis."""
-    shares, total = native().softmax(x)
-    return shares, total
-
-
-def sample(
-    logits: mx.array, keys: mx.array, temperature: float, top_k: int, top_p: float, min_p: float
-) -> mx.array:
-    """Logits [R, V] and noise keys [R] to tokens [R], as the engine's own sampler picks them."""
-    top_k = min(top_k, logits.shape[-1])
-    tokens: mx.array = native().sample(logits, keys, temperature, top_k, top_p, min_p)
-    return tokens

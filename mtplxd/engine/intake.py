@@ -1,60 +1,48 @@
-"""Where requests enter: the checks that refuse one at once, and the bounded queue."""
+"""Where requests enter and leave the engine's thread: a bounded queue, and each one's end."""
 
 import threading
-from collections import deque
+from time import perf_counter
 
 import structlog
 
-from mtplxd.engine.job import Ticket
-from mtplxd.engine.messages import Outcome, Request
+from mtplxd.engine.messages import Listener, Outcome, Request
 from mtplxd.errors import BusyError, MtplxError, RequestError, UnavailableError
-from mtplxd.schema.model import ModelInfo
 from mtplxd.telemetry import Telemetry
 
 log = structlog.get_logger()
 
 
-def allowed_tokens(request: Request, info: ModelInfo, tokens_in_memory: int) -> int:
-    """The longest reply that a request may get. Raises RequestError if it can get none."""
-    length = len(request.prompt)
-    if not length:
-        raise RequestError("the prompt is empty; give it at least one token", param="prompt")
-    if length >= info.context_length:
-        raise RequestError(
-            f"the prompt has {length} tokens, and this model's maximum context length is "
-            f"{info.context_length} tokens, reply included; shorten the prompt",
-            code="context_length_exceeded",
-        )
-    if length >= tokens_in_memory:
-        raise RequestError(
-            f"the prompt has {length} tokens, and this machine has the memory for "
-            f"{tokens_in_memory} with this model; shorten the prompt or use a smaller model",
-            code="context_length_exceeded",
-        )
-    for param, ids in ("prompt", request.prompt), ("logit_bias", request.sampling.logit_bias):
-        if ids and not 0 <= min(ids) <= max(ids) < info.vocab_size:
+class Ticket:
+    """A submitted request. Any thread may cancel it."""
+
+    def __init__(self, request: Request, listener: Listener, tokens_in_memory: int) -> None:
+        """Raises RequestError if the prompt cannot fit. All else about it has been checked."""
+        room = tokens_in_memory - len(request.prompt)
+        if room < 1:
             raise RequestError(
-                f"token ids in {param} must be from 0 to {info.vocab_size - 1}", param=param
+                f"the prompt has {len(request.prompt)} tokens, and this machine has the memory for "
+                f"{tokens_in_memory} with this model; shorten the prompt or use a smaller model",
+                code="context_length_exceeded",
             )
-    for param, value, least in (
-        ("max_tokens", request.max_tokens, 1),
-        ("draft_block_size", request.draft_block_size, 0),
-    ):
-        if value is not None and value < least:
-            raise RequestError(f"{param} must be at least {least}, not {value}", param=param)
-    room = tokens_in_memory - length
-    return min(request.max_tokens or room, room)
+        self.request = request
+        self.listener = listener
+        self.max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
+        self.submitted = perf_counter()
+        self.cancelled = False
+
+    def cancel(self) -> None:
+        """Stop within one step. Harmless once the request has ended."""
+        self.cancelled = True
 
 
 class Intake:
-    """Holds at most `capacity` unfinished requests. Any thread adds; the engine's thread takes."""
+    """Any thread adds, and the engine's thread takes."""
 
-    def __init__(self, capacity: int, telemetry: Telemetry) -> None:
-        self.waiting: deque[Ticket] = deque()
+    def __init__(self, telemetry: Telemetry) -> None:
         self.changed = threading.Event()
-        self._capacity = capacity
         self._telemetry = telemetry
         self._lock = threading.Lock()
+        self._new: list[Ticket] = []
         self._unfinished: set[Ticket] = set()
         self._closed = False
 
@@ -62,18 +50,29 @@ class Intake:
     def busy(self) -> bool:
         return bool(self._unfinished)
 
-    def add(self, ticket: Ticket) -> None:
+    @property
+    def has_new(self) -> bool:
+        return bool(self._new)
+
+    def add(self, ticket: Ticket, capacity: int) -> None:
+        """`capacity` bounds the requests that are running or waiting."""
+        request = ticket.request
         with self._lock:
             if self._closed:
                 raise UnavailableError("the engine has stopped; start it again")
-            if len(self._unfinished) >= self._capacity:
+            if len(self._unfinished) >= capacity:
                 raise BusyError(
-                    f"{self._capacity} requests are already running or waiting; try again shortly"
+                    f"{capacity} requests are already running or waiting; try again shortly"
                 )
-            self._telemetry.request_queued(ticket.request.id, len(ticket.request.prompt))
+            self._telemetry.request_queued(request.id, len(request.prompt), request.priority)
             self._unfinished.add(ticket)
-            self.waiting.append(ticket)
+            self._new.append(ticket)
         self.changed.set()
+
+    def take(self) -> list[Ticket]:
+        with self._lock:
+            new, self._new = self._new, []
+        return new
 
     def end(self, ticket: Ticket, result: Outcome | MtplxError) -> None:
         """Report how a request ended, exactly once."""

@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from mtplxd.controller import DepthController
 from mtplxd.errors import MtplxError
 from mtplxd.schema.usage import Timings, Usage
 
@@ -55,9 +56,12 @@ class Request:
     priority: int = 0  # lower goes first
     # Gets the prompt's tokens from the second on, with their log probabilities, chunk by chunk.
     on_prompt: Callable[[Sequence["Token"]], None] | None = None
+    # For measurements: run as if the model had no drafter, or learn apart from other requests.
+    use_drafter: bool = True
+    controller: DepthController | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Token:
     id: int
     logprob: float | None = None
@@ -72,7 +76,7 @@ class Round:
     depth: int
     drafts: tuple[int, ...]
     accepted: int
-    seconds: float
+    seconds: float  # its rows' share of the step's
 
 
 @dataclass(frozen=True)

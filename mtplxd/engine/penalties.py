@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import mlx.core as mx
+import numpy as np
 
 from mtplxd.engine.messages import Sampling
 
@@ -22,17 +23,23 @@ class Penalties:
         # Each token met so far, with the number of times that the reply has it.
         self._counts = dict.fromkeys(prompt, 0) if repetition else {}
         self._as_arrays: tuple[mx.array, mx.array] | None = None
-        self._bias_ids = mx.array(list(sampling.logit_bias), mx.int32)
-        self._bias = mx.array(list(sampling.logit_bias.values()), mx.float32)
+        self._bias: mx.array | None = None  # for every token, as it may name them all
 
     def count(self, token: int) -> None:
         self._counts[token] = self._counts.get(token, 0) + 1
         self._as_arrays = None
 
     def apply(self, logits: mx.array, pending: mx.array | None) -> mx.array:
-        """Adjust logits [R, V]. The last row counts all the pending tokens, as in `pick`."""
-        if self._bias.size:
-            logits = logits.at[:, self._bias_ids].add(self._bias)
+        """Adjust logits [R, V]. `pending` are tokens after the reply so far.
+
+        The last row follows all of them, the row before it all but one, and so on.
+        """
+        if bias := self._sampling.logit_bias:
+            if self._bias is None:
+                dense = np.zeros(logits.shape[-1], np.float32)
+                dense[list(bias)] = list(bias.values())
+                self._bias = mx.array(dense)
+            logits = logits + self._bias
         if not self._counting or not (self._counts or pending is not None):
             return logits
         ids, counts, met = self._tally(pending, rows=logits.shape[0])

@@ -1,104 +1,183 @@
-"""What each round drafts: the engine's side of the depth policy."""
+"""What each decoding sequence drafts in a step: the engine's side of the controller."""
 
-from typing import Literal, NamedTuple
+import collections.abc
+from typing import NamedTuple
 
-from mtplxd.controller import MAX_COPY_WIDTH, Policy
-from mtplxd.engine.context import ContextIndex, Match
-from mtplxd.engine.reply import Reply
+from mtplxd.controller import MAX_COPY_WIDTH, Bid, Cutoff, Work
+from mtplxd.engine.context import Match, continuation
+from mtplxd.engine.sequence import Sequence
+from mtplxd.engine.step import Result
+from mtplxd.schema.stats import DepthReason
 from mtplxd.settings import Settings
 
 # At a fixed depth, whether to copy depends on the text alone, so that runs can be repeated.
 _MATCH_THAT_BEATS_A_HEAD = 8
 _MATCH_THAT_BEATS_PLAIN = 4
+# A backlog up to this long rides in the drafter's first pass.
+_SHORT_BACKLOG = 20
+# The share of the running time that may go to catching up a drafter that is not expected to pay.
+_CATCH_UP_PROBES = 0.005
 
 
 class Plan(NamedTuple):
-    source: Literal["head", "context", "none"]
-    depth: int
+    why: DepthReason
+    depth: int = 0  # the most drafts to ask of the drafter
+    cutoff: Cutoff | None = None
     copied: tuple[int, ...] = ()
-    match_length: int = 0
-
-
-PLAIN = Plan("none", 0)
+    match: Match | None = None
 
 
 class Planner:
-    def __init__(self, reply: Reply, policy: Policy, max_depth: int) -> None:
-        self._reply = reply
-        self._policy = policy
+    def __init__(self, max_depth: int, *, has_margins: bool) -> None:
         self._max_depth = max_depth
-        self._index = ContextIndex(reply.text)
-        self._chosen: int | None = None  # the policy's choice for a round not yet started
-        self._unused: Match | None = None  # a match that this round could have copied from
+        self._has_margins = has_margins
+        self._catch_up_seconds = 0.0  # for each token
+        self._credit = 0.0  # seconds
 
-    def plan(self, settings: Settings) -> Plan:
-        plan = self._plan(settings)
-        self._chosen = None
-        return plan
-
-    def next_is_plain(self, settings: Settings) -> bool:
-        """Whether a plain step should follow the one under way. If not, `plan` comes next."""
-        # A grammar needs each token on the host first. And running ahead can delay a copy by one
-        # step, which would make a run at a fixed depth depend on what else is running.
-        if self._reply.request.grammar or (self._fixed_depth(settings) and settings.context_drafts):
-            return False
-        if self._reply.remaining < 2 or self._plan(settings).depth:
-            return False
-        self._chosen = None
-        return True
-
-    def observe(self, plan: Plan, accepted: int, seconds: float | None, context: int) -> None:
-        """Tell the policy how a round went. `seconds` is None when they are not its true cost."""
-        unused, self._unused = self._unused, None
-        if plan.source == "context":
-            self._policy.observe_copy(
-                drafted=plan.depth,
-                accepted=accepted,
-                seconds=seconds,
-                match_length=plan.match_length,
-                context_tokens=context,
-            )
-        else:
-            self._policy.observe(
-                depth=plan.depth, accepted=accepted, seconds=seconds, context_tokens=context
-            )
-            if unused:
-                written = self._reply.text[context:]
-                proposed = self._reply.text[unused.source : unused.source + len(written)]
-                self._policy.observe_unused_copy(
-                    proposed=proposed, written=written, match_length=unused.length
+    def plan(
+        self, batch: collections.abc.Sequence[Sequence], settings: Settings, *, timed: bool
+    ) -> list[Plan]:
+        """`timed` says that the step will show what its work costs, so that it may be a probe."""
+        bids = [self._bid(sequence, settings, alone=len(batch) == 1) for sequence in batch]
+        allocation = batch[0].controller.allocator.allocate(
+            bids, _mean_context(batch), masked=_is_masked(batch), probing=timed
+        )
+        plans = []
+        for index, (sequence, bid) in enumerate(zip(batch, bids, strict=True)):
+            count, match = allocation.shares.counts[index], sequence.unused_match
+            if bid.copied and count and match:
+                plans.append(Plan("copy", copied=tuple(continuation(match, count)), match=match))
+            elif not bid.asks_the_drafter:
+                plans.append(Plan(self._why_no_choice(sequence, settings, bid), count))
+            else:
+                sequence.policy.settle(allocation, index)
+                allocation = allocation._replace(decision=None)  # One request tells for them all.
+                plan = Plan(
+                    allocation.reason if count else _without_drafts(allocation.reason), count
                 )
+                if count and allocation.is_free and self._has_margins:
+                    # Alone, a round may go deeper than expected. In a batch, only less deep.
+                    depth = min(len(bid.chances), allocation.deepest) if len(batch) == 1 else count
+                    plan = Plan(plan.why, depth, sequence.policy.cutoff(allocation, depth))
+                plans.append(plan)
+        return plans
 
-    def _fixed_depth(self, settings: Settings) -> int | None:
-        asked = self._reply.request.draft_block_size
-        return settings.draft_block_size if asked is None else asked
+    def may_run_ahead(self, sequence: Sequence, settings: Settings) -> bool:
+        """Whether its next step can be planned before the host has seen its latest token."""
+        # Running ahead can delay a copy by one step, which would make a run at a fixed depth
+        # depend on what else is running.
+        repeatable = not (_fixed_depth(sequence, settings) and settings.context_drafts)
+        return repeatable and not sequence.request.grammar and sequence.remaining > 1
 
-    def _plan(self, settings: Settings) -> Plan:
-        fixed = self._fixed_depth(settings)
-        room = self._reply.remaining - 1  # a round also yields the trunk's own pick
+    def should_catch_up(self, sequence: Sequence, settings: Settings, batch_size: int) -> bool:
+        """Whether the drafter should read this sequence's backlog, which takes time of its own."""
+        if sequence.backlog <= _SHORT_BACKLOG or sequence.remaining < 2:
+            return False
+        if (fixed := _fixed_depth(sequence, settings)) is not None:
+            return fixed > 0
+        if not sequence.controller.adaptive:
+            return sequence.controller.start_depth > 0
+        cost = sequence.backlog * self._catch_up_seconds
+        length, remaining = len(sequence.token_ids), sequence.remaining
+        return cost <= max(
+            self._credit, sequence.policy.gain_from_drafter(batch_size, length, remaining)
+        )
+
+    def caught_up(self, tokens: int, seconds: float) -> None:
+        each = seconds / tokens
+        self._catch_up_seconds = (each + (self._catch_up_seconds or each)) / 2
+        self._credit = max(0.0, self._credit - seconds)
+
+    def learn(self, sequence: Sequence, plan: Plan, result: Result, written: list[int]) -> None:
+        """Tell a sequence's policy how its round went. `written` has joined its tokens."""
+        policy, unused, sequence.unused_match = sequence.policy, sequence.unused_match, None
+        # The pick after the last verified draft also judges the next, at no cost.
+        judged = min(len(result.drafts), len(result.picks))
+        if plan.match:
+            policy.learn_copy(judged, result.agreed, plan.match.length, earlier=plan.match.earlier)
+        else:
+            policy.learn_head(judged, result.agreed, result.margins)
+            if unused:
+                policy.observe_unused_copy(
+                    proposed=unused.text[unused.source : unused.source + len(written)],
+                    written=written,
+                    match_length=unused.length,
+                    earlier=unused.earlier,
+                )
+        policy.advance(len(written), len(sequence.token_ids) - len(written))
+
+    def learn_cost(
+        self,
+        rounds: collections.abc.Sequence[tuple[Sequence, Plan, Result]],
+        seconds: float,
+        *,
+        timed: bool,
+    ) -> None:
+        batch = [sequence for sequence, _, _ in rounds]
+        drafted = [result for _, plan, result in rounds if plan.depth]
+        made = [len(result.drafts) for result in drafted]
+        rows = sum(result.verified + 1 for _, _, result in rounds)
+        batch[0].controller.allocator.observe(
+            Work(len(batch), rows, max(made, default=0), sum(made)),
+            sum(result.agreed for result in drafted),
+            seconds if timed else None,
+            _mean_context(batch),
+            masked=_is_masked(batch),
+        )
+        self._credit += _CATCH_UP_PROBES * seconds
+
+    def _bid(self, sequence: Sequence, settings: Settings, *, alone: bool) -> Bid:
+        fixed, policy = _fixed_depth(sequence, settings), sequence.policy
+        room = sequence.remaining - 1  # a round also yields the trunk's own pick
         if fixed == 0 or room == 0:
-            return PLAIN
-        depth = min(fixed or self._policy_depth(), self._max_depth, room)
-        if settings.context_drafts and (match := self._index.match()):
-            self._unused = match
-            if count := self._copy_count(match, depth, fixed, min(room, MAX_COPY_WIDTH)):
-                copied = tuple(self._index.continuation(match, count))
-                return Plan("context", count, copied, match.length)
-        return Plan("head", depth) if depth else PLAIN
+            return Bid()
+        ready = sequence.request.use_drafter and sequence.backlog <= _SHORT_BACKLOG
+        reach = min(self._max_depth, room, fixed or room) if ready else 0
+        length = len(sequence.token_ids)
+        match = sequence.unused_match = (
+            sequence.context.match() if settings.context_drafts else None
+        )
+        if match:
+            available = len(continuation(match, min(room, MAX_COPY_WIDTH)))
+            if fixed:
+                least = _MATCH_THAT_BEATS_A_HEAD if reach else _MATCH_THAT_BEATS_PLAIN
+                width = min(reach or fixed, available) if match.length >= least else 0
+            else:
+                width = policy.choose_copy(
+                    context_tokens=length,
+                    head_depth=min(reach, sequence.controller.allocator.depth(1)),
+                    available=available,
+                    match_length=match.length,
+                    earlier=match.earlier,
+                )
+            if width:
+                return policy.copy_bid(
+                    width, match.length, match.earlier, fixed=alone or bool(fixed)
+                )
+        if fixed:
+            return Bid(policy.head.chances()[:reach], fixed=True)
+        return policy.head_bid(length, reach)
 
-    def _policy_depth(self) -> int:
-        if self._chosen is None:
-            self._chosen = self._policy.choose(context_tokens=len(self._reply.text))
-        return self._chosen
+    def _why_no_choice(self, sequence: Sequence, settings: Settings, bid: Bid) -> DepthReason:
+        if bid.fixed or _fixed_depth(sequence, settings) == 0:
+            return "fixed"
+        if bid.copied:
+            return "too dear"
+        return "drafter behind" if sequence.backlog > _SHORT_BACKLOG else "nothing to draft"
 
-    def _copy_count(self, match: Match, head_depth: int, fixed: int | None, room: int) -> int:
-        if fixed is None:
-            return self._policy.choose_copy(
-                context_tokens=len(self._reply.text),
-                head_depth=head_depth,
-                available=room,
-                match_length=match.length,
-            )
-        if head_depth:
-            return head_depth if match.length >= _MATCH_THAT_BEATS_A_HEAD else 0
-        return min(fixed, room) if match.length >= _MATCH_THAT_BEATS_PLAIN else 0
+
+def _without_drafts(reason: DepthReason) -> DepthReason:
+    return "too dear" if reason == "pays" else reason
+
+
+def _fixed_depth(sequence: Sequence, settings: Settings) -> int | None:
+    asked = sequence.request.draft_block_size
+    return settings.draft_block_size if asked is None else asked
+
+
+def _mean_context(batch: collections.abc.Sequence[Sequence]) -> int:
+    return sum(sequence.num_computed_tokens for sequence in batch) // len(batch)
+
+
+def _is_masked(batch: collections.abc.Sequence[Sequence]) -> bool:
+    return any(sequence.request.grammar for sequence in batch)

@@ -1,27 +1,39 @@
-"""Shares one loaded model among requests: its time equally, and its memory within a budget."""
+"""Decides each step, has the runner run it, and records what it gave. It holds no arrays."""
 
+from itertools import count
 from time import perf_counter
+from typing import NamedTuple
 
-import mlx.core as mx
 import structlog
 
 from mtplxd.controller import DepthController
 from mtplxd.engine import memory
+from mtplxd.engine.admission import Admission
+from mtplxd.engine.chunks import Chunker
+from mtplxd.engine.context import ReplyIndex
 from mtplxd.engine.intake import Intake
-from mtplxd.engine.job import Job, Ticket
-from mtplxd.engine.messages import Outcome
-from mtplxd.engine.prefix_cache import PrefixCache
-from mtplxd.errors import BusyError, MtplxError
+from mtplxd.engine.messages import Round
+from mtplxd.engine.planner import Plan, Planner
+from mtplxd.engine.runner import Runner
+from mtplxd.engine.sequence import Sequence
+from mtplxd.engine.step import Result, Segment, Step
+from mtplxd.errors import MtplxError
 from mtplxd.models.protocols import LoadedModel
-from mtplxd.schema.usage import Timings, Usage
+from mtplxd.schema.events import RoundSource
 from mtplxd.settings import Settings
 from mtplxd.telemetry import Telemetry
 
-# Most requests may use the whole context and few do, so memory is set aside only this far ahead.
-_RESERVED_TOKENS = 1024
 _MEMORY_CHECK_SECONDS = 1.0
 
 log = structlog.get_logger()
+
+
+class _Batch(NamedTuple):
+    """The sequences of one step: those in a round, then those that read a chunk."""
+
+    rounds: dict[Sequence, Plan]
+    chunks: dict[Sequence, int]
+    is_ahead: bool = False  # queued before the host had the picks of the step before it
 
 
 class Scheduler:
@@ -34,107 +46,251 @@ class Scheduler:
         controller: DepthController,
         intake: Intake,
         telemetry: Telemetry,
-        max_active: int,
+        replies: ReplyIndex,
     ) -> None:
-        self._model = model
-        self._plan = plan
-        self._controller = controller
-        self._intake = intake
-        self._telemetry = telemetry
-        self._max_active = max_active
-        self._prefixes = PrefixCache(0)
-        self._seconds: dict[Job, float] = {}  # the running jobs, oldest first, and their shares
-        self._shared = False  # whether the latest step was one of several jobs'
-        self._memory_checked = self._loaded = perf_counter()
+        backend = model.backend
+        self._eos_tokens, self._most_chunk = model.eos_tokens, backend.most_chunk
+        self._controller, self._intake, self._telemetry = controller, intake, telemetry
+        self._replies = replies
+        self._numbers, self._turns = count(), count()
+        self._runner = Runner(model)
+        self._admission = Admission(self._runner.states, plan, model.cache_bytes, self._numbers)
+        self._planner = Planner(model.info.depths.maximum, has_margins=backend.native)
+        self._chunker = Chunker(backend.least_chunk, backend.most_chunk)
+        self._ahead: _Batch | None = None
+        self._memory_checked = self._loaded = self._finished = perf_counter()
 
     def step(self, settings: Settings) -> None:
-        """Give one prefill chunk or one round to the request that has had the least time."""
-        if self._intake.waiting:
-            self._admit(settings)
-        if not self._seconds:
-            return
-        job = min(self._seconds, key=lambda job: (not job.ticket.cancelled, self._seconds[job]))
-        ticket = job.ticket
-        try:
-            result: Outcome | MtplxError | None = self._advance(job, settings)
-        except Exception as error:
-            self._seconds.pop(job, None)
-            result = _failure(ticket, error)
-        del job  # so that an ended job's caches are not in the memory that is reported
-        if result or perf_counter() - self._memory_checked > _MEMORY_CHECK_SECONDS:
-            self.check_memory(settings)
-        if result:
-            self._intake.end(ticket, result)
+        """Schedule, run, record."""
+        batch, self._ahead = self._ahead or self._schedule(settings), None
+        if batch:
+            started = self._finished if batch.is_ahead else perf_counter()
+            try:
+                results = self._run(batch, settings)
+            except Exception as error:
+                self._recover([*batch.rounds, *batch.chunks], error)
+            else:
+                self._finished = perf_counter()
+                self._record(batch, results, self._finished - started)
+        if not self._ahead:
+            self._retire(settings)
 
     def check_memory(self, settings: Settings) -> None:
-        """Running requests come first, then the rest of the machine, then the prefix cache."""
         self._memory_checked = perf_counter()
-        while len(self._seconds) > 1 and self._held(ahead=0) > self._plan.cache_bytes:
-            newest, _ = self._seconds.popitem()
-            error = BusyError("the running requests outgrew this machine's memory; try again")
-            self._intake.end(newest.ticket, error)
-        self._fit_prefixes(settings)
-        self._telemetry.memory(mx.get_active_memory(), self._prefixes.nbytes)
+        self._admission.check_machine(settings)
+        self._telemetry.memory(memory.in_use(), self._admission.prefixes.nbytes)
 
-    def _advance(self, job: Job, settings: Settings) -> Outcome | None:
-        was_shared, self._shared = self._shared, len(self._seconds) > 1
-        if not job.ticket.cancelled:
-            started = perf_counter()
-            job.step(settings, alone=not (was_shared or self._shared))
-            self._seconds[job] += perf_counter() - started
-        if not (job.reply.finish_reason or job.ticket.cancelled):
-            return None
-        del self._seconds[job]
-        self._fit_prefixes(settings)  # the job's memory is free to become an entry
-        return job.finish()
+    def _schedule(self, settings: Settings) -> _Batch | None:
+        self._admit(settings)
+        self._admission.grow(settings)
+        running = self._whose_turn()
+        decoding = [sequence for sequence in running if sequence.is_decoding]
+        self._catch_up(decoding, settings)
+        decoding = [sequence for sequence in decoding if not sequence.error]
+        chunks = {}
+        if reading := [sequence for sequence in running if not sequence.is_decoding]:
+            plain = self._controller.allocator.plain_seconds(len(decoding)) if decoding else None
+            chunks = self._chunker.plan(reading, plain)
+        plans = self._planner.plan(decoding, settings, timed=not chunks) if decoding else []
+        return _Batch(dict(zip(decoding, plans, strict=True)), chunks) if plans or chunks else None
+
+    def _run(self, batch: _Batch, settings: Settings) -> list[Result]:
+        if not batch.is_ahead:
+            segments = [_round(*each) for each in batch.rounds.items()]
+            segments += [_chunk(*each) for each in batch.chunks.items()]
+            self._runner.start(Step(segments, settings.draft_top_p))
+        # Plain steps need nothing from the host, so the next can be queued behind this one.
+        if ahead := self._plan_ahead(batch, settings):
+            self._runner.start(Step([Segment(each.number, None) for each in ahead.rounds]))
+        results, self._ahead = self._runner.finish(), ahead
+        return results
+
+    def _record(self, batch: _Batch, results: list[Result], seconds: float) -> None:
+        rounds = [
+            (*each, result) for each, result in zip(batch.rounds.items(), results, strict=False)
+        ]
+        read, verified = sum(batch.chunks.values()), sum(result.verified for result in results)
+        row_seconds = seconds / (len(rounds) + verified + read)
+        self._telemetry.step(len(results), len(rounds) + verified + read, verified, read)
+        if read:
+            self._chunker.observe(len(rounds) + verified + read, seconds)
+        if rounds:
+            # The first and last of a run of overlapped steps do not show what plain decoding costs.
+            timed = not read and batch.is_ahead == bool(self._ahead)
+            self._planner.learn_cost(rounds, seconds, timed=timed)
+        for sequence, result in zip([*batch.rounds, *batch.chunks], results, strict=True):
+            try:
+                if result.error:
+                    raise result.error
+                if sequence in batch.chunks:
+                    self._record_chunk(sequence, batch.chunks[sequence], result, row_seconds)
+                elif not sequence.error:
+                    self._record_round(sequence, batch, result, row_seconds)
+                sequence.backlog = self._runner.states.backlog(sequence.number)
+            except Exception as error:
+                sequence.error = sequence.error or _failure(sequence, error)
+        if read >= self._most_chunk // 2:
+            memory.release_pool()  # each chunk's buffers have sizes that no later one can reuse
+
+    def _record_round(
+        self, sequence: Sequence, batch: _Batch, result: Result, row_seconds: float
+    ) -> None:
+        """Accept the drafts that the trunk picked too. Only its own picks are ever written."""
+        length, plan, depth = len(sequence.token_ids), batch.rounds[sequence], result.verified
+        if sequence.finish_reason:  # This step ran ahead of its end.
+            sequence.num_computed_tokens += 1
+            return self._runner.keep(sequence.number, 1, ())
+        sent = sequence.append(result.picks[: min(result.agreed, depth) + 1])
+        written = sequence.token_ids[length:]
+        sequence.num_computed_tokens += len(written)
+        self._runner.keep(sequence.number, len(written), written)
+        self._planner.learn(sequence, plan, result, written)
+
+        source: RoundSource = "none" if not depth else "context" if plan.copied else "head"
+        accepted, seconds = len(written) - 1, (depth + 1) * row_seconds
+        sequence.usage.count_round(source, depth, accepted)
+        self._telemetry.round(
+            sequence.request.id, source, depth, accepted, seconds, len(batch.rounds), plan.why
+        )
+        if decision := sequence.policy.take_decision():
+            self._telemetry.decision(decision.depth, decision.reason)
+        round = Round(source, depth, tuple(result.drafts[:depth]), accepted, seconds)
+        return sequence.ticket.listener.on_tokens(sent, round)
+
+    def _record_chunk(
+        self, sequence: Sequence, rows: int, result: Result, row_seconds: float
+    ) -> None:
+        request, length, is_first = sequence.request, len(sequence.token_ids), not sequence.written
+        sequence.prefill_seconds += rows * row_seconds
+        sequence.num_computed_tokens += rows
+        if request.on_prompt and result.scores:
+            # A sequence that was preempted reads some rows again.
+            first = sequence.num_computed_tokens - rows
+            request.on_prompt(result.scores[max(0, sequence.num_scored_tokens - first) :])
+            sequence.num_scored_tokens = max(sequence.num_scored_tokens, first + rows)
+        sent = sequence.append(result.picks) if result.picks else []
+        self._runner.keep(sequence.number, rows, sequence.token_ids[length:])
+        if not result.picks:
+            self._admission.checkpoint(sequence)
+            return self._telemetry.prefilled(request.id, sequence.num_computed_tokens)
+        if is_first:
+            self._telemetry.first_token(request.id, sequence.timings)
+        return sequence.ticket.listener.on_tokens(sent, None)
 
     def _admit(self, settings: Settings) -> None:
-        waiting = self._intake.waiting
-        for ticket in [ticket for ticket in waiting.copy() if ticket.cancelled]:
-            waiting.remove(ticket)
-            self._intake.end(ticket, Outcome("cancelled", Usage(), Timings()))
-        while waiting and len(self._seconds) < self._max_active:
-            ticket = waiting[0]
-            needed = self._held(_RESERVED_TOKENS) + self._size(
-                len(ticket.request.prompt), ticket.max_tokens, _RESERVED_TOKENS
-            )
-            if self._seconds and needed > self._plan.cache_bytes:
-                return
-            waiting.popleft()
+        admission = self._admission
+        for ticket in self._intake.take():
             ticket.submitted = max(ticket.submitted, self._loaded)  # timings leave out loading
+            number = next(self._numbers)
+            new = Sequence(number, ticket, self._eos_tokens, self._controller, self._replies)
+            admission.waiting.append(new)
+        self._retire(settings)
+        for sequence, hit in admission.admit(settings) if admission.waiting else ():
             try:
-                self._fit_prefixes(settings)  # its budget is a live setting
-                policy = self._controller.start_request()
-                job = Job(ticket, self._model, policy, self._prefixes, self._telemetry)
+                admission.start(sequence, hit, settings)
+                if not sequence.has_started:
+                    sequence.has_started = True
+                    sequence.usage.prompt_tokens_details.cached_tokens = hit.length
+                    self._runner.open(sequence.number, sequence.request)
+                    self._telemetry.request_started(sequence.request.id, hit.length)
+                sequence.backlog = self._runner.states.backlog(sequence.number)
             except Exception as error:
-                self._intake.end(ticket, _failure(ticket, error))
-            else:
-                self._seconds[job] = min(self._seconds.values(), default=0.0)
-                # Room is made after the lookup, or a job could evict the entry that it needs.
-                self._fit_prefixes(settings)
+                sequence.error = _failure(sequence, error)
 
-    def _held(self, ahead: int) -> int:
-        """What the running requests' caches will take once each has written `ahead` more tokens."""
-        return sum(self._size(len(j.reply.text), j.reply.remaining, ahead) for j in self._seconds)
+    def _whose_turn(self) -> list[Sequence]:
+        """All running sequences, unless some must have passes of their own."""
+        running = [sequence for sequence in self._admission.running if not sequence.has_ended]
+        groups = [[sequence] for sequence in running if sequence.is_isolated]
+        if not groups:
+            return running
+        if shared := [sequence for sequence in running if not sequence.is_isolated]:
+            groups.append(shared)
+        return groups[next(self._turns) % len(groups)]
 
-    def _size(self, length: int, remaining: int, ahead: int) -> int:
-        return self._model.trunk.cache_bytes(length + min(remaining, ahead))
+    def _catch_up(self, decoding: list[Sequence], settings: Settings) -> None:
+        """A draft model reads prompts only after their first token, a chunk between two steps."""
+        budget = self._most_chunk
+        for sequence in decoding:
+            if budget and self._planner.should_catch_up(sequence, settings, len(decoding)):
+                tokens, started = min(budget, sequence.backlog), perf_counter()
+                try:
+                    self._runner.states.catch_up(sequence.number, tokens)
+                except Exception as error:
+                    sequence.error = _failure(sequence, error)
+                self._planner.caught_up(tokens, perf_counter() - started)
+                sequence.backlog, budget = sequence.backlog - tokens, budget - tokens
 
-    def _fit_prefixes(self, settings: Settings) -> None:
-        budget = settings.prefix_cache_bytes
-        if budget is None:
-            budget = self._plan.prefix_cache_bytes
-        budget = min(budget, self._plan.cache_bytes - self._held(_RESERVED_TOKENS))
-        if shortage := memory.shortage():
-            budget = min(budget, self._prefixes.nbytes - shortage)
-        self._prefixes.resize(budget)
-        if shortage:
-            mx.clear_cache()
+    def _plan_ahead(self, batch: _Batch, settings: Settings) -> _Batch | None:
+        """The next step, if it is plain for the same sequences as this plain one."""
+        admission, planner, decoding = self._admission, self._planner, list(batch.rounds)
+        if batch.chunks or any(plan.depth or plan.copied for plan in batch.rounds.values()):
+            return None
+        if self._intake.has_new or admission.waiting or decoding != admission.running:
+            return None
+        if perf_counter() - self._memory_checked > _MEMORY_CHECK_SECONDS:
+            self.check_memory(settings)
+        for sequence in decoding:
+            if sequence.has_ended or admission.is_cramped(sequence):
+                return None
+            if not planner.may_run_ahead(sequence, settings):
+                return None
+            if planner.should_catch_up(sequence, settings, len(decoding)):
+                return None
+        plans = planner.plan(decoding, settings, timed=True)
+        if any(plan.depth or plan.copied for plan in plans):
+            return None
+        return _Batch(dict(zip(decoding, plans, strict=True)), {}, is_ahead=True)
+
+    def _recover(self, sequences: list[Sequence], error: Exception) -> None:
+        """A shared pass cannot tell whose fault it was. Each starts again, in passes of its own."""
+        self._runner.abandon()
+        if len(sequences) == 1:
+            sequences[0].error = _failure(sequences[0], error)
+            return
+        log.warning("a shared pass failed; its requests go on apart", cause=_cause(error))
+        for sequence in sequences:
+            sequence.is_isolated = True
+            self._admission.preempt(sequence)
+
+    def _retire(self, settings: Settings) -> None:
+        admission = self._admission
+        ended = [each for each in (*admission.running, *admission.waiting) if each.has_ended]
+        for sequence in ended:
+            self._runner.close(sequence.number)
+            try:
+                admission.retire(sequence, settings)
+            except Exception:  # The reply is whole, and only the prefix cache goes without.
+                log.exception("a state could not be cached", request_id=sequence.request.id)
+            if settings.context_drafts:
+                self._replies.add(sequence.token_ids, len(sequence.prompt))
+        if ended or perf_counter() - self._memory_checked > _MEMORY_CHECK_SECONDS:
+            self.check_memory(settings)
+        for sequence in ended:
+            self._intake.end(sequence.ticket, sequence.error or sequence.outcome())
 
 
-def _failure(ticket: Ticket, error: Exception) -> MtplxError:
+def _round(sequence: Sequence, plan: Plan) -> Segment:
+    return Segment(sequence.number, sequence.token_ids[-1:], plan.copied, plan.depth, plan.cutoff)
+
+
+def _chunk(sequence: Sequence, rows: int) -> Segment:
+    start, tokens = sequence.num_computed_tokens, sequence.token_ids
+    scores = sequence.request.on_prompt and not sequence.written
+    return Segment(
+        sequence.number,
+        tokens[start : start + rows],
+        picks=rows == sequence.unread,
+        scored=tokens[start + 1 : start + rows + 1] if scores else (),
+    )
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _failure(sequence: Sequence, error: Exception) -> MtplxError:
     """One request's failure, without the traceback that would keep its caches alive."""
     if isinstance(error, MtplxError):
         return error.with_traceback(None)
-    log.exception("a request failed", request_id=ticket.request.id)
-    return MtplxError(f"the engine failed on this request: {type(error).__name__}: {error}")
+    log.error("a request failed", request_id=sequence.request.id, exc_info=error)
+    return MtplxError(f"the engine failed on this request: {_cause(error)}")

@@ -1,22 +1,19 @@
 """Pays for first use (kernel compilation, paging in weights) before any request is timed."""
 
-from mtplxd.controller import DepthController
-from mtplxd.engine.collect import Collector
-from mtplxd.engine.job import Job, Ticket
 from mtplxd.engine.messages import Request, Sampling
-from mtplxd.engine.prefix_cache import PrefixCache
+from mtplxd.engine.runner import Runner
+from mtplxd.engine.step import Segment, Step
 from mtplxd.models.protocols import LoadedModel
-from mtplxd.settings import Settings
-from mtplxd.telemetry import Telemetry
 
 
-def warm_up(model: LoadedModel, settings: Settings) -> None:
+def warm_up(model: LoadedModel) -> None:
     """Run a prefill, a plain step and a drafted round, and keep nothing of them."""
+    runner, token_ids = Runner(model), [0, 1]
     sampling = Sampling(temperature=1.0, top_p=0.9, top_k=20, seed=0)
-    request = Request("warm-up", [0, 1], sampling=sampling, ignore_eos=True)
-    telemetry = Telemetry()
-    telemetry.request_queued(request.id, len(request.prompt))
-    policy = DepthController(model.info.depths.maximum).start_request()
-    job = Job(Ticket(request, Collector(), 5), model, policy, PrefixCache(0), telemetry)
-    for depth in (0, 0, 2):
-        job.step(settings.model_copy(update={"draft_block_size": depth}), alone=False)
+    runner.open(0, Request("warm-up", token_ids, sampling=sampling))
+    runner.states.create(0, len(token_ids), drafts=True)
+    for depth in (0, 0, min(2, model.info.depths.maximum)):
+        runner.start(Step([Segment(0, token_ids, depth=depth)]))
+        (result,) = runner.finish()
+        rows, token_ids = len(token_ids), [result.picks[0].id]
+        runner.keep(0, rows, token_ids)

@@ -5,8 +5,6 @@ from time import monotonic
 
 import structlog
 
-from mtplxd.schema.model import Backend
-
 _STUCK_SECONDS = 300.0
 # A quantized product can take over a minute to compile, and one pass may need several.
 _STUCK_SECONDS_ON_CUDA = 1800.0
@@ -25,9 +23,9 @@ class StepWatch:
         self._started: float | None = None
         self._closed = threading.Event()
 
-    def expect(self, backend: Backend) -> None:
+    def expect(self, *, compiles_kernels: bool) -> None:
         """Call this before the warm-up, which is the first to wait for the compiler."""
-        if backend == "cuda" and not self._compiles:
+        if compiles_kernels and not self._compiles:
             self._compiles = True
             log.info(f"warming up; {_COMPILING}")
             threading.Thread(target=self._explain_waits, name="mtplxd-watch", daemon=True).start()

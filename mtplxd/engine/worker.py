@@ -11,9 +11,10 @@ import structlog
 
 from mtplxd.controller import DepthController
 from mtplxd.engine import memory
+from mtplxd.engine.admission import RUNNING_REQUESTS
 from mtplxd.engine.collect import Collector, Completion, OnTokens
-from mtplxd.engine.intake import Intake, allowed_tokens
-from mtplxd.engine.job import Ticket
+from mtplxd.engine.context import REMEMBERED_TOKENS, ReplyIndex
+from mtplxd.engine.intake import Intake, Ticket
 from mtplxd.engine.messages import Listener, Request
 from mtplxd.engine.scheduler import Scheduler
 from mtplxd.engine.warmup import warm_up
@@ -39,8 +40,8 @@ class Engine:
     """Loads a model and serves requests from it. The attributes below exist once it is ready.
 
     `memory_budget` bounds all caches together; by default it is what the weights leave free.
-    One prefill chunk or round that takes `stuck_seconds` counts as a hang; by default,
-    the back end decides how long that is.
+    A step or a reload that takes `stuck_seconds` counts as a hang; by default, the back end decides
+    how long that is. `remembered_tokens` bounds the earlier replies that drafts are copied from.
     """
 
     info: ModelInfo
@@ -56,10 +57,10 @@ class Engine:
         telemetry: Telemetry | None = None,
         load: Callable[[Settings], LoadedModel] = load_model,
         *,
-        max_active: int = 8,
         max_queued: int = 64,
         memory_budget: int | None = None,
         stuck_seconds: float | None = None,
+        remembered_tokens: int = REMEMBERED_TOKENS,
     ) -> None:
         self.settings = settings
         self.status: Status = "loading"
@@ -67,16 +68,17 @@ class Engine:
         self._make_controller = make_controller
         self._telemetry = telemetry or Telemetry()
         self._load_model = load
-        self._max_active = max_active
+        self._max_queued = max_queued
         self._memory_budget = memory_budget
         self._watch = StepWatch(stuck_seconds)
-        self._intake = Intake(max_active + max_queued, self._telemetry)
+        self._intake = Intake(self._telemetry)
         self._thread = threading.Thread(target=self._live, name="mtplxd-engine", daemon=True)
         self._loaded_or_failed = threading.Event()
         self._stopping = False
         self._tokens_in_memory = 0
         # Only the engine's thread touches these.
         self._scheduler: Scheduler | None = None
+        self._replies = ReplyIndex(remembered_tokens)
         self._applied = settings
         self._awake = KeepAwake()
         self._last_work = self._last_save = self._last_trim = monotonic()
@@ -111,6 +113,10 @@ class Engine:
         self._intake.close("the engine is shutting down")
         return not self._thread.is_alive()
 
+    @property
+    def max_running(self) -> int:
+        return self.settings.max_running_requests or RUNNING_REQUESTS
+
     def stuck(self) -> bool:
         return self._watch.stuck()
 
@@ -125,10 +131,8 @@ class Engine:
             raise UnavailableError("the model is still loading; try again shortly")
         if self.error:
             raise UnavailableError(f"the engine has failed: {self.error}")
-        ticket = Ticket(
-            request, listener, allowed_tokens(request, self.info, self._tokens_in_memory)
-        )
-        self._intake.add(ticket)
+        ticket = Ticket(request, listener, self._tokens_in_memory)
+        self._intake.add(ticket, self.max_running + self._max_queued)
         return ticket
 
     def run(self, request: Request, on_tokens: OnTokens | None = None) -> Completion:
@@ -149,6 +153,8 @@ class Engine:
             self.status = "stopped"
         except BaseException as error:
             self.error = _explain(error, loading=self._scheduler is None)
+            if error is self.error and self.status != "loading":
+                log.error("the engine failed", reason=str(error))
             self.status = "failed"
         finally:
             self._intake.close(str(self.error or "the engine is shutting down"))
@@ -169,13 +175,13 @@ class Engine:
             self.controller = self._make_controller(model.info, settings)
         elif model.info != self.info:
             raise ModelError("the model's files changed while it was unloaded; restart the daemon")
-        memory.limit_mlx(model.info.backend)
-        self._watch.expect(model.info.backend)
-        warm_up(model, settings)
+        model.backend.limit_memory()
+        self._watch.expect(compiles_kernels=model.backend.compiles_kernels)
+        warm_up(model)
         plan = memory.plan_memory(model, self._memory_budget)
         self._tokens_in_memory = plan.most_tokens
         self._scheduler = Scheduler(
-            model, plan, self.controller, self._intake, self._telemetry, self._max_active
+            model, plan, self.controller, self._intake, self._telemetry, self._replies
         )
         self._scheduler.check_memory(settings)
         self._last_work = monotonic()
@@ -195,14 +201,33 @@ class Engine:
                 self._intake.changed.wait(_TIDY_SECONDS)
 
     def _work(self) -> None:
+        self._watch.step()
         if self._scheduler is None:
-            self._load()
-        assert self._scheduler
-        while self._intake.busy and not self._stopping:
+            self._reload()
+        while self._scheduler and self._intake.busy and not self._stopping:
             self._watch.step()
             self._scheduler.step(self._current_settings())
         self._watch.rest()
         self._last_work = monotonic()
+
+    def _reload(self) -> None:
+        """A model that will not load again fails the requests that waited. The next tries anew."""
+        try:
+            return self._load()
+        except Exception as error:
+            cause = str(_explain(error, loading=True))
+        log.error("the model did not load again", reason=cause)
+        self._unload()
+        for ticket in self._intake.take():
+            self._intake.end(ticket, UnavailableError(f"the model did not load again: {cause}"))
+        return None
+
+    def _unload(self) -> None:
+        self._scheduler = None
+        gc.collect()
+        memory.return_to_system()
+        self._telemetry.memory(memory.in_use(), 0)
+        self.status = "unloaded"
 
     def _tidy(self) -> None:
         """What an idle engine does, a few times a second."""
@@ -213,11 +238,7 @@ class Engine:
             return
         idle = now - self._last_work
         if settings.idle_unload_seconds and idle >= settings.idle_unload_seconds:
-            self._scheduler = None
-            gc.collect()
-            memory.return_to_system()
-            self._telemetry.memory(mx.get_active_memory(), 0)
-            self.status = "unloaded"
+            self._unload()
             log.info("unloaded the idle model; the next request loads it again")
             return
         self._scheduler.check_memory(settings)

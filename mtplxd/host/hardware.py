@@ -11,6 +11,9 @@ import psutil
 from mtplxd.host.cores import cgroup_folders, usable_cores
 from mtplxd.schema.model import Backend
 
+# The files with a cgroup's limit and use, in versions 2 and 1.
+_CGROUP_FILES = {"memory.max": "memory.current", "memory.limit_in_bytes": "memory.usage_in_bytes"}
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -38,23 +41,37 @@ def total_memory(root: Path = Path("/")) -> int:
     return min([psutil.virtual_memory().total, *_cgroup_limits(root)])
 
 
+def available_memory(root: Path = Path("/")) -> int:
+    """What this process could still take, within the machine and within every limit on it."""
+    available = psutil.virtual_memory().available
+    for folder in cgroup_folders(root, "memory"):
+        for limit, used in _CGROUP_FILES.items():
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                room = int((folder / limit).read_text()) - int((folder / used).read_text())
+                available = min(available, room + _file_cache(folder))
+    return available
+
+
 def free_memory(hardware: Hardware, weight_bytes: int) -> int:
     """The bytes that the loaded weights and other programs leave on the device."""
     free = max(0, hardware.memory_bytes - weight_bytes)
-    return free if hardware.backend == "cuda" else min(free, psutil.virtual_memory().available)
+    return free if hardware.backend == "cuda" else min(free, available_memory())
 
 
 def _cgroup_limits(root: Path) -> list[int]:
-    files = [
-        folder / name
-        for folder in cgroup_folders(root, "memory")
-        for name in ("memory.max", "memory.limit_in_bytes")
-    ]
+    files = [folder / name for folder in cgroup_folders(root, "memory") for name in _CGROUP_FILES]
     limits = []
     for file in files:
         with suppress(OSError, ValueError):  # no such file, or "max"
             limits.append(int(file.read_text()))
     return limits
+
+
+def _file_cache(cgroup: Path) -> int:
+    """The part of a cgroup's use that the kernel drops when it needs the room."""
+    counts = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+    names = "active_file", "inactive_file"
+    return sum(int(counts.get(f"total_{name}", counts.get(name, 0))) for name in names)
 
 
 def _processor() -> str:

@@ -1,8 +1,8 @@
 """Finds, in any mlx-lm model, where the hidden states end and the logits begin.
 
-mlx-lm's models name their parts as they please, and many scale or cap their logits. So the parts
-are found by watching one pass being built (it is never evaluated), and the model's own code runs
-on both sides of the cut.
+The model types that have an adapter name their parts alike. The others name them as they please,
+and many scale or cap their logits. So their parts are found by watching one pass being built (it
+is never evaluated), and the model's own code runs on both sides of the cut.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
+
+from mtplxd.models.adapters import has_adapter, text_model
 
 _EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
 _MATRICES = (nn.Linear, nn.QuantizedLinear, *_EMBEDDINGS)
@@ -39,6 +41,19 @@ class _Call(NamedTuple):
 
 
 def dissect(model: nn.Module) -> Anatomy:
+    return _by_name(model) if has_adapter(model) else _by_tracing(model)
+
+
+def _by_name(model: nn.Module) -> Anatomy:
+    text = text_model(model)
+    prefix = "" if text is model else "language_model."
+    body, embedding = f"{prefix}model", f"{prefix}model.embed_tokens"
+    projection = f"{prefix}lm_head" if "lm_head" in text else embedding
+    dtype = text.model(mx.zeros((1, 1), mx.int32)).dtype
+    return Anatomy(body, embedding, projection, dtype, part(model, projection).weight.shape[0])
+
+
+def _by_tracing(model: nn.Module) -> Anatomy:
     calls = _trace(model)
     logits = calls[-1].output
     projection = None

@@ -1,34 +1,90 @@
-"""Which of MLX's back ends this process computes on, and how it is set up for decoding."""
+"""The back end that this process computes on, and all that depends on which it is."""
 
 import os
+from dataclasses import dataclass
 from importlib.metadata import version
 
 import mlx.core as mx
 import structlog
 
 from mtplxd import cpu
+from mtplxd.host.hardware import total_memory
+from mtplxd.models.operations import GpuOperations, NativeOperations, Operations
 from mtplxd.paths import state_dir
-from mtplxd.schema.model import Backend
+from mtplxd.schema.model import Backend as BackendName
 
 log = structlog.get_logger()
 
 
-def backend() -> Backend:
+@dataclass(frozen=True)
+class Backend:
+    name: BackendName
+    operations: Operations
+    # A prefill chunk is a multiple of the first, below which rows get dearer. The second bounds
+    # its activations: without cuDNN, attention on CUDA holds all of a chunk's scores.
+    least_chunk: int
+    most_chunk: int
+    # The bits to which `quantize=auto` cuts a trunk. Stock MLX on a CPU is faster without.
+    trunk_bits: int | None = None
+    memory_key: str | None = None  # in `mx.device_info()`, for a device with a limit of its own
+    pool_bytes: int = 2**26  # of freed buffers that MLX may keep
+    compiles_kernels: bool = False  # at first use, which takes minutes
+
+    @property
+    def native(self) -> bool:
+        return isinstance(self.operations, NativeOperations)
+
+    @property
+    def on_gpu(self) -> bool:
+        return isinstance(self.operations, GpuOperations)
+
+    def capacity(self) -> int:
+        """The bytes of memory that the device offers."""
+        return int(mx.device_info().get(self.memory_key or "") or total_memory())
+
+    def prepare(self) -> None:
+        """Call this before a thread's first operation: MLX reads its variables only once."""
+        if self is CPU_STOCK:
+            log.warning("running on MLX's slow stock CPU kernels", reason=cpu.unavailable_reason())
+        elif self is CUDA:
+            # cuDNN builds a plan for each length of context, so every drafted round would need one.
+            os.environ.setdefault("MLX_CUDA_USE_CUDNN_SDPA", "0")
+            # Prompts come in every length, and MLX raises once too many shapes miss its caches.
+            os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
+            # Kernels take minutes to compile, and a restart may empty the temporary folder.
+            kernels = state_dir() / "kernels" / version("mlx")
+            os.environ.setdefault("MLX_PTX_CACHE_DIR", str(kernels))
+
+    def limit_memory(self) -> None:
+        """Bound the pool of freed buffers, and on a Mac keep the weights from being paged out."""
+        capacity = self.capacity()
+        mx.set_cache_limit(min(capacity // 16, self.pool_bytes))
+        if self is METAL:
+            mx.set_wired_limit(capacity)
+
+
+METAL = Backend(
+    "metal",
+    GpuOperations(),
+    least_chunk=256,
+    most_chunk=2048,
+    memory_key="max_recommended_working_set_size",
+    pool_bytes=2**31,
+)
+CUDA = Backend(
+    "cuda",
+    GpuOperations(),
+    least_chunk=256,
+    most_chunk=512,
+    memory_key="total_memory",
+    pool_bytes=2**31,
+    compiles_kernels=True,
+)
+CPU_NATIVE = Backend("cpu-native", NativeOperations(), least_chunk=24, most_chunk=240, trunk_bits=8)
+CPU_STOCK = Backend("cpu-stock", Operations(), least_chunk=8, most_chunk=64)
+
+
+def current_backend() -> Backend:
     if mx.default_device().type == mx.gpu:
-        return "metal" if mx.metal.is_available() else "cuda"
-    return "cpu-native" if cpu.active() else "cpu-stock"
-
-
-def prepare(device: Backend) -> None:
-    """Call this before a thread's first operation: MLX reads its variables only once."""
-    if device == "cpu-stock":
-        log.warning("running on MLX's slow stock CPU kernels", reason=cpu.unavailable_reason())
-        # Each compiled function would cost a run of g++, and fail if that is broken.
-        mx.disable_compile()
-    elif device == "cuda":
-        # cuDNN builds a plan for each length of context, so every drafted round would need one.
-        os.environ.setdefault("MLX_CUDA_USE_CUDNN_SDPA", "0")
-        # Prompts come in every length, and MLX raises once too many shapes have missed its caches.
-        os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
-        # Kernels take minutes to compile, and a restart may empty the temporary folder.
-        os.environ.setdefault("MLX_PTX_CACHE_DIR", str(state_dir() / "kernels" / version("mlx")))
+        return METAL if mx.metal.is_available() else CUDA
+    return CPU_NATIVE if cpu.active() else CPU_STOCK

@@ -1,137 +1,207 @@
-"""mlx-lm's per-layer caches as one cache that can be rolled back and copied."""
+"""The caches of layers that run on MLX's graph: one class for each kind, and all as one."""
 
-import copy
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import mlx.core as mx
-from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache
 
-from mtplxd.models.delta import DeltaCache
+from mtplxd.models.protocols import Span
+from mtplxd.models.rows import join, split
 
-_REVERSIBLE = (KVCache, RotatingKVCache, DeltaCache)
+_GROWTH = 256  # tokens
+# A window's keys start at a multiple of this, so that the native kernel sums them in one order.
+_ALIGNMENT = 16
+_ROLLBACK_SLACK = 16  # tokens before a window that a draft model's rollback may need again
+
+
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+class KeyValues:
+    """What attention keeps of each token, as arrays [1, heads, positions, channels] in time order.
+
+    With a window, the arrays hold the positions from `_start` on, and drop older ones when full.
+    """
+
+    def __init__(self, window: int | None = None) -> None:
+        self.window = window
+        self.can_cut = window is None
+        self.offset = 0
+        self._parts: list[mx.array] = []
+        self._start = self._room = 0
+
+    def arrays(self) -> list[mx.array]:
+        return self._parts
+
+    def append(self, *new: mx.array) -> list[mx.array]:
+        """Add rows, and return all that they can see."""
+        first, end = self.offset, self.offset + new[0].shape[2]
+        if not self._parts:
+            self._parts = [each[:, :, :0] for each in new]
+        if end > self._end:
+            self._reallocate(end)
+        for part, rows in zip(self._parts, new, strict=True):
+            part[:, :, first - self._start : end - self._start] = rows
+        self.offset = end
+        return self.visible(first)
+
+    def visible(self, position: int) -> list[mx.array]:
+        """What the rows from this position on can see, and perhaps a few keys before."""
+        first = self._window_start(position) - self._start
+        return [part[:, :, first : self.offset - self._start] for part in self._parts]
+
+    def reserve(self, tokens: int) -> None:
+        self._room = tokens
+        if self._parts and self.window is None and tokens > self._end:
+            self._reallocate(tokens)
+            mx.eval(self._parts)  # Now, so that only one layer is ever in memory twice.
+
+    def rollback(self, rows: int) -> None:
+        self.offset -= rows
+
+    def copy(self, length: int, room: int) -> "KeyValues":
+        twin = KeyValues(self.window)
+        twin.offset, twin._parts, twin._start, twin._room = length, self._parts, self._start, room
+        if self._parts:
+            twin._reallocate(length + 1)
+            mx.eval(twin._parts)
+        return twin
+
+    def bytes_at(self, tokens: int, chunk: int) -> int:
+        """Its size once it has read `tokens`, `chunk` at a time. It must have read some."""
+        if self.window:
+            tokens = min(tokens, self.window + _ROLLBACK_SLACK + _ALIGNMENT + chunk) + _GROWTH
+        token = sum(part.shape[1] * part.shape[3] * part.itemsize for part in self._parts)
+        return token * round_up(tokens, _GROWTH)
+
+    @property
+    def _end(self) -> int:
+        return self._start + self._parts[0].shape[2]
+
+    def _window_start(self, position: int) -> int:
+        first = max(0, position + 1 - self.window) if self.window else 0
+        return first - first % _ALIGNMENT
+
+    def _reallocate(self, end: int) -> None:
+        start = max(self._start, self._window_start(self.offset - _ROLLBACK_SLACK))
+        end = end + _GROWTH if self.window else round_up(max(end, self._room), _GROWTH)
+        kept = [part[:, :, start - self._start : self.offset - self._start] for part in self._parts]
+        padding = [(0, 0), (0, 0), (0, end - self.offset), (0, 0)]
+        self._parts, self._start = [mx.pad(part, padding) for part in kept], start
+
+
+class DeltaState:
+    """A gated delta layer's last inputs to its convolution, and its recurrent state.
+
+    The recurrence cannot be inverted. So reversible passes keep their starting state and their few
+    inputs, and a rollback runs the recurrence alone over the rows that stay.
+    """
+
+    can_cut = False
+
+    def __init__(self, recur: Callable[[Sequence[mx.array], mx.array], Sequence[mx.array]]) -> None:
+        self.history: mx.array | None = None
+        self.state: mx.array | None = None
+        self._recur = recur
+        # For each reversible pass: the convolution's window, the inputs and the state before.
+        self._passes: list[tuple[mx.array, Sequence[mx.array], mx.array]] = []
+
+    def arrays(self) -> list[mx.array]:
+        return [each for each in (self.history, self.state) if each is not None]
+
+    def advance(self, window: mx.array, inputs: Sequence[mx.array], reversible: bool) -> mx.array:
+        """`window` is the history, then the new rows' inputs to the convolution."""
+        assert self.state is not None
+        self._passes = [*self._passes, (window, inputs, self.state)] if reversible else []
+        output, self.state = self._recur(inputs, self.state)
+        # Contiguous, so that the cache does not keep a whole prefill chunk alive.
+        self.history = mx.contiguous(window[:, inputs[0].shape[1] :])
+        return output
+
+    def reserve(self, tokens: int) -> None:
+        """Its size is fixed."""
+
+    def rollback(self, rows: int) -> None:
+        passes, self._passes = self._passes, []
+        while rows:
+            window, inputs, self.state = passes.pop()
+            count = inputs[0].shape[1]
+            kept = max(0, count - rows)
+            rows -= count - kept
+            self.history = window[:, kept : kept - count]
+            if kept:
+                self.state = self._recur([each[:, :kept] for each in inputs], self.state)[1]
+
+    def copy(self, length: int, room: int) -> "DeltaState":
+        twin = DeltaState(self._recur)
+        twin.history, twin.state = self.history, self.state  # Neither is written in place.
+        return twin
+
+    def bytes_at(self, tokens: int, chunk: int) -> int:
+        # A reversible pass holds the state before it, and its rollback makes a third.
+        return 3 * sum(each.nbytes for each in self.arrays())
 
 
 class LayerCaches:
+    """One sequence's caches: a KeyValues or a DeltaState for each layer that has any."""
+
     def __init__(self, layers: list[Any], offset: int = 0) -> None:
         self.layers = layers
         self.offset = offset
-        self._leaves = list(_leaves(layers))
-        self._rows = 0
-        self._redo: Callable[[int], None] | None = None
+        self.can_cut = all(layer.can_cut for layer in layers)
+        self._reserved = 0
 
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.arrays())
 
-    @property
-    def can_cut(self) -> bool:
-        return all(type(layer) is KVCache for layer in self._leaves)
-
     def arrays(self) -> list[mx.array]:
-        return list(_arrays(self._leaves))
+        return [array for layer in self.layers for array in layer.arrays()]
 
-    def begin_pass(self, rows: int, reread: Callable[[int], object] | None = None) -> None:
-        """Count the rows of a pass. `reread(n)` repeats its first n, and makes it reversible."""
-        self._rows, self._redo = rows, None
-        for layer in self._leaves:
-            if type(layer) is DeltaCache:
-                layer.recording, layer.record = reread is not None, None
-        if reread and not all(type(layer) in _REVERSIBLE for layer in self._leaves):
-            self._redo = self._prepare_redo(reread)
-        self.offset += rows
+    def reserve(self, tokens: int) -> None:
+        if tokens > self._reserved:
+            self._reserved = round_up(tokens, _GROWTH)
+            for layer in self.layers:
+                layer.reserve(tokens)
 
     def rollback(self, rows: int) -> None:
-        redo, self._redo = self._redo, None
-        if redo and rows:
-            redo(self._rows - rows)
-            return
         self.offset -= rows
-        for layer in self._leaves:
-            if type(layer) is DeltaCache:
-                layer.rollback(rows)
-            elif rows and type(layer) is RotatingKVCache and self._rows > 1:
-                _cut_window(layer, rows)
-            elif rows:
-                layer.trim(rows)
+        for layer in self.layers:
+            layer.rollback(rows)
 
-    def copy(self, length: int | None = None) -> "LayerCaches":
+    def copy(self, length: int | None = None, room: int = 0, *, consume: bool = False) -> Self:
         length = self.offset if length is None else length
         if length > self.offset or (length < self.offset and not self.can_cut):
             raise ValueError(f"cannot cut this cache of {self.offset} tokens to {length}")
-        # Copied arrays share their memory until either side writes.
-        twin = LayerCaches(copy.deepcopy(self.layers), length)
-        for layer in twin._leaves:
-            if type(layer) is DeltaCache:
-                layer.record = None
-            elif type(layer) is KVCache and length < layer.offset:
-                # Contiguous, so that a short copy does not keep a long buffer alive.
-                layer.keys = mx.contiguous(layer.keys[..., :length, :])
-                layer.values = mx.contiguous(layer.values[..., :length, :])
-                layer.offset = length
-        return twin
+        sources = self.layers if consume else list(self.layers)
+        return type(self)([sources.pop(0).copy(length, room) for _ in range(len(sources))], length)
 
-    def size_at(self, tokens: int) -> int:
-        """The bytes that `tokens` tokens would take, judged from a cache that holds a few."""
-        total = 0
-        for layer in self._leaves:
-            size = sum(array.nbytes for array in _arrays(layer))
-            if isinstance(keys := getattr(layer, "keys", None), mx.array):
-                size = size // keys.shape[-2] * min(tokens, getattr(layer, "max_size", tokens))
-            total += size
-        return total
-
-    def _prepare_redo(self, reread: Callable[[int], object]) -> Callable[[int], None]:
-        """The slow way back, for recurrences such as Mamba's, whose models have no head."""
-        offset = self.offset
-        before = [None if type(each) is KVCache else copy.deepcopy(each) for each in self._leaves]
-
-        def redo(kept: int) -> None:
-            for layer, saved in zip(self._leaves, before, strict=True):
-                if saved is None:
-                    layer.trim(self.offset - offset)
-                else:
-                    layer.__dict__ = saved.__dict__
-            self.offset = offset
-            if kept:
-                reread(kept)
-
-        return redo
+    def bytes_at(self, tokens: int, chunk: int) -> int:
+        sizes = [layer.bytes_at(tokens, chunk) for layer in self.layers]
+        return sum(sizes) + max(sizes, default=0)  # A layer that grows is there twice.
 
 
-def newest(layer: Any) -> tuple[mx.array, mx.array]:
-    """The keys and values of an attention layer that lie in its window, in any order."""
-    keys, values = layer.keys_and_values()
-    if isinstance(layer, RotatingKVCache) and keys.shape[2] > layer.max_size:
-        return keys[..., -layer.max_size :, :], values[..., -layer.max_size :, :]
-    return keys, values
+class LayerSpans:
+    """What a layer gets in place of mlx-lm's cache: each sequence's own, and its rows."""
 
+    def __init__(self, spans: Sequence[Span], layer: int) -> None:
+        self.caches = [span.cache.layers[layer] for span in spans]
+        self.counts = [span.rows for span in spans]
+        self.spans = spans
 
-def _cut_window(layer: RotatingKVCache, rows: int) -> None:
-    """A pass of several rows leaves the window in time order, with room for each row's view."""
-    layer.offset -= rows
-    length = layer.keys.shape[2] - rows
-    # Dropping a whole pass leaves a full window one short, of a row that nothing will see again.
-    padding = [(0, 0), (0, 0), (max(0, min(layer.offset, layer.max_size) - length), 0), (0, 0)]
-    keys, values = layer.keys[..., :length, :], layer.values[..., :length, :]
-    if padding[2][0]:
-        keys, values = mx.pad(keys, padding), mx.pad(values, padding)
-    layer.keys, layer.values, layer._idx = keys, values, keys.shape[2]
+    @staticmethod
+    def for_pass(spans: Sequence[Span]) -> list["LayerSpans"]:
+        """Count a pass's rows into its caches, and give each layer its own."""
+        for span in spans:
+            span.cache.offset += span.rows
+            span.cache.reserve(span.cache.offset)
+        return [LayerSpans(spans, layer) for layer in range(len(spans[0].cache.layers))]
 
+    def make_mask(self, *args: Any, **kwargs: Any) -> None:
+        """mlx-lm asks its caches for masks, and our layers need none."""
 
-def _leaves(layers: Any) -> Iterator[Any]:
-    for layer in layers:
-        if isinstance(layer, CacheList):
-            yield from _leaves(layer.caches)
-        elif layer is not None:
-            yield layer
-
-
-def _arrays(value: Any) -> Iterator[mx.array]:
-    if isinstance(value, mx.array):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _arrays(item)
-    elif hasattr(value, "state"):
-        yield from _arrays(value.state)
+    def each(self, compute: Callable[..., mx.array], *packed: mx.array, axis: int) -> mx.array:
+        """Join `compute(index, *rows)` over the sequences, with `axis` as that of the rows."""
+        parts = zip(*(split(array, self.counts, axis) for array in packed), strict=True)
+        return join([compute(index, *rows) for index, rows in enumerate(parts)], axis)

@@ -1,16 +1,15 @@
 """The draft LM head: a cheaper copy of the trunk's output matrix, which only drafts go through."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import cast
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mtplxd import cpu
-from mtplxd.models import weights
+from mtplxd.models import adapters, weights
 from mtplxd.models.anatomy import part
-from mtplxd.models.family import Host
+from mtplxd.models.family import Target
 from mtplxd.models.trunk import projection
 
 Output = Callable[[mx.array], mx.array]
@@ -25,7 +24,7 @@ _RARE_LIMIT, _RARE_HORIZON = 0.15, 64
 
 @dataclass(frozen=True)
 class DraftOutput:
-    """Hidden states [1, H] to float32 logits [1, V], which are -inf for tokens left out."""
+    """Hidden states [N, H] to float32 logits [N, V], which are -inf for tokens left out."""
 
     usual: Output
     whole: Output
@@ -35,37 +34,37 @@ class DraftOutput:
     def for_share(self, rare_share: float) -> Output:
         return self.whole if rare_share > _RARE_LIMIT else self.usual
 
-    def rare_share(self, before: float, tokens: mx.array) -> float:
+    def rare_share(self, before: float, token_ids: Sequence[int]) -> float:
         """The recent share of rare tokens, after these."""
         if not self.rare:
             return 0.0
-        for token in cast(list[int], tokens.tolist())[-4 * _RARE_HORIZON :]:
+        for token in token_ids[-4 * _RARE_HORIZON :]:
             before += ((token in self.rare) - before) / _RARE_HORIZON
         return before
 
 
-def draft_output(host: Host, vocabulary: mx.array | None) -> DraftOutput:
+def draft_output(target: Target, vocabulary: mx.array | None) -> DraftOutput:
     """`vocabulary` lists the only tokens that the head has learned to draft, if it has a list."""
-    project = projection(host.model, host.anatomy)
+    project = projection(target.model, target.anatomy)
 
     def whole(hidden: mx.array) -> mx.array:
         return project(hidden).astype(mx.float32)
 
-    matrix, size, rare = host.stored_output, host.anatomy.vocab_size, range(0)
-    if matrix is None or host.settings.draft_lm_head == "full":
+    matrix, size, rare = target.stored_output, target.anatomy.vocab_size, range(0)
+    if matrix is None or target.settings.draft_lm_head == "full":
         return DraftOutput(whole, whole)
-    if vocabulary is None and host.backend.startswith("cpu") and size > 2 * _COMMON_FIRST:
+    if vocabulary is None and not target.backend.on_gpu and size > 2 * _COMMON_FIRST:
         rare = range(_COMMON_FIRST, size - _COMMON_LAST)
         vocabulary = mx.concatenate([mx.arange(rare.start), mx.arange(rare.stop, size)])
-    requantize = host.settings.quantize != "none" and getattr(matrix, "bits", 16) > _DRAFT_BITS
+    requantize = target.settings.quantize != "none" and getattr(matrix, "bits", 16) > _DRAFT_BITS
     if vocabulary is None and not requantize:
         return DraftOutput(whole, whole)
     rows = _Rows(matrix, vocabulary, requantize)
     nbytes = weights.materialize(rows)
-    weights.adapt(rows, host.backend)
+    adapters.adapt_weights(rows, target.backend)
     if vocabulary is None:
         return DraftOutput(rows, whole, rare, nbytes)
-    output = part(host.model, host.anatomy.projection or "")
+    output = part(target.model, target.anatomy.projection or "")
     usual = cpu.shortlist(rows.linear, vocabulary, output) or _spread(rows, vocabulary, size)
     return DraftOutput(usual, whole, rare, nbytes)
 
@@ -97,6 +96,11 @@ class _Rows(nn.Module):
 
 
 def _spread(rows: Output, vocabulary: mx.array, size: int) -> Output:
-    excluded, columns = mx.full((1, size), -mx.inf, mx.float32), vocabulary[None]
-    mx.eval(excluded, columns)
-    return lambda hidden: mx.put_along_axis(excluded, columns, rows(hidden), axis=1)
+    mx.eval(vocabulary)
+
+    def spread(hidden: mx.array) -> mx.array:
+        excluded = mx.full((len(hidden), size), -mx.inf, mx.float32)
+        columns = mx.broadcast_to(vocabulary, (len(hidden), len(vocabulary)))
+        return mx.put_along_axis(excluded, columns, rows(hidden), axis=1)
+
+    return spread

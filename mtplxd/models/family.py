@@ -7,18 +7,19 @@ from typing import Any
 import mlx.nn as nn
 
 from mtplxd.models.anatomy import Anatomy
+from mtplxd.models.backend import Backend
 from mtplxd.models.checkpoint import Tensors
-from mtplxd.models.protocols import Head
+from mtplxd.models.protocols import Drafter
 from mtplxd.models.weights import Weights
-from mtplxd.schema.model import Backend, DepthRange
+from mtplxd.schema.model import DepthRange
 from mtplxd.settings import Settings
 
 Config = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Host:
-    """The trunk that a head joins, once it is ready to run."""
+class Target:
+    """The trunk that a drafter serves, once it is ready to run."""
 
     model: nn.Module
     anatomy: Anatomy
@@ -40,8 +41,8 @@ class Family:
     head_types: tuple[str, ...]
     # (trunk, head's config, head's weights) to its layers. Raises ModelError with the reason.
     build: Callable[[nn.Module, Config, Weights], nn.Module]
-    # (layers, host) to a head that drafts, and the bytes of any weights it adds.
-    attach: Callable[[nn.Module, Host], tuple[Head, int]]
+    # (layers, target) to a drafter, and the bytes of any weights it adds.
+    attach: Callable[[nn.Module, Target], tuple[Drafter, int]]
     # A tensor's name within the head, if a checkpoint with this config stores it for the head.
     name_in_head: Callable[[Config, str], str | None] = _nowhere
 

@@ -11,7 +11,7 @@ from typing import Any
 import structlog
 
 from mtplxd.errors import ModelError
-from mtplxd.models.backend import backend
+from mtplxd.models.backend import current_backend
 from mtplxd.models.checkpoint import SIDECARS, read_config, read_index, sidecar_names
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,7 +30,7 @@ class NotDownloadedError(ModelError):
 
 
 def default_model() -> str:
-    return CPU_MODEL if backend().startswith("cpu") else GPU_MODEL
+    return GPU_MODEL if current_backend().on_gpu else CPU_MODEL
 
 
 def local_folder(name: str) -> Path | None:

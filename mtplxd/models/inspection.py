@@ -9,13 +9,13 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 
 from mtplxd.errors import ModelError
-from mtplxd.models import checkpoint, discovery, hub, loading, stock, trained, weights
+from mtplxd.models import adapters, checkpoint, discovery, hub, loading, stock, trained, weights
 from mtplxd.models.anatomy import dissect
-from mtplxd.models.backend import backend
-from mtplxd.models.cache import LayerCaches
+from mtplxd.models.backend import current_backend
 from mtplxd.models.discovery import StoredTrunk
 from mtplxd.models.families import family_of, name_in_head
 from mtplxd.models.family import Config, Family
+from mtplxd.models.traced import stock_cache_bytes
 from mtplxd.schema.model import DepthRange
 from mtplxd.settings import Settings
 
@@ -39,6 +39,7 @@ class Report:
     head_status: str = "missing"
     depths: DepthRange = field(default_factory=DepthRange)
     next_step: str = ""
+    left_to_mlx: list[str] = field(default_factory=list)  # by the native CPU kernels
 
 
 def inspect(name: str, settings: Settings) -> Report:
@@ -55,13 +56,14 @@ def inspect(name: str, settings: Settings) -> Report:
     anatomy = dissect(model)
     if weights.describe_quantization(trunk.config) is None:
         report.quantization = f"none ({anatomy.dtype_name})"
-        if bits := loading.trunk_bits(settings, backend(), anatomy):
+        if bits := loading.trunk_bits(settings, current_backend(), anatomy):
             report.quantization += f", {bits}-bit at load"
             weights.quantize(model, bits)
     report.weight_bytes += _nbytes(model)
-    cache = LayerCaches(make_prompt_cache(model))
-    model(mx.zeros((1, 2), mx.int32), cache=cache.layers)
-    report.cache_bytes = cache.size_at(CACHE_TOKENS)
+    cache = make_prompt_cache(model)
+    model(mx.zeros((1, 2), mx.int32), cache=cache)
+    report.cache_bytes = stock_cache_bytes(cache, CACHE_TOKENS)
+    report.left_to_mlx = adapters.left_to_mlx(model) if current_backend().native else []
     return report
 
 

@@ -8,33 +8,32 @@ import mlx.nn as nn
 import structlog
 
 from mtplxd.errors import ModelError
-from mtplxd.models import checkpoint, discovery, hub, stock, weights
+from mtplxd.models import adapters, checkpoint, discovery, hub, stock, weights
 from mtplxd.models.anatomy import Anatomy, dissect, part
-from mtplxd.models.backend import backend, prepare
+from mtplxd.models.backend import Backend, current_backend
 from mtplxd.models.discovery import StoredTrunk
-from mtplxd.models.family import Host, StoredHead
-from mtplxd.models.protocols import Head, LoadedModel
+from mtplxd.models.family import StoredHead, Target
+from mtplxd.models.protocols import Drafter, LoadedModel
 from mtplxd.models.trunk import build_trunk
-from mtplxd.schema.model import Backend, DepthRange, ModelInfo
+from mtplxd.schema.model import DepthRange, ModelInfo
 from mtplxd.settings import Settings
 
-_CPU_TRUNK_BITS = 8
 _HEAD_BITS = 4
 
 log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class _Drafter:
+class _Attached:
     stored: StoredHead
-    head: Head
+    drafter: Drafter
     nbytes: int
 
 
 def load_model(settings: Settings) -> LoadedModel:
     """Call this on the thread that will run the model. Raises ModelError."""
-    device, trust = backend(), settings.trust_remote_code
-    prepare(device)
+    backend, trust = current_backend(), settings.trust_remote_code
+    backend.prepare()
     name = settings.model or hub.default_model()
     stored = StoredTrunk.read(name, hub.locate(name, with_code=trust))
     model = stock.open_model(stored, trust_remote_code=trust)
@@ -43,44 +42,60 @@ def load_model(settings: Settings) -> LoadedModel:
     found = _find_head(stored, model, settings)
     tokenizer = stock.open_tokenizer(stored, trust_remote_code=trust)
 
-    quantization = weights.describe_quantization(stored.config)
-    if quantization is None and (bits := trunk_bits(settings, device, anatomy)):
-        log.info(f"quantizing the model to {bits} bits (--quantize none keeps it as stored)")
-        weights.quantize(model, bits)
-        quantization = f"{bits}-bit"
-    nbytes = weights.materialize(model)
+    quantization, nbytes = read_weights(stored, model, trunk_bits(settings, backend, anatomy))
+    if backend.native and (left := adapters.left_to_mlx(model)):
+        log.warning(adapters.slow_parts_notice(left))
     output = part(model, anatomy.projection) if anatomy.projection else None
-    trunk = build_trunk(model, anatomy, device)
-    host = Host(model, anatomy, output, device, settings)
-    drafter = _attach(*found, host) if found else None
-    del host, output, found
+    trunk = build_trunk(model, anatomy, backend)
+    target = Target(model, anatomy, output, backend, settings)
+    head = _attach(*found, target) if found else None
+    del target, output, found
     mx.clear_cache()
 
     quantization = quantization or anatomy.dtype_name
+    context_length = checkpoint.context_length(stored.config)
     info = ModelInfo(
         id=name,
         family=stored.config["model_type"],
-        backend=device,
+        backend=backend.name,
         quantization=quantization,
-        head=drafter.stored.name if drafter else None,
-        fingerprint=_fingerprint(stored, quantization, drafter, settings),
-        depths=drafter.stored.family.depths if drafter else DepthRange(),
-        context_length=checkpoint.context_length(stored.config),
+        head=head.stored.name if head else None,
+        fingerprint=_fingerprint(stored, quantization, head, settings),
+        depths=head.stored.family.depths if head else DepthRange(),
+        context_length=min(context_length, settings.context_length or context_length),
         vocab_size=anatomy.vocab_size,
-        weight_bytes=nbytes + (drafter.nbytes if drafter else 0),
+        weight_bytes=nbytes + (head.nbytes if head else 0),
     )
-    head = drafter.head if drafter else None
-    eos_tokens = frozenset(tokenizer.eos_token_ids)
-    return LoadedModel(info, trunk, head, tokenizer, eos_tokens, stock.generation_config(stored))
+    return LoadedModel(
+        info,
+        backend,
+        trunk,
+        head.drafter if head else None,
+        tokenizer,
+        frozenset(tokenizer.eos_token_ids),
+        stock.generation_config(stored),
+    )
 
 
-def trunk_bits(settings: Settings, device: Backend, anatomy: Anatomy) -> int | None:
+def read_weights(stored: StoredTrunk, model: nn.Module, bits: int | None) -> tuple[str | None, int]:
+    """Read a trunk's weights, cut to `bits` if they are stored unquantized.
+
+    Returns how they are quantized, if they are, and their size in bytes.
+    """
+    quantization = weights.describe_quantization(stored.config)
+    if quantization is None and bits:
+        log.info(f"quantizing the model to {bits} bits (--quantize none keeps it as stored)")
+        weights.quantize(model, bits)
+        quantization = f"{bits}-bit"
+    return quantization, weights.materialize(model)
+
+
+def trunk_bits(settings: Settings, backend: Backend, anatomy: Anatomy) -> int | None:
     """The bits to which an unquantized trunk is cut, if it is."""
     if anatomy.projection is None:
         return None  # The model multiplies by its embedding's raw weight, which must stay a matrix.
     if settings.quantize == "auto":
-        # Stock MLX on a CPU is slower with quantized weights than without.
-        return _CPU_TRUNK_BITS if device == "cpu-native" else None
+        return backend.trunk_bits
     return None if settings.quantize == "none" else int(settings.quantize)
 
 
@@ -106,20 +121,20 @@ def _find_head(
     return None
 
 
-def _attach(stored: StoredHead, layers: nn.Module, host: Host) -> _Drafter | None:
-    if host.backend != "cpu-native":
+def _attach(stored: StoredHead, layers: nn.Module, target: Target) -> _Attached | None:
+    if not target.backend.native:
         # Mixed with the trunk's, another dtype would turn every product into float32.
-        weights.cast(layers, host.anatomy.dtype)
-    if bits := head_bits(host.settings):
+        weights.cast(layers, target.anatomy.dtype)
+    if bits := head_bits(target.settings):
         weights.quantize(layers, bits)
     nbytes = weights.materialize(layers)
     try:
         with discovery.blamed_on(stored.name):
-            head, added = stored.family.attach(layers, host)
+            drafter, added = stored.family.attach(layers, target)
     except ModelError as error:
-        _give_up_on_head(error, host.settings)
+        _give_up_on_head(error, target.settings)
         return None
-    return _Drafter(stored, head, nbytes + added)
+    return _Attached(stored, drafter, nbytes + added)
 
 
 def _give_up_on_head(error: ModelError, settings: Settings) -> None:
@@ -130,7 +145,7 @@ def _give_up_on_head(error: ModelError, settings: Settings) -> None:
 
 
 def _fingerprint(
-    trunk: StoredTrunk, quantization: str, drafter: _Drafter | None, settings: Settings
+    trunk: StoredTrunk, quantization: str, drafter: _Attached | None, settings: Settings
 ) -> str:
     parts = [trunk.fingerprint, quantization]
     if drafter:

@@ -4,27 +4,27 @@ Row i joins the trunk's hidden state i to token i + 1, and guesses token i + 2. 
 is one more row, fed the previous draft and the head's own output.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.cache import KVCache
 
 from mtplxd import cpu
 from mtplxd.errors import ModelError
-from mtplxd.models import weights
+from mtplxd.models import adapters
 from mtplxd.models.anatomy import part
-from mtplxd.models.cache import LayerCaches
+from mtplxd.models.backend import Backend
+from mtplxd.models.cache import LayerSpans
 from mtplxd.models.draft_output import DraftOutput, draft_output
-from mtplxd.models.family import Host
-from mtplxd.models.protocols import Head, Pick, TrunkCache
-from mtplxd.schema.model import Backend
+from mtplxd.models.family import Target
+from mtplxd.models.protocols import Cache, Choose, Drafter, Span
+from mtplxd.models.rows import join, last_rows, take
 
 # The most rows that wait outside the head's cache.
 QUEUE_ROWS = 64
-# Up to here, one pass over the waiting rows is cheaper than filling the cache in a pass of its own.
+# Up to here, waiting rows join the first draft's pass. More are cheaper in a pass that only fills.
 _FEW_ROWS = 8
 
 
@@ -46,71 +46,55 @@ class HeadLayers(nn.Module):
 
 
 class Block(Protocol):
-    def new_cache(self) -> TrunkCache: ...
+    def __call__(self, x: mx.array, spans: Sequence[Span]) -> mx.array:
+        """Add rows [R, H] to their caches, and return their outputs after the head's norm."""
 
-    def fill(self, x: mx.array, cache: Any) -> None:
-        """Add the keys and values of rows [S, H], and compute nothing else."""
+    def fill(self, x: mx.array, spans: Sequence[Span]) -> None:
+        """Add their keys and values, and compute nothing else."""
 
-    def last(self, x: mx.array, cache: Any) -> mx.array:
-        """Add rows [S, H], and return the output [1, H] of the last, after the head's norm."""
+    def new_cache(self) -> Cache: ...
+
+    def cache_bytes(self, tokens: int) -> int: ...
 
 
-class _ModelBlock:
-    def __init__(self, layers: HeadLayers) -> None:
+class _PackedBlock:
+    def __init__(self, layers: HeadLayers, backend: Backend) -> None:
         self._layers = layers
+        self._make_cache = adapters.adapt_layers(layers.layers, [None], backend)
+        self._sample = self._make_cache()
 
-    def new_cache(self) -> TrunkCache:
-        return LayerCaches([KVCache()])
+    def __call__(self, x: mx.array, spans: Sequence[Span]) -> mx.array:
+        (caches,) = LayerSpans.for_pass(spans)
+        output: mx.array = self._layers.norm(self._layers.layers[0](x[None], None, caches))
+        return output.squeeze(0)
 
-    def fill(self, x: mx.array, cache: LayerCaches) -> None:
-        # The output is dropped unevaluated, so it needs no mask and costs nothing.
-        self._run(x, cache)
+    def fill(self, x: mx.array, spans: Sequence[Span]) -> None:
+        self(x, spans)  # The output is dropped unevaluated, so it costs nothing.
 
-    def last(self, x: mx.array, cache: LayerCaches) -> mx.array:
-        if len(x) > 1:
-            self.fill(x[:-1], cache)
-            x = x[-1:]
-        output: mx.array = self._layers.norm(self._run(x, cache).squeeze(0))
-        return output
+    def new_cache(self) -> Cache:
+        return self._make_cache()
 
-    def _run(self, x: mx.array, cache: LayerCaches) -> Any:
-        cache.begin_pass(len(x))
-        return self._layers.layers[0](x[None], None, cache.layers[0])
-
-
-class _FusedBlock:
-    def __init__(self, fused: cpu.FusedBlocks) -> None:
-        self._fused = fused
-
-    def new_cache(self) -> TrunkCache:
-        return self._fused.new_cache()
-
-    def fill(self, x: mx.array, cache: Any) -> None:
-        self._fused.fill(x, cache)
-
-    def last(self, x: mx.array, cache: Any) -> mx.array:
-        if len(x) > _FEW_ROWS:
-            self.fill(x[:-1], cache)
-            x = x[-1:]
-        output = self._fused(x, cache)
-        return output[-1:] if len(x) > 1 else output
+    def cache_bytes(self, tokens: int) -> int:
+        if not self._sample.offset:  # Never evaluated: it only tells the shapes.
+            self.fill(self._layers.norm.weight[None], [Span(self._sample, 1)])
+        return self._sample.bytes_at(tokens, 0)
 
 
 def attach(
-    layers: HeadLayers, host: Host, *, vocabulary: mx.array | None = None, fusible: bool = False
-) -> tuple[Head, int]:
+    layers: HeadLayers, target: Target, *, vocabulary: mx.array | None = None
+) -> tuple[Drafter, int]:
     """Take over a head's layers, as `build_trunk` does a trunk's."""
-    if host.anatomy.embedding is None or host.anatomy.projection is None:
+    anatomy, backend = target.anatomy, target.backend
+    if anatomy.embedding is None or anatomy.projection is None:
         raise ModelError("this model has no embedding and output matrix that a head could share")
-    output = draft_output(host, vocabulary)
-    fusible = fusible and host.backend == "cpu-native"
-    fused = cpu.fuse(layers.layers, layers.norm) if fusible else None
-    if fused is not None:
+    output = draft_output(target, vocabulary)
+    block: Block | None = cpu.fuse(layers.layers, layers.norm) if backend.native else None
+    if block is None:
+        block = _PackedBlock(layers, backend)
+    else:
         layers.layers = []
-    weights.adapt(layers, host.backend)
-    block = _ModelBlock(layers) if fused is None else _FusedBlock(fused)
-    embed = part(host.model, host.anatomy.embedding)
-    return OneLayerHead(embed, layers, block, output, host.backend), output.nbytes
+    adapters.adapt_weights(layers, backend)
+    return OneLayerHead(part(target.model, anatomy.embedding), layers, block, output), output.nbytes
 
 
 @dataclass(frozen=True)
@@ -119,10 +103,41 @@ class OneLayerHead:
     layers: HeadLayers
     block: Block
     output: DraftOutput
-    backend: Backend
 
     def new_state(self) -> "OneLayerState":
         return OneLayerState(self, self.block.new_cache())
+
+    def cache_bytes(self, tokens: int) -> int:
+        return self.block.cache_bytes(tokens) + QUEUE_ROWS * int(self.layers.norm.weight.nbytes)
+
+    def draft(
+        self,
+        states: Sequence["OneLayerState"],
+        last_tokens: Sequence[int],
+        caches: Sequence[Any],
+        choose: Choose,
+    ) -> None:
+        output = self.output.for_share(max(state.rare_share for state in states))
+        queues = [state.take_queue(last) for state, last in zip(states, last_tokens, strict=True)]
+        counts = [len(token_ids) for token_ids, _ in queues]
+        tokens = mx.array([token for token_ids, _ in queues for token in token_ids], mx.int32)
+        hidden = join([each for _, queued in queues for each in queued])
+        while True:
+            spans = [Span(state.cache, n, True) for state, n in zip(states, counts, strict=True)]
+            hidden = take(self.block(self.rows(tokens, hidden), spans), last_rows(counts))
+            for state in states:
+                state.speculated += 1
+            going, tokens = choose(output(hidden))
+            if not going:
+                return
+            states, hidden, counts = (
+                [states[i] for i in going],
+                take(hidden, going),
+                [1] * len(going),
+            )
+
+    def rows(self, tokens: mx.array, hidden: mx.array) -> mx.array:
+        return self.layers.join(self.embed(tokens), hidden)
 
 
 class OneLayerState:
@@ -132,63 +147,58 @@ class OneLayerState:
     It is empty only at the start and after a cut, when the next token has no row to complete.
     """
 
-    def __init__(self, head: OneLayerHead, cache: TrunkCache) -> None:
-        self._head, self._cache = head, cache
-        self._tokens: list[mx.array] = []
+    backlog = 0
+
+    def __init__(self, head: OneLayerHead, cache: Cache) -> None:
+        self.cache = cache
+        self.speculated = 0  # rows at the cache's end whose tokens the trunk has not read for good
+        self.rare_share = 0.0
+        self._head = head
+        self._token_ids: list[int] = []
         self._hidden: list[mx.array] = []
-        self._queued = 0
-        self._rare_share = 0.0
 
     @property
     def nbytes(self) -> int:
-        return self._cache.nbytes + sum(each.nbytes for each in self._tokens + self._hidden)
+        return self.cache.nbytes + sum(each.nbytes for each in self._hidden)
 
     def arrays(self) -> list[mx.array]:
-        return [*self._cache.arrays(), *self._tokens, *self._hidden]
+        return [*self.cache.arrays(), *self._hidden[-1:]]
 
-    def observe(self, tokens: mx.array, hidden: mx.array) -> None:
-        self._tokens.append(tokens if self._hidden else tokens[1:])
+    def observe(self, token_ids: Sequence[int], hidden: mx.array) -> None:
+        if self.speculated:
+            self.cache.rollback(self.speculated)
+            self.speculated = 0
+        self._token_ids += token_ids if self._hidden else token_ids[1:]
         self._hidden.append(hidden)
-        self._queued += len(hidden)
-        self._rare_share = self._head.output.rare_share(self._rare_share, tokens)
-        if self._queued > QUEUE_ROWS:
-            hidden = _joined(self._hidden)
-            with weights.operations(self._head.backend):
-                self._head.block.fill(self._rows(_joined(self._tokens), hidden[:-1]), self._cache)
-            # Contiguous, so that one row does not keep a whole prefill chunk alive.
-            self._restart_queue(mx.contiguous(hidden[-1:]))
+        self.rare_share = self._head.output.rare_share(self.rare_share, token_ids)
+        if len(self._token_ids) >= QUEUE_ROWS:
+            self._flush()
 
-    def draft(self, last_token: mx.array, depth: int, pick: Pick, cache: TrunkCache) -> mx.array:
-        head = self._head
-        tokens, hidden = _joined([*self._tokens, last_token]), _joined(self._hidden)
-        self._restart_queue(hidden[-1:])
-        output, drafts = head.output.for_share(self._rare_share), []
-        for index in range(depth):
-            with weights.operations(head.backend):
-                hidden = head.block.last(self._rows(tokens, hidden), self._cache)
-            tokens = pick(index, output(hidden))
-            drafts.append(tokens)
-        # The row of `last_token` goes too: the trunk has not read that token for good.
-        self._cache.rollback(depth)
-        return _joined(drafts)
+    def catch_up(self, tokens: int) -> None:
+        """The queue is short, and joins the next draft."""
+
+    def take_queue(self, last_token: int) -> tuple[list[int], list[mx.array]]:
+        """The rows to read for a first draft. The last hidden state stays queued as well."""
+        if len(self._token_ids) >= _FEW_ROWS:
+            self._flush()
+        queue = [*self._token_ids, last_token], self._hidden
+        newest = self._hidden[-1]
+        self._token_ids, self._hidden = [], [take(newest, [len(newest) - 1])]
+        return queue
 
     def copy(self, length: int | None = None) -> "OneLayerState":
-        cached = self._cache.offset
-        queued = self._queued if length is None else length - cached
-        twin = OneLayerState(self._head, self._cache.copy(length if queued < 0 else None))
-        twin._rare_share = self._rare_share
+        cached, queued = self.cache.offset, len(self._token_ids) + bool(self._hidden)
+        queued = queued if length is None else length - cached
+        twin = OneLayerState(self._head, self.cache.copy(length if queued < 0 else None))
+        twin.rare_share = self.rare_share
         if queued > 0:
-            twin._hidden = [mx.contiguous(_joined(self._hidden)[:queued])]
-            twin._tokens = [_joined(self._tokens)[: queued - 1]] if queued > 1 else []
-            twin._queued = queued
+            twin._hidden = [mx.contiguous(join(self._hidden)[:queued])]
+            twin._token_ids = self._token_ids[: queued - 1]
         return twin
 
-    def _rows(self, tokens: mx.array, hidden: mx.array) -> mx.array:
-        return self._head.layers.join(self._head.embed(tokens), hidden)
-
-    def _restart_queue(self, last_hidden: mx.array) -> None:
-        self._tokens, self._hidden, self._queued = [], [last_hidden], 1
-
-
-def _joined(arrays: list[mx.array]) -> mx.array:
-    return arrays[0] if len(arrays) == 1 else mx.concatenate(arrays)
+    def _flush(self) -> None:
+        head, hidden = self._head, join(self._hidden)
+        rows = head.rows(mx.array(self._token_ids, mx.int32), hidden[:-1])
+        head.block.fill(rows, [Span(self.cache, len(rows))])
+        # Contiguous, so that one row does not keep a whole prefill chunk alive.
+        self._token_ids, self._hidden = [], [mx.contiguous(hidden[-1:])]

@@ -1,22 +1,21 @@
 """What the engine needs from a model. Arrays have no batch axis and are returned lazily.
 
-S is the number of rows in a pass, H the hidden size and V the vocabulary size.
+A pass packs the rows of several sequences end to end. R is its number of rows, H the hidden size
+and V the vocabulary size.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
 
+from mtplxd.models.backend import Backend
 from mtplxd.schema.model import ModelInfo
 
-# Picks draft `index` (from 0), as int32 [1], from the head's float32 logits [1, V].
-Pick = Callable[[int, mx.array], mx.array]
 
-
-class TrunkCache(Protocol):
-    """What the trunk remembers of one sequence."""
+class Cache(Protocol):
+    """What a stack of layers remembers of one sequence."""
 
     @property
     def offset(self) -> int:
@@ -29,67 +28,108 @@ class TrunkCache(Protocol):
     def can_cut(self) -> bool:
         """Whether `copy` can return any prefix. Recurrent and sliding-window layers cannot."""
 
+    def reserve(self, tokens: int) -> None:
+        """Make room for this many tokens in all, so that it need not be made bit by bit."""
+
     def rollback(self, rows: int) -> None:
-        """Drop the last `rows` rows, possibly none, of the reversible pass just made."""
+        """Drop the last `rows`, possibly none, of the reversible passes since the last call."""
 
     def arrays(self) -> list[mx.array]:
         """The arrays to evaluate after a pass whose hidden states go unused."""
 
-    def copy(self, length: int | None = None) -> "TrunkCache":
-        """An independent cache of the first `length` tokens, or of all of them."""
+    def copy(self, length: int | None = None, room: int = 0, *, consume: bool = False) -> "Cache":
+        """An independent cache of the first `length` tokens, or of all, with `room` reserved.
+
+        With `consume`, this one is never used again, and may be freed as it is copied.
+        """
+
+
+class Span(NamedTuple):
+    """One sequence's rows in a pass. After reversible ones, the cache must be rolled back."""
+
+    cache: Any
+    rows: int
+    reversible: bool = False
 
 
 class Trunk(Protocol):
-    def new_cache(self) -> TrunkCache: ...
+    def new_cache(self) -> Cache: ...
 
-    def forward(self, tokens: mx.array, cache: TrunkCache, *, reversible: bool = False) -> mx.array:
-        """Tokens [S] to hidden states [S, H], after the final norm."""
+    def forward(self, tokens: mx.array, spans: Sequence[Span]) -> mx.array:
+        """Tokens [R] to hidden states [R, H], after the final norm."""
 
     def logits(self, hidden: mx.array) -> mx.array:
-        """Hidden states [S, H] to float32 logits [S, V]."""
+        """Hidden states [R, H] to float32 logits [R, V]."""
 
     def cache_bytes(self, tokens: int) -> int:
-        """The size of a cache that holds this many tokens."""
+        """The most that a cache takes on its way to this many tokens."""
 
 
-class HeadState(Protocol):
-    """What a head remembers of one sequence. It stays in step with the trunk's cache."""
+class DrafterState(Protocol):
+    """What a drafter remembers of one sequence. It stays in step with the trunk's cache."""
 
     @property
     def nbytes(self) -> int: ...
 
-    def observe(self, tokens: mx.array, hidden: mx.array) -> None:
-        """Note tokens [S] that the trunk has read for good, and their hidden states [S, H].
+    @property
+    def backlog(self) -> int:
+        """Tokens that the drafter must still read, in passes of its own, before it can draft."""
 
-        This only queues them. A long queue goes into the head's keys and values in one call.
+    def observe(self, token_ids: Sequence[int], hidden: mx.array) -> None:
+        """Note tokens that the trunk has read for good, and their hidden states.
+
+        After `draft`, they start with its last token, and any more are its accepted drafts.
         """
 
-    def draft(self, last_token: mx.array, depth: int, pick: Pick, cache: TrunkCache) -> mx.array:
-        """Guess the `depth` tokens after `last_token` [1], which the trunk has yet to read.
-
-        No host sync, and no trace of the guesses is left in the state.
-        """
+    def catch_up(self, tokens: int) -> None:
+        """Read this much of the backlog."""
 
     def arrays(self) -> list[mx.array]:
         """The arrays to evaluate so that no lazy graph grows from pass to pass."""
 
-    def copy(self, length: int | None = None) -> "HeadState":
-        """An independent state, to go with `TrunkCache.copy(length)`.
+    def copy(self, length: int | None = None) -> "DrafterState":
+        """An independent state, to go with `Cache.copy(length)`.
 
         A head's row pairs a hidden state with the token after it. So after a cut, the next
         token observed must be the one that stood at index `length` before.
         """
 
 
-class Head(Protocol):
-    def new_state(self) -> HeadState: ...
+# Takes the logits [N, V] of one draft for each of N sequences. Gives the places, among those, of
+# the sequences that want a further draft, and the drafts that were chosen for them.
+Choose = Callable[[mx.array], tuple[list[int], mx.array]]
+
+
+class Drafter(Protocol):
+    def new_state(self) -> DrafterState: ...
+
+    def cache_bytes(self, tokens: int) -> int: ...
+
+    def draft(
+        self,
+        states: Sequence[Any],
+        last_tokens: Sequence[int],
+        caches: Sequence[Any],
+        choose: Choose,
+    ) -> None:
+        """Guess what follows each sequence's last token, which the trunk has yet to read.
+
+        One pass serves all sequences for each draft, until `choose` wants no more. `caches` are
+        the trunk's.
+        """
 
 
 @dataclass(frozen=True)
 class LoadedModel:
     info: ModelInfo
+    backend: Backend
     trunk: Trunk
-    head: Head | None
+    drafter: Drafter | None
     tokenizer: Any  # mlx-lm's TokenizerWrapper
     eos_tokens: frozenset[int]
     generation_config: Mapping[str, Any]
+
+    def cache_bytes(self, tokens: int) -> int:
+        """The most that the trunk and the drafter hold for a sequence of this length."""
+        drafter = self.drafter.cache_bytes(tokens) if self.drafter else 0
+        return self.trunk.cache_bytes(tokens) + drafter

@@ -15,8 +15,8 @@ from mlx_lm.models import llama
 from mtplxd.errors import ModelError
 from mtplxd.models import one_layer, weights
 from mtplxd.models.checkpoint import fingerprint, read_headers, trunk_files
-from mtplxd.models.family import Config, Family, Host
-from mtplxd.models.protocols import Head
+from mtplxd.models.family import Config, Family, Target
+from mtplxd.models.protocols import Drafter
 from mtplxd.paths import write_atomically
 from mtplxd.schema.model import DepthRange
 
@@ -95,11 +95,11 @@ def _build(model: nn.Module, config: Config, stored: weights.Weights) -> Trained
     return head
 
 
-def _attach(head: TrainedHead, host: Host) -> tuple[Head, int]:
+def _attach(head: TrainedHead, target: Target) -> tuple[Drafter, int]:
     vocabulary = head._vocabulary
-    if vocabulary.min() < 0 or vocabulary.max() >= host.anatomy.vocab_size:
+    if vocabulary.min() < 0 or vocabulary.max() >= target.anatomy.vocab_size:
         raise ModelError("its vocabulary has tokens that this model lacks")
-    return one_layer.attach(head, host, vocabulary=vocabulary, fusible=True)
+    return one_layer.attach(head, target, vocabulary=vocabulary)
 
 
 FAMILY = Family(

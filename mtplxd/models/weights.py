@@ -1,20 +1,16 @@
 """Puts stored tensors into modules, and modules into the form in which they will run."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
-from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.utils import infer_quant_config
 
-from mtplxd import cpu
 from mtplxd.errors import ModelError
-from mtplxd.models.backend import backend
+from mtplxd.models.backend import current_backend
 from mtplxd.models.checkpoint import Tensors
-from mtplxd.schema.model import Backend
 
 Weights = dict[str, mx.array]
 
@@ -77,8 +73,13 @@ def quantize(module: nn.Module, bits: int) -> None:
         sensitive = f".{path}".endswith(tuple(f".{name}" for name in _SENSITIVE))
         return size is not None and {"group_size": size, "bits": 8 if sensitive else bits}
 
-    with operations(backend()):
-        nn.quantize(module, class_predicate=packing)
+    dense = dict(module.named_modules())
+    nn.quantize(module, class_predicate=packing)
+    operations = current_backend().operations
+    for path, leaf in module.named_modules():
+        if leaf is not dense[path]:
+            packed = operations.quantize(dense[path].weight, leaf.group_size, leaf.bits)
+            leaf.weight, leaf.scales, leaf.biases = packed
 
 
 def cast(module: nn.Module, dtype: mx.Dtype) -> None:
@@ -104,25 +105,6 @@ def materialize(module: nn.Module) -> int:
     return total
 
 
-def adapt(module: nn.Module, device: Backend) -> None:
-    """Swap in the layers that this back end needs. Nothing may read the weights afterwards."""
-    if device == "cpu-native":
-        cpu.accelerate(module)
-    elif device == "cpu-stock":
-        experts = [
-            (path, _Float32Experts(each))
-            for path, each in module.named_modules()
-            if isinstance(each, SwitchLinear)
-        ]
-        if experts:
-            module.update_modules(tree_unflatten(experts))
-
-
-def operations(device: Backend) -> AbstractContextManager[object]:
-    """The context in which adapted modules are called."""
-    return cpu.operations() if device == "cpu-native" else nullcontext()
-
-
 def describe_quantization(config: Mapping[str, Any]) -> str | None:
     """How a checkpoint is quantized on disk, or None if it is not."""
     packing = config.get("quantization") or config.get("quantization_config")
@@ -132,17 +114,3 @@ def describe_quantization(config: Mapping[str, Any]) -> str | None:
         return str(packing.get("quant_method", "quantized"))
     mode = packing.get("mode", "affine")
     return f"{packing['bits']}-bit" if mode == "affine" else str(mode)
-
-
-class _Float32Experts(nn.Module):
-    """Stock MLX multiplies unquantized experts on a CPU in float32 only."""
-
-    def __init__(self, experts: SwitchLinear) -> None:
-        super().__init__()
-        experts.set_dtype(mx.float32)
-        mx.eval(experts.parameters())
-        self.experts = experts
-
-    def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
-        output: mx.array = self.experts(x.astype(mx.float32), *args, **kwargs)
-        return output.astype(x.dtype)

@@ -22,7 +22,8 @@ class RoundRecord(BaseModel):
     source: RoundSource
     depth: int
     accepted: int
-    seconds: float
+    seconds: float = Field(description="Its rows' share of the step's time.")
+    batch: int = Field(1, description="The requests that decoded in that step.")
 
 
 class RoundsEvent(BaseModel):

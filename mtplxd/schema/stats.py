@@ -9,6 +9,9 @@ from mtplxd.schema.model import ModelInfo
 from mtplxd.schema.usage import ContextDrafts, Timings, Usage
 
 Status = Literal["loading", "ready", "unloaded", "stuck", "failed", "stopped"]
+DepthReason = Literal[
+    "pays", "too dear", "copy", "probe", "fixed", "drafter behind", "nothing to draft"
+]
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
@@ -92,6 +95,18 @@ class RunningRequest(BaseModel):
     cached_tokens: int = 0
     prefilled_tokens: int = Field(0, description="Prompt tokens read so far, cached ones included.")
     completion_tokens: int = 0
+    priority: int = 0
+    depth: int | None = Field(None, description="The drafts that its latest round verified.")
+    depth_reason: DepthReason | None = Field(None, description="Why it had those.")
+
+
+class Batch(BaseModel):
+    """The latest pass of the trunk. All are 0 while no request runs."""
+
+    requests: int = 0
+    rows: int = Field(0, description="One for each decoding request, and those below.")
+    draft_rows: int = 0
+    prefill_rows: int = 0
 
 
 class FinishedRequest(BaseModel):
@@ -120,9 +135,12 @@ class Stats(BaseModel):
     draft_top_p: float = 1.0
     active_requests: int = 0
     queued_requests: int = 0
+    batch: Batch = Field(default_factory=Batch)
     speed: Speed = Field(default_factory=Speed)
     acceptance: Acceptance = Field(default_factory=Acceptance)
-    costs: list[DepthCost] = Field([], description="Entry i is depth i.")
+    costs: list[DepthCost] = Field(
+        [], description="Entry i is depth i, for the latest size of batch."
+    )
     head_probably_mismatched: bool = False
     memory: Memory = Field(default_factory=Memory)
     totals: Totals = Field(default_factory=Totals)

@@ -1,6 +1,7 @@
 """Acceptance and speed, worked out from raw rounds."""
 
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 from mtplxd.schema.events import RoundSource
@@ -17,6 +18,7 @@ class RawRound(NamedTuple):
     depth: int
     accepted: int
     seconds: float
+    batch: int = 1
 
 
 def acceptance_by_depth(
@@ -46,18 +48,24 @@ def acceptance_by_depth(
 def speed(
     rounds: Sequence[RawRound], estimated_plain: float | None, latest: Timings | None
 ) -> Speed:
+    # A plain round is a yardstick only for batches of its own size.
+    size = (rounds[-1].batch - 1).bit_length() if rounds else 0
+    rounds = [round for round in rounds if (round.batch - 1).bit_length() == size]
     plain_rounds = [round for round in rounds if round.depth == 0]
     measured = len(plain_rounds) >= PLAIN_ROUNDS_TO_MEASURE or (
         bool(rounds) and len(plain_rounds) == len(rounds)
     )
     decode = _tokens_per_second(rounds)
     plain = _tokens_per_second(plain_rounds) if measured else estimated_plain
+    # No round is cheaper than a plain step, so any gain beyond its tokens is a change of load.
+    explained = fmean(round.accepted + 1 for round in rounds) if rounds else 1.0
+    plain = max(plain, decode / explained) if decode and plain else plain
     return Speed(
         decode_tokens_per_second=decode,
         plain_tokens_per_second=plain,
         plain_is_estimate=not measured,
         speedup=decode / plain if decode and plain else None,
-        prefill_tokens_per_second=latest.prefill_tokens_per_second if latest else None,
+        prefill_tokens_per_second=(latest.prefill_tokens_per_second or None) if latest else None,
         time_to_first_token_seconds=latest.time_to_first_token_seconds if latest else None,
     )
 

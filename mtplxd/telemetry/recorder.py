@@ -15,7 +15,9 @@ from mtplxd.schema.events import (
 )
 from mtplxd.schema.stats import (
     Acceptance,
+    Batch,
     DepthDecision,
+    DepthReason,
     FinishedRequest,
     FinishReason,
     Memory,
@@ -45,6 +47,8 @@ class Telemetry:
         self._lock = threading.Lock()
         self._running: dict[str, RunningRequest] = {}
         self._written: Counter[str] = Counter()
+        self._depths: dict[str, dict[str, object]] = {}
+        self._batch = (0, 0, 0, 0)
         self._finished: deque[FinishedRequest] = deque(maxlen=HISTORY)
         self._decisions: deque[DepthDecision] = deque(maxlen=HISTORY)
         self._latest_rounds: deque[figures.RawRound] = deque(maxlen=SPEED_WINDOW)
@@ -57,9 +61,11 @@ class Telemetry:
         self._first_drafts = self._first_accepted = 0
         self._warned = False
 
-    def request_queued(self, request_id: str, prompt_tokens: int) -> None:
+    def request_queued(self, request_id: str, prompt_tokens: int, priority: int = 0) -> None:
         with self._lock:
-            self._running[request_id] = RunningRequest(id=request_id, prompt_tokens=prompt_tokens)
+            self._running[request_id] = RunningRequest(
+                id=request_id, prompt_tokens=prompt_tokens, priority=priority
+            )
 
     def request_started(self, request_id: str, cached_tokens: int) -> None:
         """The request has left the queue, and this much of its prompt was in the prefix cache."""
@@ -77,7 +83,8 @@ class Telemetry:
 
     def prefilled(self, request_id: str, tokens: int) -> None:
         """This many prompt tokens have been read in all, cached ones included."""
-        self._running[request_id].prefilled_tokens = tokens
+        request = self._running[request_id]
+        request.prefilled_tokens = min(tokens, request.prompt_tokens)
 
     def first_token(self, request_id: str, timings: Timings) -> None:
         """Prefill is over. `timings` has its speed and the time to the first token."""
@@ -87,11 +94,22 @@ class Telemetry:
             self._written[request_id] = 1
             self._timings = timings
 
+    def step(self, requests: int, rows: int, draft_rows: int, prefill_rows: int) -> None:
+        self._batch = requests, rows, draft_rows, prefill_rows
+
     def round(
-        self, request_id: str, source: RoundSource, depth: int, accepted: int, seconds: float
+        self,
+        request_id: str,
+        source: RoundSource,
+        depth: int,
+        accepted: int,
+        seconds: float,
+        batch: int = 1,
+        reason: DepthReason = "fixed",
     ) -> None:
-        raw = figures.RawRound(request_id, source, depth, accepted, seconds)
+        raw = figures.RawRound(request_id, source, depth, accepted, seconds, batch)
         with self._lock:
+            self._depths[request_id] = {"depth": depth, "depth_reason": reason}
             self._latest_rounds.append(raw)
             self._rounds[source, depth, accepted] += 1
             self._decode_seconds += seconds
@@ -135,6 +153,7 @@ class Telemetry:
         with self._lock:
             self._running.pop(request_id, None)
             self._written.pop(request_id, None)
+            self._depths.pop(request_id, None)
             self._finished.append(event)
             totals = self._totals
             totals.requests[finish_reason] = totals.requests.get(finish_reason, 0) + 1
@@ -169,7 +188,10 @@ class Telemetry:
             recent = Counter(self._latest_head_rounds)
             total = {key[1:]: count for key, count in self._rounds.items() if key[0] == "head"}
             stats.running_requests = [
-                request.model_copy(update={"completion_tokens": self._written[request.id]})
+                request.model_copy(
+                    update={"completion_tokens": self._written[request.id]}
+                    | self._depths.get(request.id, {})
+                )
                 for request in self._running.values()
             ]
             stats.recent_requests = list(self._finished)
@@ -184,6 +206,8 @@ class Telemetry:
         stats.speed = figures.speed(latest, estimated_plain, self._timings)
         stats.queued_requests = sum(r.phase == "queued" for r in stats.running_requests)
         stats.active_requests = len(stats.running_requests) - stats.queued_requests
+        if stats.active_requests:
+            stats.batch = Batch(**dict(zip(Batch.model_fields, self._batch, strict=True)))
         stats.head_probably_mismatched = self._mismatched()
         stats.totals = self.totals()
         stats.memory = Memory(

@@ -5,16 +5,14 @@ from typing import Any, TypeVar, cast
 
 import mlx.core as mx
 
-from mtplxd import cpu
+from mtplxd.models.backend import current_backend
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _softmax(scores: mx.array) -> tuple[mx.array, mx.array]:
     """The softmax along the last axis, and the log-sum-exp."""
-    if cpu.active():
-        return cpu.softmax(scores)
-    return mx.softmax(scores, axis=-1, precise=True), mx.logsumexp(scores, axis=-1, keepdims=True)
+    return current_backend().operations.softmax(scores)
 
 
 def _softmax_gradient(scores: mx.array, slopes: Any, outputs: Any) -> mx.array:
@@ -24,8 +22,7 @@ def _softmax_gradient(scores: mx.array, slopes: Any, outputs: Any) -> mx.array:
 
 
 def _sigmoid(x: mx.array) -> mx.array:
-    with cpu.operations():
-        return mx.sigmoid(x)
+    return current_backend().operations.sigmoid(x)
 
 
 def _sigmoid_gradient(x: mx.array, slope: mx.array, output: mx.array) -> mx.array:

@@ -3,27 +3,27 @@
 from typing import Any
 
 import mlx.core as mx
-import psutil
-from mlx.utils import tree_flatten
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 from mlx_lm.utils import dequantize_model
 
-from mtplxd import cpu
 from mtplxd.errors import ModelError
-from mtplxd.models import stock, weights
+from mtplxd.models import adapters, stock
 from mtplxd.models.anatomy import dissect, part
+from mtplxd.models.backend import current_backend
 from mtplxd.models.discovery import StoredTrunk
+from mtplxd.models.loading import read_weights
+from mtplxd.models.protocols import Span, Trunk
+from mtplxd.models.traced import stock_cache_bytes
+from mtplxd.models.trunk import build_trunk
 
 
 def on_gpu() -> bool:
-    return mx.default_device().type == mx.DeviceType.gpu
+    return current_backend().on_gpu
 
 
 def memory_bytes() -> int:
     """The memory of the device that trains."""
-    info = mx.device_info()
-    size = info.get("max_recommended_working_set_size") or info.get("total_memory")
-    return int(size or psutil.virtual_memory().total)
+    return current_backend().capacity()
 
 
 class Teacher:
@@ -34,7 +34,7 @@ class Teacher:
             f"Cannot train a head for {trunk.name}: train-head needs a dense attention model, "
             "such as Llama or Qwen3. `mtplxd inspect` says whether this one has its own head."
         )
-        if any(type(layer) not in (KVCache, RotatingKVCache) for layer in self.new_cache(1)):
+        if any(type(layer) not in (KVCache, RotatingKVCache) for layer in make_prompt_cache(model)):
             raise refusal
         if any("Switch" in type(module).__name__ for module in model.modules()):
             raise refusal
@@ -42,17 +42,25 @@ class Teacher:
         if anatomy.embedding is None or anatomy.projection is None:
             raise refusal
 
-        self.dtype = mx.bfloat16 if on_gpu() else mx.float32
-        if cpu.active():
-            # As it will be served, which is also more than twice as fast as float32.
-            with cpu.operations():
-                weights.quantize(model, 8)
-            cpu.accelerate(model)
-        # Elsewhere batches run faster on plain weights, which take up to eight times the room.
-        elif 8 * sum(p.nbytes for _, p in tree_flatten(model.parameters())) < memory_bytes():
-            dequantize_model(model)
-        model.set_dtype(self.dtype)
-        mx.eval(model.parameters())
+        backend = current_backend()
+        self.dtype = mx.bfloat16 if backend.on_gpu else mx.float32
+        # On the native kernels as it will be served, which is over twice as fast as float32.
+        _, nbytes = read_weights(trunk, model, backend.trunk_bits)
+        cache = make_prompt_cache(model)
+        model(mx.zeros((1, 2), mx.int32), cache=cache)
+        self.cache_bytes_per_token = stock_cache_bytes(cache, KVCache.step) // KVCache.step
+        self.cache_bytes_per_token *= self.dtype.size // anatomy.dtype.size or 1
+        self._trunk: Trunk | None = None
+        if backend.native and adapters.has_adapter(model):
+            self._trunk = build_trunk(model, anatomy, backend)
+        elif backend.native:
+            adapters.adapt_weights(model, backend, adapted=False)
+        else:
+            # Batches run faster on plain weights, which take up to eight times the room.
+            if 8 * nbytes < backend.capacity():
+                dequantize_model(model)
+            model.set_dtype(self.dtype)
+            mx.eval(model.parameters())
 
         config = trunk.config.get("text_config") or trunk.config
         self.max_positions = int(config.get("max_position_embeddings") or 2048)
@@ -62,11 +70,12 @@ class Teacher:
 
     def _probe(self, name: str) -> None:
         """Measure the model instead of reading a config whose keys differ by family."""
-        tokens, cache = mx.arange(8)[None], self.new_cache(8)
-        logits = self._model(tokens).astype(mx.float32)
-        states = self.states(tokens, cache)
+        tokens = mx.arange(8)[None]
+        states = self.states(tokens)
+        logits = (
+            self._trunk.logits(states) if self._trunk else self._model(tokens).astype(mx.float32)
+        )
         self.hidden_size, self.vocab_size = states.shape[-1], logits.shape[-1]
-        self.cache_bytes_per_token = sum(layer.nbytes for layer in cache) // 8
         self.state_size = float(states[:, 1:].astype(mx.float32).square().mean().sqrt())
         self._scale = 1.0
         plain = self.logits(states)
@@ -78,7 +87,9 @@ class Teacher:
                 "hidden state. Choose a model such as Llama or Qwen3."
             )
 
-    def new_cache(self, length: int) -> list[Any]:
+    def new_cache(self, rows: int, length: int) -> list[Any]:
+        if self._trunk:
+            return [self._trunk.new_cache() for _ in range(rows)]
         cache: list[Any] = make_prompt_cache(self._model)
         for layer in cache:
             layer.step = length  # allocate once
@@ -86,8 +97,12 @@ class Teacher:
 
     def states(self, tokens: mx.array, cache: list[Any] | None = None) -> mx.array:
         """Hidden states after the final norm: [B, L] -> [B, L, H]."""
-        with cpu.operations():
-            states: mx.array = self._body(tokens, cache=cache)
+        rows, length = tokens.shape
+        if self._trunk:
+            spans = [Span(each, length) for each in cache or self.new_cache(rows, length)]
+            return self._trunk.forward(tokens.flatten(), spans).reshape(rows, length, -1)
+        # All rows are at one position, so a GPU can attend for them in one call.
+        states: mx.array = self._body(tokens, cache=cache)
         return states
 
     def embed(self, tokens: mx.array) -> mx.array:

@@ -14,8 +14,10 @@ import numpy as np
 from jinja2 import TemplateError
 from numpy.typing import NDArray
 
-from mtplxd import cpu
 from mtplxd.errors import ModelError
+from mtplxd.models.backend import current_backend
+from mtplxd.models.rows import to_ints
+from mtplxd.models.sampler import Draw
 from mtplxd.training.corpus import Corpus
 from mtplxd.training.prompts import GAP, Prompts
 from mtplxd.training.teacher import Teacher
@@ -46,7 +48,7 @@ def write_rows(
     ends_turn = mx.array([n in teacher.tokenizer.eos_token_ids for n in range(teacher.vocab_size)])
     # A held-out row is judged on its greedy replies alone.
     counts_below = mx.array([[2 * _GREEDY if held else 2.0] for held in held_out])
-    cache, key = teacher.new_cache(length), mx.random.key(seed)
+    cache, key = teacher.new_cache(rows, length), mx.random.key(seed)
     place = mx.ones((rows, 1), mx.int32)  # in the script
     filled = mx.zeros((rows, 1), mx.int32)  # of the current gap
     token = script[:, :1]
@@ -89,9 +91,9 @@ def write_rows(
 
 
 def _sample(logits: mx.array, key: mx.array) -> mx.array:
-    if cpu.active():
-        keys = mx.random.randint(0, 2**31 - 1, (len(logits),), key=key).astype(mx.uint32)
-        return cpu.sample(logits, keys, 1.0, 0, 1.0, 0.0)
+    if (backend := current_backend()).native:
+        keys = to_ints(mx.random.randint(0, 2**31 - 1, (len(logits),), key=key))
+        return backend.operations.sample(logits, [Draw(each, 1.0, 0, 1.0, 0.0) for each in keys])[0]
     return mx.random.categorical(logits, key=key).astype(mx.int32)
 
 

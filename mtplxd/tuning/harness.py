@@ -4,26 +4,25 @@
         found = bench.measure([fixed(0), fixed(3), POLICY], CODE, repeats=3, max_tokens=200)
     found["D3"].speed / found["AR"].speed
 
-The prefix cache is off, every reply has a fixed seed, and nothing learned is stored.
+The prefix cache is off, no reply is remembered, each has a fixed seed, and nothing is stored.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import cast
 
 import mlx.core as mx
 
 from mtplxd.chat import Chat
-from mtplxd.controller import DepthController, Policy
+from mtplxd.controller import DepthController
 from mtplxd.engine.collect import Completion
 from mtplxd.engine.messages import Request
 from mtplxd.engine.worker import Engine
 from mtplxd.errors import MtplxError, UsageError
 from mtplxd.host.hardware import detect
 from mtplxd.models.loading import load_model
-from mtplxd.models.protocols import Head, HeadState, LoadedModel
+from mtplxd.models.protocols import LoadedModel
 from mtplxd.schema.model import ModelInfo
 from mtplxd.schema.requests import ChatRequest, CompletionRequest
 from mtplxd.settings import Settings
@@ -61,13 +60,9 @@ class Bench:
         self._settings = settings.model_copy(
             update={"draft_block_size": None, "prefix_cache_bytes": 0, "idle_unload_seconds": None}
         )
-        self._load = load
-        self._head, self._switchboard = _HeadSwitch(), _Switchboard(0)
         self._controllers: dict[str, DepthController] = {}
         self._chat: Chat | None = None
-        self.engine = Engine(
-            self._settings, lambda *_: self._switchboard, load=self._load_with_switch
-        )
+        self.engine = Engine(self._settings, self._new_controller, load=load, remembered_tokens=0)
 
     @property
     def info(self) -> ModelInfo:
@@ -118,14 +113,17 @@ class Bench:
     def run(self, variant: Variant, request: Request) -> Completion:
         settings = self._settings.with_changes(variant.changes)
         if variant.name not in self._controllers:
-            hardware = detect(self.info.backend)
-            profile = (
-                Store(self.info, hardware).profile() if settings.draft_block_size is None else None
-            )
-            self._controllers[variant.name] = new_controller(self.info, settings, hardware, profile)
-        self._switchboard.current, self._head.on = self._controllers[variant.name], variant.head
+            self._controllers[variant.name] = self._new_controller(self.info, settings)
         self.engine.update(settings)
-        return self.engine.run(request)
+        # Each variant has a controller of its own, so that none learns from another.
+        controller = self._controllers[variant.name]
+        return self.engine.run(replace(request, use_drafter=variant.head, controller=controller))
+
+    @staticmethod
+    def _new_controller(info: ModelInfo, settings: Settings) -> DepthController:
+        hardware = detect(info.backend)
+        profile = Store(info, hardware).profile() if settings.draft_block_size is None else None
+        return new_controller(info, settings, hardware, profile)
 
     def request(self, prompt: Prompt, max_tokens: int, seed: int = 0) -> Request:
         """The request that the daemon would make of a prompt, with the same sampling."""
@@ -157,31 +155,6 @@ class Bench:
             else ChatRequest.parse({**fields, "messages": as_messages(content)})
         )
         return self._chat.prepare(body, self._settings, "measurement").request
-
-    def _load_with_switch(self, settings: Settings) -> LoadedModel:
-        model = self._load(settings)
-        self._head.head = model.head
-        return replace(model, head=self._head) if model.head else model
-
-
-class _HeadSwitch:
-    """Lets one copy of the weights serve the variants with a head and those without."""
-
-    head: Head | None = None
-    on = True
-
-    def new_state(self) -> HeadState:
-        # The engine takes a missing state for a missing head.
-        return self.head.new_state() if self.head and self.on else cast(HeadState, None)
-
-
-class _Switchboard(DepthController):
-    """Hands requests to the running variant's controller, so that none learns from another."""
-
-    current: DepthController
-
-    def start_request(self) -> Policy:
-        return self.current.start_request()
 
 
 @contextmanager

@@ -36,10 +36,14 @@ def build(family=llama, bits=None, **changes):
     return model
 
 
+def read(fused, x, cache):
+    return fused(x, [(cache, len(x), False)])
+
+
 def in_passes(fused, x, sizes):
     cache, outputs, sizes = fused.new_cache(), [], itertools.cycle(sizes)
     while cache.offset < len(x):
-        outputs.append(fused(x[cache.offset : cache.offset + next(sizes)], cache))
+        outputs.append(read(fused, x[cache.offset : cache.offset + next(sizes)], cache))
     return mx.concatenate(outputs)
 
 
@@ -82,13 +86,40 @@ def test_fill_rollback_and_copy_leave_what_a_plain_pass_leaves():
     model = build(bits=8)
     fused, x = cpu.fuse(model.layers, model.norm), model.embed_tokens(TOKENS[:40])
     expected, cache = in_passes(fused, x, [40]), fused.new_cache()
-    fused.fill(x[:25], cache)
+    fused.fill(x[:25], [(cache, 25, False)])
     cut = cache.copy(18)
     cache.rollback(10)
-    fused(x[30:], cache)
+    read(fused, x[30:], cache)
     cache.rollback(10)
-    assert mx.array_equal(fused(x[15:], cache), expected[15:])
-    assert mx.array_equal(fused(x[18:], cut), expected[18:])
+    assert mx.array_equal(read(fused, x[15:], cache), expected[15:])
+    assert mx.array_equal(read(fused, x[18:], cut), expected[18:])
+
+
+def test_a_copy_shares_every_page_until_it_writes_to_one():
+    model = build(bits=8)
+    fused, x = cpu.fuse(model.layers, model.norm), model.embed_tokens(TOKENS)
+    cache = fused.new_cache()
+    mx.eval(read(fused, x[:290], cache), x)
+    mx.synchronize()
+    before, copies = mx.get_active_memory(), [cache.copy(270) for _ in range(10)]
+    assert mx.get_active_memory() == before
+    for copy in copies:
+        mx.eval(read(fused, x[:1], copy))
+    mx.synchronize()
+    assert mx.get_active_memory() - before == pytest.approx(10 * cache.nbytes / 5, rel=0.05)
+    assert mx.array_equal(read(fused, x[290:], cache), in_passes(fused, x, [300])[290:])
+
+
+def test_a_pass_refuses_rows_that_do_not_fit_its_caches():
+    models = build(), build()
+    fused, other = (cpu.fuse(model.layers, model.norm) for model in models)
+    x, cache = models[0].embed_tokens(TOKENS[:4]), fused.new_cache()
+    for spans in [(cache, 3)], [(cache, 2), (cache, 2)], [(other.new_cache(), 4)], []:
+        with pytest.raises(ValueError, match="native kernel needs"):
+            fused(x, [(*span, False) for span in spans])
+    for wrong in lambda: cache.rollback(1), lambda: cache.copy(1):
+        with pytest.raises(ValueError, match="native kernel needs"):
+            wrong()
 
 
 @pytest.mark.parametrize(
@@ -104,6 +135,5 @@ def test_blocks_that_cannot_fuse_still_run_on_native_layers(changes):
     model = build(**changes)
     expected = model(TOKENS[None, :20])
     assert cpu.fuse(model.layers, model.norm) is None
-    cpu.accelerate(model)
-    with cpu.operations():
-        assert mx.abs(model(TOKENS[None, :20]) - expected).max() < 1e-4
+    cpu.accelerate(model, adapted=False)
+    assert mx.abs(model(TOKENS[None, :20]) - expected).max() < 1e-4

@@ -1,5 +1,8 @@
 """Each kernel against MLX's own operation, over random shapes."""
 
+import subprocess
+import sys
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -10,8 +13,8 @@ from mlx_lm.models import gated_delta
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from mtplxd import cpu
-from mtplxd.cpu import routing
 from mtplxd.cpu.layers import PackedEmbedding, PackedExperts, PackedLinear
+from mtplxd.models.operations import Operations
 
 few = settings(max_examples=20)
 stored_types = st.sampled_from([mx.float32, mx.bfloat16, mx.float16])
@@ -119,13 +122,13 @@ def test_norm_and_activations(kernels, rows, size, has_gain):
     st.integers(0, 9),
     st.integers(0, 300),
     st.booleans(),
-    st.booleans(),
 )
-def test_rope(kernels, rows, pairs, unturned, offset, traditional, has_base):
+def test_rope(kernels, rows, pairs, unturned, offset, traditional):
     x = normal(1, rows, 3, 2 * pairs + unturned).swapaxes(1, 2)
-    options = {"traditional": traditional, "scale": 0.5, "offset": offset}
-    options |= {"base": 1e4} if has_base else {"base": None, "freqs": 1 + normal(pairs) ** 2}
-    assert_close(kernels.rope(x, 2 * pairs, **options), mx.fast.rope(x, 2 * pairs, **options), 1e-4)
+    periods = 1 + normal(pairs) ** 2
+    options = {"traditional": traditional, "scale": 1.0, "offset": offset, "base": None}
+    expected = mx.fast.rope(x, 2 * pairs, freqs=periods, **options)
+    assert_close(kernels.rope(x, (1 / periods).tolist(), traditional, offset), expected, 1e-4)
 
 
 @few
@@ -135,25 +138,18 @@ def test_rope(kernels, rows, pairs, unturned, offset, traditional, has_base):
     st.integers(1, 3),
     st.integers(1, 4),
     st.integers(1, 3),
-    st.sampled_from(["none", "causal", "boolean", "additive"]),
+    st.none() | st.integers(1, 100),
 )
-def test_attention(kernels, rows, past, key_heads, sharing, tiles, kind):
+def test_attention(kernels, rows, past, key_heads, sharing, tiles, window):
     length, heads = past + rows, key_heads * sharing
     q = normal(1, rows, heads, 16 * tiles).swapaxes(1, 2)
     k = normal(1, key_heads, length + 5, 16 * tiles)[:, :, :length]
     v = normal(1, key_heads, 32, length).swapaxes(2, 3)
-    mask = {
-        "none": None,
-        "causal": "causal",
-        "boolean": (normal(rows, length) > 0) | (mx.arange(length) == 0),
-        "additive": normal(1, heads, rows, length),
-    }[kind]
+    distance = mx.arange(past, length)[:, None] - mx.arange(length)
+    mask = (distance >= 0) & (distance < (window or length))
     expected = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.3, mask=mask)
-    assert_close(routing._attention(q, k, v, scale=0.3, mask=mask), expected)
-    if kind == "causal":
-        batch = [mx.concatenate([x, x[:, :, ::-1]]) for x in (q, k, v)]
-        expected = mx.fast.scaled_dot_product_attention(*batch, scale=0.3, mask=mask)
-        assert_close(routing._attention(*batch, scale=0.3, mask=mask), expected)
+    assert_close(kernels.attention(q, k, v, 0.3, window), expected)
+    assert_close(Operations().attention(q, k, v, 0.3, window), expected)
 
 
 @few
@@ -161,7 +157,7 @@ def test_attention(kernels, rows, past, key_heads, sharing, tiles, kind):
 def test_depthwise_convolution(kernels, rows, channels, taps):
     x, weight = normal(1, rows + taps - 1, channels), normal(channels, taps, 1)
     expected = mx.conv1d(x, weight, groups=channels)
-    assert_close(routing._conv1d(x, weight, groups=channels), expected)
+    assert_close(kernels.depthwise_conv(x, weight), expected)
 
 
 @few
@@ -197,21 +193,28 @@ def test_wrong_shapes_never_reach_a_kernel(kernels):
         lambda: PackedLinear(nn.Linear(32, 4))(normal(2, 31)),
         lambda: kernels.Weights(mx.zeros((4, 8), mx.uint32), normal(3, 1), normal(3, 1), None, 4),
         lambda: kernels.rms_norm(normal(2, 8), normal(9), 1e-5),
-        lambda: kernels.attention(q, q[:, :, :2], q[:, :, :2], 1.0, True, None),
-        lambda: kernels.sample(normal(2, 8), mx.zeros((3,), mx.uint32), 1.0, 0, 1.0, 0.0),
-        lambda: kernels.resize_cache(normal(2, 16, 16), 17, 32),
+        lambda: kernels.attention(q, q[:, :, :2], q[:, :, :2], 1.0, None),
+        lambda: kernels.sample(normal(2, 8), [(0, 1.0, 0, 1.0, 0.0)] * 3),
+        lambda: kernels.rope(q, [1.0] * 9, False, 0),
     ):
         with pytest.raises(ValueError, match="native kernel needs"):
             call()
 
 
-def test_routing_is_scoped_and_falls_back_to_mlx(tmp_path):
-    def is_native(array):
-        mx.export_to_dot(str(tmp_path / "graph.dot"), array)
-        return "Native" in (tmp_path / "graph.dot").read_text()
-
-    x = normal(2, 8)
-    with cpu.operations():
-        assert is_native(nn.silu(x))
-        assert not is_native(nn.silu(x.astype(mx.bfloat16)))
-    assert not is_native(nn.silu(x))
+def test_running_out_of_memory_on_a_kernels_thread_is_an_error_and_not_the_end():
+    script = """
+import resource, mlx.core as mx, psutil
+from mtplxd import cpu
+kernels = cpu.native()
+kernels.configure(kernels.variants()[0], 4)
+keys = mx.broadcast_to(mx.ones((1, 1, 1, 16)), (1, 4, 2**28, 16))
+mx.eval(keys, kernels.silu(mx.ones(2**20)))
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**29,) * 2)
+try:
+    mx.eval(kernels.attention(mx.ones((1, 4, 1, 16)), keys, keys, 1.0, None))
+except (MemoryError, RuntimeError) as error:
+    print(kernels.sigmoid(mx.zeros(2**20)).mean().item(), error)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout[:3]) == (0, "0.5"), done.stderr
+    assert "bad_alloc" in done.stdout

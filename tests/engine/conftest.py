@@ -10,6 +10,6 @@ def checkpoints(tmp_path_factory):
     folder = tmp_path_factory.mktemp("engine")
     return {
         "dense": tiny_model(folder / "dense", head=True).settings(),
-        "hybrid": golden_copy("qwen3_5_hf", folder / "hybrid", dtype=mx.float32),
+        "hybrid": golden_copy("qwen3_next", folder / "hybrid", dtype=mx.float32),
         "window": golden_copy("gemma4_dense", folder / "window", dtype=mx.float32),
     }

@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtplxd.engine.context import ContextIndex
+from mtplxd.engine.context import ContextIndex, ReplyIndex, continuation
 from mtplxd.engine.messages import Request
+from tests.support.clock import UNREPEATED
 from tests.support.scripted import ScriptedModel, running
 
 FILE = "".join(f"value_{n} = compute({n * 7919 % 1000}, scale={n % 7})\n" for n in range(12))
@@ -28,13 +29,13 @@ def test_a_copy_keeps_its_place_through_lines_that_look_alike():
     text = [*first, *second, 1, 2, 3]
     index = ContextIndex(text)
     for token in first[3:]:
-        assert index.continuation(index.match(), 1) == [token]
+        assert continuation(index.match(), 1) == [token]
         text.append(token)
 
 
 def test_a_copy_that_reaches_the_end_goes_on_repeating():
     index = ContextIndex([9, 1, 2, 1, 2, 1])
-    assert index.continuation(index.match(), 5) == [2, 1, 2, 1, 2]
+    assert continuation(index.match(), 5) == [2, 1, 2, 1, 2]
 
 
 def edit(head, depth=None, **settings):
@@ -67,3 +68,33 @@ def test_a_fixed_depth_bounds_the_copy(head):
 @pytest.mark.parametrize("off", [{"depth": 0}, {"context_drafts": False}])
 def test_copying_can_be_turned_off(off):
     assert {round.source for round in edit(None, **off).rounds} == {"none"}
+
+
+def test_a_reply_is_copied_from_an_earlier_one_to_its_end_and_no_further():
+    replies = ReplyIndex()
+    replies.add([1, 2, 3, 4, 5, 10, 11, 12, 13, 14], prompt_length=5)
+    replies.add([6, 7, 8, 9, 20, 21, 22, 23], prompt_length=4)
+    text = [99, 2, 3, 4, 5]
+    index = ContextIndex(text, replies)
+    assert continuation(index.match(), 15) == [10, 11, 12, 13, 14]
+    text += [10, 11, 12, 13, 14]
+    assert index.match() is None
+
+
+def test_only_the_latest_replies_are_remembered():
+    replies = ReplyIndex(capacity=100)
+    for first in range(0, 1000, 20):
+        replies.add(list(range(first, first + 20)), prompt_length=1)
+    starts = range(0, 1000, 20)
+    found = [n for n in starts if ContextIndex(list(range(n, n + 5)), replies).match()]
+    assert found == [920, 940, 960, 980]
+
+
+@pytest.mark.parametrize("on", [True, False])
+def test_a_new_conversation_copies_what_an_earlier_one_was_told(on):
+    model = ScriptedModel(UNREPEATED, head=None)
+    with running(model, context_drafts=on, draft_block_size=8) as engine:
+        first, second = (engine.run(Request("ask", list(each))) for each in (b"one", b"two"))
+    assert first.tokens == second.tokens == UNREPEATED
+    assert first.outcome.usage.context_drafts.drafted == 0
+    assert (second.outcome.usage.context_drafts.accepted > 0.8 * len(UNREPEATED)) == on

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from mtplxd.engine.messages import Request, Sampling
-from tests.support.engines import Oracle
-from tests.support.scripted import ScriptedModel, running
+from mtplxd.engine.step import Result
+from tests.support.engines import together
+from tests.support.scripted import ListDrafter, ScriptedModel, running
 
 CHAIN = np.array([[0.5, 0.3, 0.2], [0.1, 0.6, 0.3], [0.35, 0.25, 0.4]])
 HEADS = {"close": CHAIN**2 / (CHAIN**2).sum(axis=1, keepdims=True), "far": CHAIN[:, ::-1]}
@@ -23,25 +24,23 @@ class Chain(ScriptedModel):
         self._head = ChainHead(guesses)
 
     def load(self, settings):
-        return replace(super().load(), head=self._head)
+        return replace(super().load(), drafter=self._head)
 
-    def forward(self, tokens, cache, *, reversible=False):
-        cache.tokens += [0] * tokens.size
+    def forward(self, tokens, spans):
+        for span in spans:
+            span.cache.tokens += [0] * span.rows
         return tokens
 
     def logits(self, hidden):
         return mx.array(np.log(CHAIN), mx.float32)[hidden]
 
 
-class ChainHead(Oracle):
+class ChainHead(ListDrafter):
     def __init__(self, guesses):
-        self._guesses = guesses
+        self._logits = mx.array(np.log(guesses), mx.float32)
 
-    def draft(self, last_token, depth, pick, cache):
-        logits, tokens = mx.array(np.log(self._guesses), mx.float32), [last_token]
-        for index in range(depth):
-            tokens.append(pick(index, logits[tokens[-1]]))
-        return mx.concatenate(tokens[1:])
+    def guess(self, state, cache, index, last_token):
+        return self._logits[last_token][None]
 
 
 def misfit(text):
@@ -51,20 +50,22 @@ def misfit(text):
     return ((counts - expected) ** 2 / expected).sum()
 
 
-@pytest.mark.parametrize("head", HEADS)
-def test_drafted_text_follows_the_models_distribution(head):
-    with running(Chain(HEADS[head]), draft_block_size=3) as engine:
-        done = engine.run(Request("chain", [0], TOKENS, Sampling(temperature=1.0, seed=7)))
-    assert done.outcome.usage.accepted_draft_tokens > 100
-    assert done.outcome.usage.context_drafts.accepted > 100
-    assert misfit(done.tokens) < LIMIT
+def write(head, depth, copying):
+    """Two replies in one batch."""
+    requests = [Request(str(n), [0], TOKENS, Sampling(1.0, seed=n), depth) for n in (7, 8)]
+    with running(Chain(HEADS[head]), context_drafts=copying) as engine:
+        return [collector.wait() for collector in together(engine, requests)]
 
 
+@pytest.mark.parametrize("depth", [3, None])
 @pytest.mark.parametrize("head", HEADS)
-def test_the_same_check_catches_the_biased_rule(head):
-    """The rule is: accept when p(draft) > random, else sample p again."""
-    rng, text = np.random.default_rng(7), [0]
-    for _ in range(TOKENS):
-        p, draft = CHAIN[text[-1]], rng.choice(3, p=HEADS[head][text[-1]])
-        text.append(draft if p[draft] > rng.random() else rng.choice(3, p=p))
-    assert misfit(text) > LIMIT
+def test_drafted_text_follows_the_models_distribution(head, depth):
+    for done in write(head, depth, copying=head == "close"):
+        assert not depth or done.outcome.usage.accepted_draft_tokens > 100
+        assert misfit(done.tokens) < LIMIT
+
+
+def test_the_same_check_catches_an_engine_that_trusts_one_draft(monkeypatch):
+    honest = Result.agreed.fget
+    monkeypatch.setattr(Result, "agreed", property(lambda result: max(1, honest(result))))
+    assert all(misfit(done.tokens) > LIMIT for done in write("far", 1, copying=False))

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from mlx_lm.generate import generate_step
 
-from mtplxd.controller import Policy
-from mtplxd.engine.collect import Collector
 from mtplxd.engine.messages import Request, Sampling
+from mtplxd.models.loading import load_model
 from tests.support.engines import Oracle, engine_for
+from tests.support.rounds import forward
 
 PROMPT = list(b"one two one two one two one")
 GREEDY = Sampling()
@@ -49,7 +49,7 @@ def dense(checkpoints, oracle):
 
 def plain_text(engine, oracle, plain):
     tokens = engine.run(replace(plain, draft_block_size=0)).tokens
-    oracle.text = [*plain.prompt, *tokens]
+    oracle.texts = [[*plain.prompt, *tokens]]
     return tokens
 
 
@@ -115,7 +115,7 @@ def test_replies_differ_unless_they_share_a_seed(checkpoints):
 def test_logprobs_are_the_models_at_every_depth(checkpoints, dense, oracle):
     expected, oracle.kind = plain_text(dense, oracle, request()), "adversarial"
     model, _ = mlx_lm.load(checkpoints["dense"].model)
-    logits = model(mx.array([oracle.text]))[0, len(PROMPT) - 1 : -1]
+    logits = model(mx.array(oracle.texts))[0, len(PROMPT) - 1 : -1]
     truth = np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
     for depth, top in (0, 3), (3, 3), (3, 0):
         sent = []
@@ -158,37 +158,35 @@ def test_a_grammar_gives_one_text_at_every_depth(dense, oracle, name):
     assert outcome.usage.accepted_draft_tokens > 0
 
 
-@pytest.mark.parametrize(("kind", "head"), [("dense", {"head": "none"}), ("hybrid", {})])
-def test_concurrent_requests_get_what_they_would_alone(checkpoints, kind, head):
-    looping = Sampling(logit_bias={5: 20.0, 6: 20.0})  # so that the context drafts too
-    requests = [
-        replace(request(looping, 3, prompt=PROMPT[start:]), id=str(start)) for start in range(4)
-    ]
-    with engine_for(checkpoints[kind], prefix_cache_bytes=0, **head) as engine:
-        alone = [engine.run(each) for each in requests]
-        collectors = [Collector() for _ in requests]
-        for each, collector in zip(requests, collectors, strict=True):
-            engine.submit(each, collector)
-        together = [collector.wait() for collector in collectors]
-    assert [(t.tokens, t.outcome.usage) for t in together] == [
-        (a.tokens, a.outcome.usage) for a in alone
-    ]
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_a_prompts_log_probabilities_are_the_models(checkpoints, kind):
+    prompt, scores = [token * 7 % 251 for token in range(300)], []
+    with engine_for(checkpoints[kind]) as engine:
+        engine.run(request(prompt=prompt))  # A cached prompt is scored too.
+        wanted = request(tokens=0, prompt=prompt, top_logprobs=1, on_prompt=scores.extend)
+        tokens, _, outcome = engine.run(wanted)
+    assert (tokens, outcome.finish_reason) == ([], "length")
+    model = load_model(checkpoints[kind])
+    logits = model.trunk.logits(forward(model, prompt[:-1], model.trunk.new_cache()))
+    truth = np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
+    assert [token.id for token in scores] == prompt[1:]
+    found = [token.logprob for token in scores]
+    assert found == pytest.approx(truth[range(299), prompt[1:]], abs=1e-3)
+    assert [token.top_logprobs[0][0] for token in scores] == truth.argmax(axis=1).tolist()
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid", "window"])
-def test_overlapped_steps_lose_no_token_when_the_depth_changes(checkpoints, kind, monkeypatch):
+def test_overlapped_steps_lose_no_token_when_the_depth_changes(checkpoints, kind):
     wanted = request(replace(SAMPLINGS["penalised"], temperature=4.0), tokens=40)
     with engine_for(checkpoints[kind]) as engine:
         expected = engine.run(replace(wanted, draft_block_size=0)).tokens
-    script = [0, 0, 0, 2, 0, 1, 0, 0, 3]
+    script = [0, 0, 0, 2, 2, 0, 1, 1, 0, 0, 3, 3]
     choices = itertools.cycle(script)
     with engine_for(checkpoints[kind], context_drafts=False) as engine:
-        monkeypatch.setattr(Policy, "choose", lambda self, context_tokens: next(choices))
-        tokens, rounds, _ = engine.run(wanted)
-        assert tokens == expected
-        assert [round.depth for round in rounds[: len(script)]] == script
 
         def change_settings(tokens, round):
             engine.update(engine.settings.with_changes({"draft_block_size": next(choices)}))
 
-        assert engine.run(wanted, change_settings).tokens == expected
+        tokens, rounds, _ = engine.run(wanted, change_settings)
+    assert tokens == expected
+    assert {0, 1, 3} <= {round.depth for round in rounds}

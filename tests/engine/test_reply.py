@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mtplxd.engine.messages import Request, Sampling
+from mtplxd.engine.messages import Request
 from mtplxd.errors import RequestError
 from tests.support.scripted import EOS, ScriptedModel, running
 
@@ -118,19 +118,17 @@ def test_a_grammar_overrules_trunk_and_head_while_drafting_goes_on(run, length):
     assert outcome.usage.accepted_draft_tokens >= 4
 
 
-@pytest.mark.parametrize(
-    ("fields", "message", "code"),
-    [
-        ({"prompt": b""}, "empty", None),
-        ({"prompt": b"x" * 64}, "64 tokens", "context_length_exceeded"),
-        ({"prompt": [1, 258]}, "0 to 257", None),
-        ({"prompt": [-1]}, "0 to 257", None),
-        ({"sampling": Sampling(logit_bias={258: 1.0})}, "logit_bias", None),
-        ({"max_tokens": 0}, "max_tokens", None),
-        ({"draft_block_size": -1}, "draft_block_size", None),
-    ],
-)
-def test_a_request_that_cannot_be_served_is_refused(run, fields, message, code):
-    with pytest.raises(RequestError, match=message) as refusal:
-        run(**fields)
-    assert refusal.value.code == code
+@pytest.mark.parametrize("position", range(1, 6))
+def test_drafts_after_the_end_are_not_counted_as_accepted(run, position):
+    tokens, rounds, outcome = run([*TEXT[:position], EOS, EOS, EOS, EOS])
+    assert sum(round.accepted + 1 for round in rounds) == len(tokens) == position
+    assert outcome.usage.accepted_draft_tokens == position - len(rounds)
+
+
+def test_a_grammar_that_allows_nothing_fails_its_request(run):
+    class Nothing:
+        def masks(self, drafts):
+            return np.zeros((1, EOS + 2), bool)
+
+    with pytest.raises(RequestError, match="allows no token"):
+        run(grammar=Nothing())

@@ -7,18 +7,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtplxd import cpu
-from mtplxd.engine.messages import Sampling
+from mtplxd.engine.messages import Request, Sampling
 from mtplxd.engine.penalties import Penalties
-from mtplxd.engine.sampling import Sampler, gumbel_noise, sample
+from mtplxd.engine.sampling import Sampler
+from mtplxd.models.backend import current_backend
+from mtplxd.models.operations import Operations
+from mtplxd.models.sampler import Draw, gumbel_noise
 
 FILTERS = [(0, 1.0, 0.0), (5, 1.0, 0.0), (0, 0.8, 0.0), (0, 1.0, 0.2), (8, 0.7, 0.1), (0, 0.0, 0.0)]
 
 
-@pytest.fixture(autouse=True)
-def compiled_only_on_a_gpu():
-    """As when a model has been loaded: on a CPU, each compiled kernel is a run of g++."""
-    if mx.default_device().type == mx.DeviceType.cpu:
-        mx.disable_compile()
+def pick(logits, sampling, operations=None):
+    """One token for each row, at the positions from 0 on."""
+    sampler = Sampler(Request("test", [], sampling=sampling))
+    draws = [sampler.draw(position) for position in range(len(logits))]
+    return (operations or current_backend().operations).sample(logits, draws)[0].tolist()
 
 
 def distribution(logits, temperature, top_k, top_p, min_p):
@@ -36,8 +39,8 @@ def distribution(logits, temperature, top_k, top_p, min_p):
 def test_picks_follow_the_filtered_distribution(filters):
     rows, rng = 20_000, np.random.default_rng(0)
     logits = np.round(rng.normal(size=16), 1).astype(np.float32)  # rounding makes ties
-    keys = mx.array(rng.integers(2**32, size=rows, dtype=np.uint32))
-    picks = sample(mx.array(np.tile(logits, (rows, 1))), keys, 0.8, *filters)
+    draws = [Draw(key, 0.8, *filters) for key in rng.integers(2**32, size=rows).tolist()]
+    picks, _ = Operations().sample(mx.array(np.tile(logits, (rows, 1))), draws)
     shares = np.bincount(np.array(picks), minlength=16) / rows
     expected = distribution(logits, 0.8, *filters)
     assert ((shares > 0) == (expected > 0)).all()
@@ -53,11 +56,27 @@ def test_the_native_sampler_agrees_with_the_reference(temperature, filters):
     logits[:20] = np.round(logits[:20])
     logits[10:30, ::2] = -np.inf
     top_k, top_p, min_p = filters
-    sampler = Sampler(Sampling(temperature, top_p, top_k, min_p, seed=3), [])
-    pending = mx.zeros((59,), mx.int32)
-    native = sampler.pick(mx.array(logits), pending).tolist()
-    sampler._sample = sample
-    assert native == sampler.pick(mx.array(logits), pending).tolist()
+    sampling = Sampling(temperature, top_p, top_k, min_p, seed=3)
+    assert pick(mx.array(logits), sampling) == pick(mx.array(logits), sampling, Operations())
+
+
+@pytest.mark.skipif(not cpu.active(), reason="needs the native kernels")
+@pytest.mark.parametrize("temperature", [0.0, 0.7])
+def test_the_margin_is_the_lead_after_temperature_and_noise(temperature):
+    logits = mx.array(np.random.default_rng(4).normal(size=(200, 5003)).astype(np.float32) ** 3)
+    draws = [Draw(key, temperature, 0, 1.0, 0.0) for key in range(200)]
+    noise = gumbel_noise(mx.arange(5003, dtype=mx.uint32), mx.arange(200, dtype=mx.uint32)[:, None])
+    scores = np.sort(np.array(logits / temperature + noise if temperature else logits))
+    _, margins = current_backend().operations.sample(logits, draws)
+    np.testing.assert_allclose(margins, np.minimum(scores[:, -1] - scores[:, -2], 8), atol=1e-3)
+
+
+def test_rows_with_different_filters_are_picked_as_they_are_alone():
+    logits = mx.array(np.random.default_rng(5).normal(size=(12, 50)).astype(np.float32))
+    draws = [Draw(row, row % 3 / 2, *FILTERS[row // 2]) for row in range(12)]
+    for operations in Operations(), current_backend().operations:
+        alone = [operations.sample(logits[i : i + 1], [draws[i]])[0].item() for i in range(12)]
+        assert operations.sample(logits, draws)[0].tolist() == alone
 
 
 def test_noise_is_finite_and_gumbel():
@@ -69,25 +88,15 @@ def test_noise_is_finite_and_gumbel():
 
 
 def test_neighbouring_seeds_are_not_shifted_copies_of_each_other():
-    flat, pending = mx.zeros((200, 1000)), mx.zeros((199,), mx.int32)
-    one, two = (Sampler(Sampling(1.0, seed=s), []).pick(flat, pending).tolist() for s in (1, 2))
+    one, two = (pick(mx.zeros((200, 1000)), Sampling(1.0, seed=seed)) for seed in (1, 2))
     for shift in (0, 1):
         assert sum(a == b for a, b in zip(one[shift:], two, strict=False)) < 5
         assert sum(a == b for a, b in zip(one, two[shift:], strict=False)) < 5
 
 
-def test_a_drafter_with_the_trunks_logits_picks_what_the_trunk_picks():
-    logits = mx.array(np.random.default_rng(2).normal(size=(6, 20)).astype(np.float32))
-    sampler = Sampler(Sampling(temperature=1.0, top_k=10, frequency_penalty=1.0, seed=-5), [3])
-    sampler.commit(7)
-    pick = sampler.drafter(1.0)
-    drafts = mx.concatenate([pick(index, logits[index : index + 1]) for index in range(5)])
-    assert sampler.pick(logits, drafts).tolist()[:5] == drafts.tolist()
-
-
 def test_a_tiny_temperature_is_greedy():
     logits = mx.array([[30.0, 31.0, -5.0]])
-    assert Sampler(Sampling(temperature=1e-40), []).pick(logits).tolist() == [1]
+    assert pick(logits, Sampling(temperature=1e-40)) == [1]
 
 
 def test_no_penalties_are_applied_unless_asked_for():

@@ -4,13 +4,14 @@ import pytest
 from structlog.testing import capture_logs
 
 from mtplxd.engine import watch
+from mtplxd.models.backend import CUDA, METAL
 from tests.support.daemon import wait_until
 
 
-@pytest.mark.parametrize(("backend", "limit"), [("metal", 300), ("cuda", 1800)])
+@pytest.mark.parametrize(("backend", "limit"), [(METAL, 300), (CUDA, 1800)])
 def test_only_cuda_may_spend_many_minutes_on_a_step(backend, limit, monkeypatch):
     steps = watch.StepWatch(None)
-    steps.expect(backend)
+    steps.expect(compiles_kernels=backend.compiles_kernels)
     steps.close()
     monkeypatch.setattr(watch, "monotonic", lambda: 1)
     steps.step()
@@ -24,7 +25,7 @@ def test_a_long_step_on_cuda_is_explained_once(monkeypatch):
     monkeypatch.setattr(watch, "_NOTICE_SECONDS", 0.004)
     steps = watch.StepWatch(None)
     with capture_logs() as lines:
-        steps.expect("cuda")
+        steps.expect(compiles_kernels=True)
         steps.step()
         wait_until(lambda: len(lines) > 1)
         time.sleep(0.02)

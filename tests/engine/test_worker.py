@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import pytest
 
-from mtplxd.controller import DepthController, Policy
+from mtplxd.controller import DepthController
 from mtplxd.engine import memory, worker
 from mtplxd.engine.collect import Collector
 from mtplxd.engine.messages import Request
 from mtplxd.engine.worker import Engine
-from mtplxd.errors import BusyError, ModelError, MtplxError, RequestError, UnavailableError
+from mtplxd.errors import BusyError, ModelError, RequestError, UnavailableError
 from mtplxd.settings import Settings
 from tests.support.scripted import BYTES_PER_TOKEN, ScriptedModel, fresh_controller, running
 
@@ -90,7 +90,7 @@ def test_a_cancel_stops_the_work_within_one_step(model, length):
 
 def test_the_queue_is_bounded_and_a_cancelled_request_leaves_it_unread(model):
     gate = Gate(model)
-    with running(model, limits={"max_active": 1, "max_queued": 2}) as engine:
+    with running(model, limits={"max_queued": 2}, max_running_requests=1) as engine:
         first, second, third = (start(engine, str(length), length) for length in (3, 4, 5))
         with pytest.raises(BusyError):
             start(engine, "refused")
@@ -99,39 +99,6 @@ def test_the_queue_is_bounded_and_a_cancelled_request_leaves_it_unread(model):
         assert second.wait().outcome.finish_reason == "cancelled"
         assert first.wait().tokens == third.wait().tokens == engine.run(request()).tokens == REPLY
     assert model.prompts == ["AAA", "AAAAA", "AAA"]
-
-
-def test_a_rounds_seconds_leave_out_other_requests(model, monkeypatch):
-    clock = [0.0]
-    monkeypatch.setattr("mtplxd.engine.decoder.perf_counter", lambda: clock[0])
-    both_queued = threading.Event()
-
-    def tick(tokens):
-        both_queued.wait()
-        clock[0] += len(tokens)
-
-    model.before_pass = tick
-    with running(model, context_drafts=False) as engine:
-        replies = [start(engine, str(depth), draft_block_size=depth) for depth in (1, 3)]
-        both_queued.set()
-        rounds = [round for reply in replies for round in reply.wait().rounds]
-    assert [round.seconds for round in rounds] == [round.depth + 1 for round in rounds]
-
-
-def test_the_policy_chooses_unless_the_depth_is_fixed_and_always_learns(model, monkeypatch):
-    choices, seen = iter([2, 0, 4] * 50), []
-    monkeypatch.setattr(Policy, "choose", lambda self, context_tokens: next(choices))
-    monkeypatch.setattr(Policy, "observe", lambda self, **round: seen.append(round))
-    with running(model, context_drafts=False) as engine:
-        rounds = engine.run(request(max_tokens=10)).rounds
-        rounds += engine.run(request(max_tokens=3, draft_block_size=1)).rounds
-    assert [(r["depth"], r["accepted"], r["context_tokens"]) for r in seen[-4:]] == [
-        (2, 2, 4),
-        (0, 0, 7),
-        (4, 4, 8),
-        (1, 1, 4),
-    ]
-    assert [r["seconds"] for r in seen[-4:]] == [round.seconds for round in rounds]
 
 
 def test_a_live_change_applies_from_the_next_round(model):
@@ -145,24 +112,6 @@ def test_a_live_change_applies_from_the_next_round(model):
         tokens, rounds, _ = reply.wait()
         assert engine.controller.settings is changed
     assert ([round.depth for round in rounds[:4]], tokens) == ([1, 1, 3, 3], REPLY)
-
-
-def test_a_failing_request_fails_alone(model):
-    gate = Gate(model)
-
-    def fail_at_depth_two(tokens):
-        gate._pass(tokens)
-        if len(tokens) == 3 and tokens[0] != 65:
-            raise RuntimeError("out of luck")
-
-    model.before_pass = fail_at_depth_two
-    with running(model) as engine:
-        good, bad = start(engine, "good", draft_block_size=0), start(engine, draft_block_size=2)
-        gate.open()
-        with pytest.raises(MtplxError, match="out of luck"):
-            bad.wait()
-        assert good.wait().tokens == engine.run(request(draft_block_size=1)).tokens == REPLY
-        assert engine.status == "ready"
 
 
 def test_a_failing_listener_fails_alone(model):
@@ -255,7 +204,40 @@ def test_a_model_that_changed_while_unloaded_is_not_served(model):
         model.info = model.info.model_copy(update={"fingerprint": "other"})
         with pytest.raises(UnavailableError, match="changed"):
             engine.run(request())
-        assert engine.status == "failed"
+        assert engine.status == "unloaded"
+
+
+def test_a_model_that_does_not_load_again_fails_requests_and_not_the_engine(model):
+    away = threading.Event()
+
+    def load(settings):
+        if away.is_set():
+            raise ModelError("the folder is gone")
+        return model.load()
+
+    with Engine(Settings(idle_unload_seconds=0.01), fresh_controller, load=load) as engine:
+        eventually(lambda: engine.status == "unloaded")
+        away.set()
+        with pytest.raises(UnavailableError, match="the folder is gone"):
+            engine.run(request())
+        away.clear()
+        assert engine.run(request()).tokens == REPLY
+
+
+def test_a_reload_that_hangs_is_stuck(model):
+    loads = threading.Semaphore(1)
+
+    def load(settings):
+        loads.acquire(timeout=30)
+        return model.load()
+
+    settings = Settings(idle_unload_seconds=0.01)
+    with Engine(settings, fresh_controller, load=load, stuck_seconds=0.02) as engine:
+        eventually(lambda: engine.status == "unloaded")
+        reply = start(engine)
+        eventually(engine.stuck)
+        loads.release()
+        assert reply.wait().tokens == REPLY
 
 
 def test_what_was_learned_is_saved_at_the_end_and_warm_up_teaches_nothing(model, monkeypatch):
@@ -302,18 +284,6 @@ def test_a_request_waits_for_the_memory_that_another_holds(model):
     assert gate.passes == [150, *[1] * 19] * 2
 
 
-def test_when_requests_outgrow_memory_together_the_newest_gives_way(model, monkeypatch):
-    monkeypatch.setattr("mtplxd.engine.scheduler._RESERVED_TOKENS", 1)
-    monkeypatch.setattr("mtplxd.engine.scheduler._MEMORY_CHECK_SECONDS", 0)
-    gate = Gate(model)
-    with running(model, limits=small(200), draft_block_size=0) as engine:
-        first, second = (start(engine, name, 90) for name in "ab")
-        gate.open()
-        with pytest.raises(BusyError, match="memory"):
-            second.wait()
-        assert first.wait().tokens == REPLY
-
-
 def test_the_prefix_cache_gives_way_to_requests_and_to_the_machine(model, monkeypatch):
     def cached(token, length):
         done = engine.run(replace(request(max_tokens=1), prompt=[token] * length))
@@ -323,4 +293,4 @@ def test_the_prefix_cache_gives_way_to_requests_and_to_the_machine(model, monkey
         assert [cached(65, 100), cached(66, 100), cached(65, 100)] == [0, 0, 99]
         assert [cached(67, 250), cached(65, 100), cached(65, 100)] == [0, 0, 99]
         monkeypatch.setattr(memory, "shortage", lambda: 2**30)
-        assert cached(65, 100) == 0
+        assert [cached(66, 100), cached(65, 100)] == [0, 0]

@@ -37,7 +37,7 @@ def refusal(settings) -> str:
 def fallback(settings) -> str:
     """What the log says of a head that was only found, and is done without."""
     with capture_logs() as logs:
-        assert load_model(settings).head is None
+        assert load_model(settings).drafter is None
     return str([line for line in logs if "plainly" in line["event"]])
 
 

@@ -4,10 +4,10 @@ import mlx.core as mx
 import pytest
 
 from mtplxd import cpu
-from mtplxd.models.backend import backend
+from mtplxd.models.backend import current_backend
 from mtplxd.models.loading import load_model
 from tests.support.models import CASES, golden, golden_case, golden_copy, golden_tensors
-from tests.support.rounds import Sequence, assert_close
+from tests.support.rounds import Sequence, assert_close, forward
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -25,13 +25,13 @@ def test_trunk_logits(exact, rows):
     # mlx-lm sorts a long pass by expert, and CUDA multiplies sorted rows in TF32 whatever
     # MLX_ENABLE_TF32 says. Rounded so on a CPU, hidden states move by up to 0.014.
     sorts = rows > 24 and any(kind in model.info.family for kind in ("moe", "next", "deepseek"))
-    tolerance = 3e-2 if sorts and backend() == "cuda" else 1e-3
+    tolerance = 3e-2 if sorts and current_backend().name == "cuda" else 1e-3
     tokens, cache = (
         mx.array(case["input_ids"] + case["greedy_tokens"][:-1]),
         model.trunk.new_cache(),
     )
     hidden = mx.concatenate(
-        [model.trunk.forward(tokens[i : i + rows], cache) for i in range(0, len(tokens), rows)]
+        [forward(model, tokens[i : i + rows], cache) for i in range(0, len(tokens), rows)]
     )
     assert_close(hidden, expected["trunk_hidden"], tolerance)
     assert_close(model.trunk.logits(hidden), expected["trunk_logits"], tolerance)
@@ -74,7 +74,7 @@ def assert_same_rounds(model, case):
 @pytest.mark.parametrize("name", CASES)
 def test_bfloat16(name, stock_kernels):
     model = load_model(golden(name))
-    assert model.trunk.forward(mx.array([1]), model.trunk.new_cache()).dtype == mx.bfloat16
+    assert forward(model, [1], model.trunk.new_cache()).dtype == mx.bfloat16
     # One float32 weight or constant would widen all that follows it, the head's keys too.
     sequence = Sequence(model, golden_case(name)["input_ids"])
     sequence.draft(2)

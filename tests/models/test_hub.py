@@ -9,6 +9,7 @@ from mtplxd.errors import ModelError
 from mtplxd.models import hub as hub_module
 from mtplxd.models.discovery import known_head
 from mtplxd.models.hub import GPU_MODEL
+from mtplxd.models.backend import METAL
 from mtplxd.models.loading import load_model
 from mtplxd.settings import Settings
 from tests.support.models import GOLDEN, edit_json, golden, golden_case, golden_copy
@@ -27,11 +28,11 @@ def test_a_model_is_downloaded_once_with_its_sidecar_and_without_its_code(hub, t
     (pack / "mtp.safetensors").rename(pack / "odd[1].safetensors")
     edit_json(pack / "config.json", mlx_lm_extra_tensors={"mtp_file": "odd[1].safetensors"})
     (pack / "own.py").touch()
-    assert load_model(Settings(model="org/pack")).head is not None
+    assert load_model(Settings(model="org/pack")).drafter is not None
     assert "org/pack/own.py" not in hub.downloads
     assert "100%" in capfd.readouterr().err
     hub.requests = 0
-    assert load_model(Settings(model="org/pack")).head is not None
+    assert load_model(Settings(model="org/pack")).drafter is not None
     assert hub.requests == 0
 
 
@@ -55,7 +56,7 @@ def test_a_failed_download_is_one_line_and_the_next_try_finishes_it(hub):
     with pytest.raises(ModelError, match=r"^Could not download org/model: .*403.*try again.*$"):
         load_model(Settings(model="org/model"))
     hub.forbidden = set()
-    assert load_model(Settings(model="org/model")).head is not None
+    assert load_model(Settings(model="org/model")).drafter is not None
 
 
 def test_an_unknown_model(hub):
@@ -64,7 +65,7 @@ def test_an_unknown_model(hub):
 
 
 def test_a_gpu_defaults_to_qwen_and_survives_the_loss_of_its_head(hub, monkeypatch):
-    monkeypatch.setattr(hub_module, "backend", lambda: "metal")
+    monkeypatch.setattr(hub_module, "current_backend", lambda: METAL)
     hub.repositories[GPU_MODEL] = GOLDEN / "qwen3_5_split_4bit/target"
     with capture_logs() as logs:
         assert load_model(Settings()).head is None

@@ -11,17 +11,28 @@ from structlog.testing import capture_logs
 from mtplxd import cpu
 from mtplxd.errors import ModelError
 from mtplxd.models import discovery, hub, trained
-from mtplxd.models.backend import backend
+from mtplxd.models.backend import current_backend
 from mtplxd.models.loading import load_model
 from mtplxd.settings import Settings
 from tests.support.models import EOS, edit_json, golden, golden_copy, rewrite, tiny_head, tiny_model
 from tests.support.rounds import Sequence, assert_close
 
-on_cpu = pytest.mark.skipif(not backend().startswith("cpu"), reason="a CPU's behaviour")
+on_cpu = pytest.mark.skipif(current_backend().on_gpu, reason="a CPU's behaviour")
 PROMPT = list(range(40, 60))
 TYPES = {
     "fused": {"model_type": "qwen3"},
     "biased": {"model_type": "qwen2"},
+    "sparse": {
+        "model_type": "qwen3_moe",
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+        "moe_intermediate_size": 64,
+        "norm_topk_prob": True,
+    },
+    "windows": {"model_type": "gemma3_text", "sliding_window": 8, "sliding_window_pattern": 2},
+    "odd heads": {"head_dim": 24},
     "capped logits": {"model_type": "gemma2", "final_logit_softcapping": 0.5},
     "scaled logits": {
         "model_type": "granite",
@@ -54,13 +65,14 @@ def test_any_model_gives_mlx_lms_logits(tmp_path, config):
     expected = mlx_lm.load(str(tiny.folder))[0](mx.array([PROMPT]))[0, -1:]
     assert_close(Sequence(load_model(tiny.settings()), PROMPT).logits, expected)
     rounded = Sequence(load_model(tiny.settings(quantize="8")), PROMPT).logits
-    assert_close(rounded, expected, 0.1)
+    # Gemma 3 norms each branch's output, which magnifies rounding in a random model.
+    assert_close(rounded, expected, 0.4 if config.get("model_type") == "gemma3_text" else 0.1)
 
 
 def test_a_model_without_a_head_says_so(tmp_path):
     with capture_logs() as logs:
         model = load_model(tiny_model(tmp_path).settings())
-    assert (model.head, model.info.head, model.info.depths.maximum) == (None, None, 0)
+    assert (model.drafter, model.info.head, model.info.depths.maximum) == (None, None, 0)
     assert any(
         "plainly" in line["event"] and "train-head" in line["advice"]
         for line in logs
@@ -148,8 +160,8 @@ def test_the_shipped_head_is_found_for_its_own_weights_only(tmp_path, monkeypatc
     monkeypatch.setattr(discovery, "SHIPPED_HEADS", tmp_path / "heads")
     moved = ours.folder.rename(tmp_path / "moved")
     assert load_model(Settings(model=str(moved))).info.head == "shipped:tiny"
-    assert load_model(Settings(model=str(moved), head="none")).head is None
-    assert load_model(other.settings()).head is None
+    assert load_model(Settings(model=str(moved), head="none")).drafter is None
+    assert load_model(other.settings()).drafter is None
 
 
 def test_a_checkpoints_own_code_runs_only_on_request(tmp_path):

@@ -1,6 +1,6 @@
 """A clock for the engine that only a scripted model's passes move, so that timings are exact."""
 
-from mtplxd.engine import decoder, job
+from mtplxd.engine import scheduler, sequence
 from tests.support.scripted import ScriptedModel
 
 PLAIN_SECONDS = 0.01
@@ -22,6 +22,6 @@ def clocked_model(monkeypatch, round_cost, reply=UNREPEATED, **options) -> Scrip
         return model.now
 
     model.before_pass = charge
-    for module in (decoder, job):
+    for module in (scheduler, sequence):
         monkeypatch.setattr(module, "perf_counter", read)
     return model

@@ -1,61 +1,71 @@
 """Engines around real models, with a part swapped or watched."""
 
+import threading
 from dataclasses import replace
 
 import mlx.core as mx
 
+from mtplxd.engine.collect import Collector
+from mtplxd.engine.messages import Request
 from mtplxd.engine.worker import Engine
 from mtplxd.models.loading import load_model
-from tests.support.scripted import fresh_controller
+from mtplxd.schema.model import DepthRange
+from tests.support.scripted import ListDrafter, Stateless, fresh_controller
 
 
-def engine_for(settings, wrap=lambda model: model, **changes) -> Engine:
+def engine_for(settings, wrap=lambda model: model, limits=None, **changes) -> Engine:
     """`wrap` gets the loaded model, and returns the one to serve."""
     settings = settings.model_copy(update=changes)
-    return Engine(settings, fresh_controller, load=lambda settings: wrap(load_model(settings)))
+    limits = {"remembered_tokens": 0} | (limits or {})
+    return Engine(
+        settings, fresh_controller, load=lambda settings: wrap(load_model(settings)), **limits
+    )
 
 
-class Oracle:
-    """A head that has been shown the text, prompt included, that plain decoding gives.
+class Oracle(ListDrafter):
+    """A head that has been shown the texts, prompts included, that plain decoding gives.
 
-    "good" drafts it, "bad" never does, and "adversarial" spoils one draft, a different one in
-    each round, and goes on with the true text as if nothing had happened.
+    "good" drafts them, "bad" never does, and "adversarial" spoils draft 1, 2, 3 or 4 in turn, and
+    goes on with the true text as if nothing had happened.
     """
 
-    nbytes = 0
-
     def __init__(self):
-        self.text, self.kind, self._rounds = [], "good", 0
+        self.texts, self.kind = [], "good"
 
     def install(self, model):
-        return replace(model, head=self)
-
-    def draft(self, last_token, depth, pick, cache):
-        drafts = [*self.text[cache.offset + 1 :], *[0] * depth][:depth]
-        self._rounds += 1
-        for index in range(depth):
-            if self.kind == "bad" or (self.kind != "good" and index == self._rounds % (depth + 1)):
-                drafts[index] ^= 1
-        return mx.array(drafts, mx.int32)
+        self._size = model.info.vocab_size
+        depths = DepthRange(minimum=1, default=3, maximum=6)
+        return replace(model, drafter=self, info=model.info.model_copy(update={"depths": depths}))
 
     def new_state(self):
-        return self
+        return _Reader([])
+
+    def guess(self, state, cache, index, last_token):
+        read = state.token_ids
+        text = next((text for text in self.texts if text[: len(read)] == read), [])
+        token = [*text[len(read) + 1 + index :], 0][0]
+        if self.kind == "bad" or (self.kind != "good" and index == (state.rounds + 1) % 4):
+            token ^= 1
+        return mx.where(mx.arange(self._size) == token, 0.0, -mx.inf)[None]
+
+
+class _Reader(Stateless):
+    def __init__(self, token_ids):
+        self.token_ids = token_ids
+
+    def observe(self, token_ids, hidden):
+        self.token_ids += token_ids
 
     def copy(self, length=None):
-        return self
-
-    def observe(self, tokens, hidden):
-        pass
-
-    def arrays(self):
-        return []
+        return _Reader(self.token_ids[:length])
 
 
 class WatchedTrunk:
-    """Notes the rows of each pass and of each projection."""
+    """Notes the rows of each pass and of each projection, and the sequences in each pass."""
 
     def __init__(self):
-        self.read, self.projected = [], []
+        self.read, self.projected, self.sequences = [], [], []
+        self.before_pass = lambda tokens, spans: None
 
     def install(self, model):
         self._trunk = model.trunk
@@ -64,10 +74,25 @@ class WatchedTrunk:
     def __getattr__(self, name):
         return getattr(self._trunk, name)
 
-    def forward(self, tokens, cache, **options):
+    def forward(self, tokens, spans):
         self.read.append(tokens.size)
-        return self._trunk.forward(tokens, cache, **options)
+        self.sequences.append(len(spans))
+        self.before_pass(tokens, spans)
+        return self._trunk.forward(tokens, spans)
 
     def logits(self, hidden):
         self.projected.append(len(hidden))
         return self._trunk.logits(hidden)
+
+
+def together(engine, requests):
+    """Submit requests so that the engine meets them all at once, and return their collectors."""
+    collectors, submitted = [Collector() for _ in requests], threading.Event()
+    holder = Request("holder", [2], 1, use_drafter=False)
+    held = threading.Event()
+    engine.submit(holder, Collector(lambda *_: (held.set(), submitted.wait(30))))
+    held.wait(30)
+    for request, collector in zip(requests, collectors, strict=True):
+        collector.cancel = engine.submit(request, collector).cancel
+    submitted.set()
+    return collectors

@@ -2,20 +2,25 @@
 
 import mlx.core as mx
 
+from mtplxd.models.protocols import Span
+
+
+def forward(model, tokens, cache, reversible=False):
+    return model.trunk.forward(mx.array(tokens), [Span(cache, len(tokens), reversible)])
+
 
 class Sequence:
     def __init__(self, model, prompt):
         self.model = model
         self.cache = model.trunk.new_cache()
-        self.state = model.head.new_state() if model.head else None
+        self.state = model.drafter.new_state() if model.drafter else None
         self.tokens = [self.read(prompt)]
 
     def read(self, tokens) -> int:
         """Read tokens for good, and return the pick after them."""
-        tokens = mx.array(tokens)
-        hidden = self.model.trunk.forward(tokens, self.cache)
+        hidden = forward(self.model, tokens, self.cache)
         if self.state:
-            self.state.observe(tokens, hidden)
+            self.state.observe(list(tokens), hidden)
         self.logits = self.model.trunk.logits(hidden[-1:])
         return self.logits.argmax().item()
 
@@ -24,19 +29,21 @@ class Sequence:
         return self.tokens[-1]
 
     def draft(self, depth) -> tuple[list[int], mx.array]:
+        """The next call must be `read`, `step` or `verify`."""
         seen = []
 
-        def pick(index, logits):
+        def choose(logits):
             seen.append(logits)
-            return logits.argmax(axis=-1).astype(mx.int32)
+            return [0] * (len(seen) < depth), logits.argmax(axis=-1).astype(mx.int32)
 
-        drafts = self.state.draft(mx.array(self.tokens[-1:]), depth, pick, self.cache)
-        return drafts.tolist(), mx.concatenate(seen)
+        self.model.drafter.draft([self.state], self.tokens[-1:], [self.cache], choose)
+        logits = mx.concatenate(seen)
+        return logits.argmax(axis=-1).tolist(), logits
 
     def verify(self, drafts) -> int:
         """One round. Returns the number accepted, and leaves the logits of the rows that stay."""
-        block = mx.array([self.tokens[-1], *drafts])
-        hidden = self.model.trunk.forward(block, self.cache, reversible=True)
+        block = [self.tokens[-1], *drafts]
+        hidden = forward(self.model, block, self.cache, reversible=True)
         logits = self.model.trunk.logits(hidden)
         picks = logits.argmax(axis=-1).tolist()
         accepted = next((i for i, draft in enumerate(drafts) if draft != picks[i]), len(drafts))

@@ -9,6 +9,7 @@ writes the reply and an end token. Its attributes can be changed between request
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -18,6 +19,7 @@ from transformers import PreTrainedTokenizerFast
 
 from mtplxd.controller import DepthController
 from mtplxd.engine.worker import Engine
+from mtplxd.models.backend import current_backend
 from mtplxd.models.protocols import LoadedModel
 from mtplxd.schema.model import DepthRange, ModelInfo
 from mtplxd.settings import Settings
@@ -28,6 +30,7 @@ TEMPLATE = (
 )
 EOS = 256
 BYTES_PER_TOKEN = 1024
+CHUNK = 256
 
 Script = str | Sequence[int]
 
@@ -51,9 +54,9 @@ def byte_tokenizer(template: str | None = TEMPLATE, added_tokens: Sequence[str] 
 class ScriptedModel:
     """`reply` is text, token ids, or a function from the prompt's text to either.
 
-    `head` is None, "good" (always right), "bad" (always wrong) or "adversarial" (wrong from a
-    different draft in each round). `delay` is slept in each trunk pass, and `before_pass` is
-    called with the pass's tokens, to block or to raise. `prompts` has the text of each prompt.
+    `head` is None, "good" (always right), "bad" (always wrong) or "adversarial" (wrong from
+    draft 1, 2, 3 and 4 in turn). `delay` is slept in each trunk pass, and `before_pass` is
+    called with each sequence's tokens in it, to block or to raise. `prompts` has their texts.
 
     A reply starts where logits are first asked for, so two equal prompts get equal replies.
     """
@@ -90,13 +93,16 @@ class ScriptedModel:
             vocab_size=EOS + 2 + len(added_tokens),
             weight_bytes=1,
         )
-        self._latest: _Cache | None = None
+        self.batches: list[list[int]] = []  # each pass's rows, by sequence
+        self._latest: list[_Cache] = []
 
     def load(self, settings=None) -> LoadedModel:
         self.loads += 1
-        head = self if self.head else None
+        backend = replace(current_backend(), least_chunk=CHUNK, most_chunk=CHUNK)
+        head = _Head(self) if self.head else None
+        eos = frozenset({EOS})
         return LoadedModel(
-            self.info, self, head, self.tokenizer, frozenset({EOS}), self.generation_config
+            self.info, backend, self, head, self.tokenizer, eos, self.generation_config
         )
 
     def encode(self, text: str) -> list[int]:
@@ -105,28 +111,36 @@ class ScriptedModel:
     def new_cache(self):
         return _Cache([])
 
-    def new_state(self):
-        return _HeadState(self)
-
     def cache_bytes(self, tokens):
         return tokens * BYTES_PER_TOKEN
 
-    def forward(self, tokens, cache, *, reversible=False):
-        ids, start = tokens.tolist(), cache.offset
-        cache.tokens += ids
-        if not cache.warming_up:
-            if self.before_pass:
-                self.before_pass(ids)
+    def forward(self, tokens, spans):
+        ids, hidden = tokens.tolist(), []
+        for index, (cache, rows, reversible) in enumerate(spans):
+            own, ids = ids[:rows], ids[rows:]
+            # A row's hidden state is its sequence and its position.
+            hidden += [(index, cache.offset + row) for row in range(rows)]
+            cache.tokens += own
+            if rows > 1 and not reversible:
+                cache.script = None  # The prompt goes on.
+            if self.before_pass and not cache.warming_up:
+                self.before_pass(own)
+        if not spans[0].cache.warming_up:
+            self.batches.append([span.rows for span in spans])
+            del self.batches[:-10_000]
             time.sleep(self.delay)
-        self._latest = cache
-        # A row's hidden state is its position.
-        return mx.arange(start, cache.offset)[:, None]
+        self._latest = [span.cache for span in spans]
+        return mx.array(hidden)
 
     def logits(self, hidden):
-        cache = self._latest
-        if cache.script is None:
-            cache.script = cache.tokens + ([] if cache.warming_up else self._reply_to(cache.tokens))
-        return self.certain([cache.scripted(position + 1) for position in hidden[:, 0].tolist()])
+        following = []
+        for index, position in hidden.tolist():
+            cache = self._latest[index]
+            if cache.script is None:
+                reply = [] if cache.warming_up else self._reply_to(cache.tokens)
+                cache.script = cache.tokens + reply
+            following.append(cache.scripted(position + 1))
+        return self.certain(following)
 
     def certain(self, tokens):
         logits = np.zeros((len(tokens), self.info.vocab_size), np.float32)
@@ -167,36 +181,61 @@ class _Cache:
     def arrays(self):
         return []
 
-    def copy(self, length=None):
+    def reserve(self, tokens):
+        pass
+
+    def copy(self, length=None, room=0, *, consume=False):
         return _Cache(self.tokens[:length])
 
 
-class _HeadState:
-    nbytes = 0
+class Stateless:
+    """The state of a drafter that needs none but a count of its rounds."""
 
-    def __init__(self, model):
-        self._model = model
-        self._rounds = 0
+    nbytes = backlog = rounds = 0
 
-    def draft(self, last_token, depth, pick, cache):
-        right = {"good": depth, "bad": 0, "adversarial": self._rounds % (depth + 1)}
-        self._rounds += 1
-        drafts = []
-        for index in range(depth):
-            token = cache.scripted(cache.offset + 1 + index)
-            if index >= right[self._model.head]:
-                token = (token + 1) % EOS
-            drafts.append(pick(index, self._model.certain([token])))
-        return mx.concatenate(drafts)
-
-    def observe(self, tokens, hidden):
+    def observe(self, token_ids, hidden):
         pass
 
     def arrays(self):
         return []
 
     def copy(self, length=None):
-        return _HeadState(self._model)
+        return Stateless()
+
+
+class ListDrafter:
+    """A drafter whose subclass says, by `guess`, what each draft's logits are."""
+
+    def new_state(self):
+        return Stateless()
+
+    def cache_bytes(self, tokens):
+        return 0
+
+    def draft(self, states, last_tokens, caches, choose):
+        going, index = list(zip(states, caches, strict=True)), 0
+        while going:
+            rows = zip(going, last_tokens, strict=True)
+            places, tokens = choose(
+                mx.concatenate([self.guess(*each, index, last) for each, last in rows])
+            )
+            going, last_tokens, index = (
+                [going[place] for place in places],
+                tokens.tolist()[: len(places)],
+                index + 1,
+            )
+        for state in states:
+            state.rounds += 1
+
+
+class _Head(ListDrafter):
+    def __init__(self, model):
+        self._model = model
+
+    def guess(self, state, cache, index, last_token):
+        right = {"good": 99, "bad": 0, "adversarial": state.rounds % 4}[self._model.head]
+        token = cache.scripted(cache.offset + 1 + index)
+        return self._model.certain([token if index < right else (token + 1) % EOS])
 
 
 def fresh_controller(info, settings):

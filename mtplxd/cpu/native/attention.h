@@ -1,7 +1,8 @@
 // Attention for a few queries that share keys and values.
 //
 // Positions are summed in order, and one that a query cannot see weighs exactly 0, so a query's
-// result is the same whichever queries it is grouped with.
+// result is the same whichever queries it is grouped with, and wherever its window's keys start,
+// as long as that is at a multiple of TILE.
 #pragma once
 
 #include "simd.h"
@@ -12,19 +13,25 @@ namespace {
 INLINE Floats load_cached(const float* from) { return load<Floats>(from); }
 INLINE Floats load_cached(const uint16_t* from) { return widen(load<Halves>(from)); }
 
+template <class Stored>
+INLINE const Stored* in_page(const Attention& job, size_t offset, int position) {
+  return (const Stored*)(job.pages[position / PAGE] + offset) + position % PAGE * job.key_size;
+}
+
 template <int COUNT, class Stored>
 INLINE void score_tiles(const Attention& job, int length, size_t stride) {
-  const Stored* keys = (const Stored*)job.keys;
   for (int first = 0; first < length; first += TILE) {
     Floats scores[COUNT][PER_TILE];
     UNROLLED for (int q = 0; q < COUNT; q++) {
       UNROLLED for (int v = 0; v < PER_TILE; v++) scores[q][v] = Floats{};
     }
-    // The values come next, in an order that the processor predicts less well.
-    const Stored* values = (const Stored*)job.values + first * job.value_stride;
-    for (int channel = 0; channel < job.key_size; channel++, keys += TILE, values += TILE) {
-      __builtin_prefetch(keys + 64 * TILE);
-      __builtin_prefetch(values, 0, 2);
+    const Stored* keys = in_page<Stored>(job, job.key_offset, first);
+    // The processor foresees neither the jump to the next page nor the order of the values.
+    const Stored* later = in_page<Stored>(job, job.key_offset, smaller(first + 2 * TILE, length - 1) / TILE * TILE);
+    const Stored* values = in_page<Stored>(job, job.value_offset, first);
+    for (int channel = 0; channel < job.key_size; channel++, keys += TILE) {
+      __builtin_prefetch(later + channel * TILE);
+      __builtin_prefetch(values + channel * TILE, 0, 2);
       Floats key[PER_TILE];
       UNROLLED for (int v = 0; v < PER_TILE; v++) key[v] = load_cached(keys + v * LANES);
       UNROLLED for (int q = 0; q < COUNT; q++) {
@@ -45,7 +52,7 @@ INLINE void score_tiles(const Attention& job, int length, size_t stride) {
 template <int COUNT>
 INLINE void score_rows(const Attention& job, int length, size_t stride) {
   for (int position = 0; position < length; position++) {
-    const float* key = (const float*)job.keys + position * job.key_stride;
+    const float* key = job.keys + position * job.key_stride;
     Floats scores[COUNT];
     UNROLLED for (int q = 0; q < COUNT; q++) scores[q] = Floats{};
     for (int i = 0; i < job.key_size; i += LANES) {
@@ -54,14 +61,14 @@ INLINE void score_rows(const Attention& job, int length, size_t stride) {
       }
     }
     UNROLLED for (int q = 0; q < COUNT; q++) {
-      float additive = job.additive[q] ? job.additive[q][position] : 0;
-      job.scores[q * stride + position] = sum(scores[q]) * job.scale + additive;
+      job.scores[q * stride + position] = sum(scores[q]) * job.scale;
     }
   }
 }
 
 // Leaves e^(score - max) in place, and returns the sum.
-float exponentiate(float* scores, int visible, int padded) {
+float exponentiate(float* scores, int hidden, int visible, int padded) {
+  for (int i = 0; i < hidden; i++) scores[i] = -INF;
   for (int i = visible; i < padded; i++) scores[i] = -INF;
   float top = row_maximum(scores, padded);
   Floats total{};
@@ -75,8 +82,11 @@ float exponentiate(float* scores, int visible, int padded) {
 
 template <int COUNT, class Stored>
 INLINE void mix_values(const Attention& job, int length, size_t stride) {
-  constexpr int SPAN = 64;  // positions whose values stay in the first-level cache
-  for (int first = 0; first < length; first += SPAN) {
+  // A page's values stay in the first-level cache.
+  for (int first = 0; first < length; first += PAGE) {
+    const Stored* values = job.layout == Attention::rows
+                               ? (const Stored*)job.values + first * job.value_stride
+                               : in_page<Stored>(job, job.value_offset, first);
     for (int channel = 0; channel < job.value_size; channel += TILE) {
       Floats mixed[COUNT][PER_TILE];
       UNROLLED for (int q = 0; q < COUNT; q++) {
@@ -84,8 +94,8 @@ INLINE void mix_values(const Attention& job, int length, size_t stride) {
           mixed[q][v] = first ? load<Floats>(job.outputs[q] + channel + v * LANES) : Floats{};
         }
       }
-      for (int position = first; position < smaller(first + SPAN, length); position++) {
-        const Stored* from = (const Stored*)job.values + position * job.value_stride + channel;
+      for (int position = first; position < smaller(first + PAGE, length); position++) {
+        const Stored* from = values + (position - first) * job.value_stride + channel;
         Floats value[PER_TILE];
         UNROLLED for (int v = 0; v < PER_TILE; v++) value[v] = load_cached(from + v * LANES);
         UNROLLED for (int q = 0; q < COUNT; q++) {
@@ -116,7 +126,7 @@ __attribute__((noinline)) void attend_queries(const Attention job) {
   }
   float totals[COUNT];
   for (int q = 0; q < COUNT; q++) {
-    totals[q] = exponentiate(job.scores + size_t(q) * padded, job.visible[q], padded);
+    totals[q] = exponentiate(job.scores + size_t(q) * padded, job.hidden[q], job.visible[q], padded);
   }
   mix_values<COUNT, Stored>(job, length, padded);
   for (int q = 0; q < COUNT; q++) {
@@ -128,7 +138,7 @@ __attribute__((noinline)) void attend_queries(const Attention job) {
 
 void attend(const Attention& job) {
   with_constant<MAX_QUERIES>(job.count, [&]<int COUNT>() {
-    if (job.layout == Attention::tiled_half) return attend_queries<COUNT, uint16_t>(job);
+    if (job.layout == Attention::paged_half) return attend_queries<COUNT, uint16_t>(job);
     attend_queries<COUNT, float>(job);
   });
 }

@@ -1,28 +1,36 @@
 #include "blocks.h"
 
-#include <memory>
+#include <cmath>
 
 namespace mtplx {
 namespace {
 
 class Pass {
  public:
-  Pass(const Machine& machine, const Stack& stack, const StackCache& cache, const float* x,
-       int rows)
-      : machine(machine),
-        kernels(machine.kernels),
+  Pass(const Device& device, const Stack& stack, const std::vector<Segment>& segments,
+       const float* x)
+      : device(device),
+        kernels(device.kernels),
         stack(stack),
-        cache(cache),
-        rows(rows),
-        width(stack.blocks[0].qkv.inputs),
-        head_size(stack.head_size),
-        rotation(stack.frequencies.data(), head_size / 2, 1, cache.offset, rows) {
+        segments(segments),
+        width(stack.final_norm.gain.size()),
+        rotation(stack.attention.frequencies) {
+    const AttentionShape& shape = stack.attention;
+    for (size_t index = 0; index < segments.size(); index++) {
+      const Segment& segment = segments[index];
+      first_rows.push_back(owners.size());
+      owners.insert(owners.end(), segment.rows, index);
+      rotation.add_positions(segment.offset, segment.rows);
+      add_query_groups(device, query_groups, index, shape.key_heads,
+                       segment.rows * (shape.heads / shape.key_heads));
+    }
+    rows = owners.size();
     size_t widest_input = 0, widest_output = 0;
     for (const Block& block : stack.blocks) {
       widest_input = std::max<size_t>(
           {widest_input, width, size_t(block.output.inputs), size_t(block.down.inputs)});
       widest_output = std::max<size_t>(
-          {widest_output, size_t(block.qkv.outputs), size_t(block.gate_up.outputs)});
+          {widest_output, size_t(block.input.outputs), size_t(block.gate_up.outputs)});
     }
     prepared = scratch<uint32_t>(rows * widest_input);
     // Rows start on cache lines, so that two threads never write to the same one.
@@ -33,43 +41,69 @@ class Pass {
     std::copy_n(x, rows * width, residual);
   }
 
-  void remember(int index) {
-    const Block& block = stack.blocks[index];
-    project(block.qkv, projected, false, [&](int row, float* input) {
-      normalize(block.before_attention, residual + row * width, input);
+  void project_input(const Block& block) {
+    project(block.input, projected, false, [&](int row, float* input) {
+      normalize(block.before_mixer, residual + row * width, input);
     });
-    machine.for_rows(rows, block.qkv.outputs, [&](int row) {
-      float* head = projected + size_t(row) * block.qkv.outputs;
-      for (int h = 0; h < stack.heads + stack.key_heads; h++, head += head_size) {
-        const Norm& norm = h < stack.heads ? block.query_norm : block.key_norm;
+  }
+
+  void append_kv(const Block& block) {
+    const AttentionShape& shape = stack.attention;
+    device.for_rows(rows, block.input.outputs, [&](int row) {
+      auto place = [&](const Norm& norm, float* head) {
         if (!norm.gain.empty()) normalize(norm, head, head);
         rotation.apply(row, false, head);
-        if (h >= stack.heads)
-          append(index, h - stack.heads, row, head, head + stack.key_heads * head_size);
+      };
+      for (int head = 0; head < shape.heads; head++) place(block.query_norm, query(block, row, head));
+      float* key = query(block, row, shape.heads);
+      for (int head = 0; head < shape.key_heads; head++, key += shape.head_size) {
+        place(block.key_norm, key);
+        write_kv(block, head, row, key, key + shape.key_heads * shape.head_size);
       }
     });
   }
 
-  void attend(int index) {
-    const Block& block = stack.blocks[index];
-    const int heads_per_key = stack.heads / stack.key_heads;
-    Attention shared{};
-    shared.key_size = shared.value_size = shared.value_stride = head_size;
-    shared.scale = stack.attention_scale;
-    shared.layout = cache.half ? Attention::tiled_half : Attention::tiled;
-    attention(machine, shared, stack.key_heads, heads_per_key, rows, cache.offset + rows,
-              [&](Attention& job, int slot, int head, size_t row) {
-                job.queries[slot] = projected + row * block.qkv.outputs + head * head_size;
-                job.outputs[slot] = inputs + row * block.output.inputs + head * head_size;
-                job.visible[slot] = cache.offset + row + 1;
-                job.keys = stored(index, 0, head / heads_per_key);
-                job.values = stored(index, 1, head / heads_per_key);
-              });
-    project(block.output, residual, true, [](int, float*) {});
+  void attend(const Block& block) {
+    const AttentionShape& shape = stack.attention;
+    const int heads_per_key = shape.heads / shape.key_heads, size = shape.head_size;
+    device.pool.run(query_groups.size(), [&](int piece) {
+      const QueryGroup& group = query_groups[piece];
+      const Segment& segment = segments[group.sequence];
+      Attention job{};
+      job.count = group.count;
+      job.key_size = job.value_size = job.value_stride = size;
+      job.scale = shape.scale;
+      job.layout = stack.half ? Attention::paged_half : Attention::paged;
+      job.pages = segment.pages.data();
+      job.key_offset = place_in_page(block, 0, group.key_head);
+      job.value_offset = place_in_page(block, 1, group.key_head);
+      job.scores = scratch<float>(size_t(job.count) * (segment.offset + segment.rows + TILE));
+      for (int slot = 0; slot < job.count; slot++) {
+        const int step = (group.first + slot) / heads_per_key;
+        const int head = group.key_head * heads_per_key + (group.first + slot) % heads_per_key;
+        const size_t row = first_rows[group.sequence] + step;
+        job.queries[slot] = query(block, row, head);
+        job.outputs[slot] = inputs + row * block.output.inputs + head * size;
+        job.visible[slot] = segment.offset + step + 1;
+      }
+      kernels.attend(job);
+      for (int slot = 0; shape.gated && slot < job.count; slot++) {
+        float* output = job.outputs[slot];
+        kernels.activate(Activation::sigmoid, job.queries[slot] + size, output, size, output);
+      }
+    });
   }
 
-  void feed_forward(int index) {
-    const Block& block = stack.blocks[index];
+  void recur(const Block& block) {
+    const int heads = stack.delta.heads;
+    device.pool.run(segments.size() * (heads + 1), [&](int piece) {
+      const int sequence = piece / (heads + 1), head = piece % (heads + 1);
+      head < heads ? recur_head(block, sequence, head) : write_tape(block, sequence);
+    });
+  }
+
+  void feed_forward(const Block& block) {
+    project(block.output, residual, true, [](int, float*) {});
     project(block.gate_up, projected, false, [&](int row, float* input) {
       normalize(block.before_mlp, residual + row * width, input);
     });
@@ -80,7 +114,7 @@ class Pass {
   }
 
   void finish(float* out) {
-    machine.for_rows(rows, width, [&](int row) {
+    device.for_rows(rows, width, [&](int row) {
       normalize(stack.final_norm, residual + row * width, out + row * width);
     });
   }
@@ -98,53 +132,137 @@ class Pass {
   template <class MakeInput>
   void project(const Matrix& matrix, float* out, bool accumulate, const MakeInput& make_input) {
     const size_t size = matrix.inputs;
-    machine.for_rows(rows, 4 * size, [&](int row) {
+    device.for_rows(rows, 4 * size, [&](int row) {
       make_input(row, inputs + row * size);
       kernels.prepare(matrix, inputs + row * size, prepared + row * size);
     });
-    multiply_prepared(machine, matrix, prepared, rows, out, accumulate);
+    multiply_prepared(device, matrix, prepared, rows, out, accumulate);
   }
 
-  char* stored(size_t block, int part, int key_head) {
-    const size_t head_bytes = size_t(cache.capacity) * head_size * (cache.half ? 2 : 4);
-    return cache.memory + ((block * 2 + part) * stack.key_heads + key_head) * head_bytes;
+  float* query(const Block& block, size_t row, int head) {
+    const AttentionShape& shape = stack.attention;
+    return projected + row * block.input.outputs + head * shape.head_size * (shape.gated ? 2 : 1);
   }
 
-  void append(int block, int key_head, int row, const float* key, const float* value) {
-    const size_t position = cache.offset + row;
+  size_t place_in_page(const Block& block, int part, int key_head) {
+    return ((block.slot * 2 + part) * stack.attention.key_heads + key_head) * stack.head_bytes();
+  }
+
+  void write_kv(const Block& block, int key_head, int row, const float* key, const float* value) {
+    const Segment& segment = segments[owners[row]];
+    const int position = segment.offset + row - first_rows[owners[row]], place = position % PAGE;
+    const int size = stack.attention.head_size;
+    char* page = segment.pages[position / PAGE];
     auto write = [&]<class T>(const T* key, const T* value) {
-      T* tile = (T*)stored(block, 0, key_head) + position / TILE * TILE * head_size;
-      for (int i = 0; i < head_size; i++) tile[i * TILE + position % TILE] = key[i];
-      std::copy_n(value, head_size, (T*)stored(block, 1, key_head) + position * head_size);
+      T* tile = (T*)(page + place_in_page(block, 0, key_head)) + place / TILE * TILE * size;
+      for (int i = 0; i < size; i++) tile[i * TILE + place % TILE] = key[i];
+      std::copy_n(value, size, (T*)(page + place_in_page(block, 1, key_head)) + place * size);
     };
-    if (!cache.half) return write(key, value);
-    uint16_t* halves = scratch<uint16_t>(2 * head_size);
-    kernels.to_half(key, head_size, halves);
-    kernels.to_half(value, head_size, halves + head_size);
-    write(halves, halves + head_size);
+    if (!stack.half) return write(key, value);
+    uint16_t* halves = scratch<uint16_t>(2 * size);
+    kernels.to_half(key, size, halves);
+    kernels.to_half(value, size, halves + size);
+    write(halves, halves + size);
   }
 
-  const Machine& machine;
+  // Step 0 is the tape's first unsettled token. The convolution also reads a few before it.
+  const float* token(const Block& block, int sequence, int step) {
+    const Segment& segment = segments[sequence];
+    if (step >= segment.taped) {
+      return projected + size_t(first_rows[sequence] + step - segment.taped) * block.input.outputs;
+    }
+    const size_t row = block.slot * segment.tape_rows + stack.delta.taps - 1 + step;
+    return segment.tape + row * stack.delta.tape_width();
+  }
+
+  void write_tape(const Block& block, int sequence) {
+    const Segment& segment = segments[sequence];
+    const int first = segment.settled - (stack.delta.taps - 1), end = segment.taped + segment.rows;
+    const size_t size = stack.delta.tape_width();
+    float* to = segment.next_tape + block.slot * (end - first) * size;
+    for (int step = first; step < end; step++, to += size) {
+      std::copy_n(token(block, sequence, step), size, to);
+    }
+  }
+
+  void recur_head(const Block& block, int sequence, int head) {
+    constexpr int SPAN = 32;  // rows of the state that stay in the first-level cache
+    const Segment& segment = segments[sequence];
+    const DeltaShape& shape = stack.delta;
+    const int keys = shape.key_size, values = shape.value_size, channels = shape.channels();
+    const int steps = segment.taped + segment.rows;
+    // For each step: its query, key, values, output, write gate and decay.
+    const size_t stride = 2 * keys + 2 * values + 2;
+    float* unsettled = scratch<float>(SPAN * keys + steps * stride);
+    float* prepared = unsettled + SPAN * keys;
+
+    const int key_head = head / (shape.heads / shape.key_heads);
+    for (int step = 0; step < steps; step++) {
+      float* to = prepared + step * stride;
+      auto convolve = [&](int channel, int size, float* out) {
+        for (int tap = 0; tap < shape.taps; tap++) {
+          kernels.multiply_add(token(block, sequence, step - shape.taps + 1 + tap) + channel,
+                               &block.taps[tap * channels + channel], size, tap > 0, out);
+        }
+      };
+      convolve(key_head * keys, keys, to);
+      convolve((shape.key_heads + key_head) * keys, keys, to + keys);
+      convolve(2 * shape.key_heads * keys + head * values, values, to + 2 * keys);
+      kernels.activate(Activation::silu, to, nullptr, 2 * keys + values, to);
+      normalize(block.query_norm, to, to);
+      normalize(block.key_norm, to + keys, to + keys);
+      const float* gates = token(block, sequence, step) + channels;
+      const float decay = gates[shape.heads + head] + block.decay_bias[head];
+      const float softplus = std::max(decay, 0.f) + std::log1p(std::exp(-std::abs(decay)));
+      to[stride - 2] = 1 / (1 + std::exp(-gates[head]));
+      to[stride - 1] = std::exp(-block.decay_rate[head] * softplus);
+    }
+
+    for (int first = 0; first < values; first += SPAN) {
+      const size_t start = block.slot * shape.state_size() + size_t(head * values + first) * keys;
+      const float* state = segment.state + start;
+      for (int step = 0; step < steps; step++) {
+        float* at = prepared + step * stride;
+        float* next = step < segment.settled ? segment.next_state + start : unsettled;
+        kernels.delta_step(state, at, at + keys, at + 2 * keys + first, at[stride - 1],
+                           at[stride - 2], std::min(SPAN, values - first), keys, next,
+                           at + 2 * keys + values + first);
+        state = next;
+      }
+    }
+
+    for (int step = segment.taped; step < steps; step++) {
+      const size_t row = first_rows[sequence] + step - segment.taped;
+      const float* gate = token(block, sequence, step) + shape.tape_width() + head * values;
+      float* out = inputs + row * block.output.inputs + head * values;
+      normalize(block.output_norm, prepared + step * stride + 2 * keys + values, out);
+      kernels.activate(Activation::silu, gate, out, values, out);
+    }
+  }
+
+  const Device& device;
   const Kernels& kernels;
   const Stack& stack;
-  const StackCache& cache;
-  const int rows;
+  const std::vector<Segment>& segments;
   const size_t width;
-  const int head_size;
-  const Rotation rotation;
+  Rotation rotation;
+  std::vector<int> first_rows, owners;  // of each segment; of each row
+  std::vector<QueryGroup> query_groups;
+  int rows;
   float *residual, *inputs, *projected;
   uint32_t* prepared;
 };
 
 }  // namespace
 
-void run_stack(const Machine& machine, const Stack& stack, const StackCache& cache, const float* x,
-               int rows, float* out) {
-  Pass pass(machine, stack, cache, x, rows);
-  for (size_t block = 0; block < stack.blocks.size(); block++) {
-    pass.remember(block);
-    if (!out && block + 1 == stack.blocks.size()) return;
-    pass.attend(block);
+void run_stack(const Device& device, const Stack& stack, const std::vector<Segment>& segments,
+               const float* x, float* out) {
+  Pass pass(device, stack, segments, x);
+  for (const Block& block : stack.blocks) {
+    pass.project_input(block);
+    block.is_delta() ? pass.recur(block) : pass.append_kv(block);
+    if (!out && &block == &stack.blocks.back()) return;
+    if (!block.is_delta()) pass.attend(block);
     pass.feed_forward(block);
   }
   pass.finish(out);

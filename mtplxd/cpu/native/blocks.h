@@ -1,4 +1,4 @@
-// A whole stack of Llama-style decoder blocks as one operation.
+// A whole stack of decoder blocks as one operation, on the rows of several sequences.
 #pragma once
 
 #include "ops.h"
@@ -10,28 +10,62 @@ struct Norm {
   float eps;
 };
 
+struct AttentionShape {
+  int heads, key_heads, head_size;
+  float scale;
+  bool gated;                      // each query is followed by a gate for its head's output
+  std::vector<float> frequencies;  // one for each pair of channels that rotates
+};
+
+struct DeltaShape {
+  int heads, key_heads, key_size, value_size, taps;
+
+  int channels() const { return 2 * key_heads * key_size + heads * value_size; }
+  // What the recurrence needs of a token: the channels, then write and decay gates for each head.
+  int tape_width() const { return channels() + 2 * heads; }
+  size_t state_size() const { return size_t(heads) * value_size * key_size; }
+};
+
+// The input matrix of an attention block gives queries, keys and values. That of a gated delta
+// block gives a row of the tape, then the output gate.
 struct Block {
-  Matrix qkv, output, gate_up, down;
-  Norm before_attention, before_mlp, query_norm, key_norm;
+  Matrix input, output, gate_up, down;
+  Norm before_mixer, before_mlp, query_norm, key_norm, output_norm;
+  std::vector<float> taps;  // [tap][channel]; empty in an attention block
+  std::vector<float> decay_rate, decay_bias;
+  int slot;  // its place among the blocks of its kind
+
+  bool is_delta() const { return !taps.empty(); }
 };
 
 struct Stack {
   std::vector<Block> blocks;
   Norm final_norm;
-  int heads, key_heads, head_size;
-  float attention_scale;
-  std::vector<float> frequencies;
+  AttentionShape attention;
+  DeltaShape delta;
+  bool half;  // keys and values are float16, not float32
+
+  // A page is [attention block][keys, values][key head][PAGE][head size]. Keys are tiled.
+  size_t head_bytes() const { return size_t(PAGE) * attention.head_size * (half ? 2 : 4); }
 };
 
-// [block][keys, values][key head][capacity][head size], in float16 or float32. Keys are tiled.
-struct StackCache {
-  char* memory;
-  int capacity, offset;
-  bool half;
+// One sequence's rows in a pass, and its cache.
+//
+// A recurrence cannot be undone, so the delta states lag behind by the tokens on the tape. A pass
+// runs the tape's tokens and then its own. The first `settled` of them move the stored states, and
+// the rest go on the next tape, from which a rollback cuts them.
+struct Segment {
+  int rows, offset;
+  std::vector<char*> pages;
+  const float* state;  // [delta block][head][value][key]
+  float* next_state;   // may be the same memory
+  const float* tape;   // [delta block][tape_rows][tape width], after taps - 1 settled tokens
+  float* next_tape;
+  int tape_rows, taped, settled;
 };
 
-// Appends the rows to the cache. With a null `out`, does no more than that needs.
-void run_stack(const Machine&, const Stack&, const StackCache&, const float* x, int rows,
+// Appends the rows to their caches. With a null `out`, does no more than that needs.
+void run_stack(const Device&, const Stack&, const std::vector<Segment>&, const float* x,
                float* out);
 
 }  // namespace mtplx

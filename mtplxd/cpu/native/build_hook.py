@@ -37,7 +37,7 @@ def build(folder: Path) -> Path:
 
     variants = {"portable": ""} | (X86_VARIANTS if platform.machine() == "x86_64" else {})
     units = {name: [SOURCES / f"{name}.cpp", "-O3"] for name in ("functions", "ops", "blocks")}
-    units |= {name: [SOURCES / f"{name}.cpp", "-O2"] for name in ("weights", "module")}
+    units |= {name: [SOURCES / f"{name}.cpp", "-O2"] for name in ("weights", "stack", "module")}
     units["nanobind"] = [nanobind / "src/nb_combined.cpp", "-O1"]
     for name, flags in variants.items():
         units[name] = [SOURCES / "kernels.cpp", "-O3", f"-DVARIANT={name}", *flags.split()]

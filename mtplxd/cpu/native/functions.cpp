@@ -12,23 +12,23 @@ array rms_norm(const array& x, const Optional& gain, float eps) {
           "a gain for each channel");
   std::vector<array> inputs{x};
   if (gain) inputs.push_back(floats(*gain));
-  return operation(x.shape(), mx::float32, inputs, [eps](auto& machine, Views& in, Views& out) {
+  return operation(x.shape(), mx::float32, inputs, [eps](auto& device, Views& in, Views& out) {
     const size_t size = in[0].shape.back();
     const float *x = in[0].flat(), *gain = in.size() > 1 ? in[1].flat() : nullptr;
-    machine.for_rows(in[0].size / size, size, [&](int row) {
-      machine.kernels.rms_norm(x + row * size, gain, size, eps, out[0].flat() + row * size);
+    device.for_rows(in[0].size / size, size, [&](int row) {
+      device.kernels.rms_norm(x + row * size, gain, size, eps, out[0].flat() + row * size);
     });
   });
 }
 
 array activate(Activation kind, const array& x) {
   require(is_float(x), "float32");
-  return operation(x.shape(), mx::float32, {x}, [kind](auto& machine, Views& in, Views& out) {
+  return operation(x.shape(), mx::float32, {x}, [kind](auto& device, Views& in, Views& out) {
     constexpr size_t SPAN = 4096;
     const float* x = in[0].flat();
-    machine.for_rows(divide_up(in[0].size, SPAN), SPAN, [&](int piece) {
+    device.for_rows(divide_up(in[0].size, SPAN), SPAN, [&](int piece) {
       const size_t first = piece * SPAN;
-      machine.kernels.activate(kind, x + first, nullptr, std::min(SPAN, in[0].size - first),
+      device.kernels.activate(kind, x + first, nullptr, std::min(SPAN, in[0].size - first),
                                out[0].flat() + first);
     });
   });
@@ -39,77 +39,70 @@ std::vector<array> softmax(const array& x) {
   mx::Shape totals = x.shape();
   totals.back() = 1;
   return operation({x.shape(), totals}, {mx::float32, mx::float32}, {x},
-                   [](auto& machine, Views& in, Views& out) {
+                   [](auto& device, Views& in, Views& out) {
                      const size_t size = in[0].shape.back();
                      const float* x = in[0].flat();
-                     machine.for_rows(out[1].size, size, [&](size_t row) {
-                       out[1].flat()[row] = machine.kernels.softmax(x + row * size, size,
+                     device.for_rows(out[1].size, size, [&](size_t row) {
+                       out[1].flat()[row] = device.kernels.softmax(x + row * size, size,
                                                                     out[0].flat() + row * size);
                      });
                    });
 }
 
-array rope(const array& x, int dims, bool traditional, std::optional<float> base, float scale,
-           int offset, const Optional& freqs) {
-  require(is_float(x) && x.ndim() >= 3 && dims > 0 && dims % 2 == 0 && dims <= x.shape(-1),
-          "pairs of channels");
-  require(freqs ? !base && freqs->shape() == mx::Shape{dims / 2} : bool(base),
-          "a base or a period for each pair");
-  std::vector<array> inputs{x};
-  if (freqs) inputs.push_back(floats(*freqs));
+array rope(const array& x, const std::vector<float>& frequencies, bool interleaved, int offset) {
+  require(is_float(x) && x.ndim() >= 3 && 2 * frequencies.size() <= size_t(x.shape(-1)),
+          "a pair of channels for each frequency");
   const int positions = x.shape(-2), size = x.shape(-1);
-  return operation(x.shape(), mx::float32, inputs, [=](auto& machine, Views& in, Views& out) {
-    std::vector<float> frequencies(dims / 2);
-    for (int i = 0; i < dims / 2; i++) {
-      frequencies[i] = base ? std::pow(double(*base), -2.0 * i / dims) : 1 / in[1].flat()[i];
-    }
-    const Rotation rotation(frequencies.data(), dims / 2, scale, offset, positions);
+  return operation(x.shape(), mx::float32, {x}, [=](auto& device, Views& in, Views& out) {
+    Rotation rotation(frequencies);
+    rotation.add_positions(offset, positions);
     const float* x = in[0].flat();
-    machine.for_rows(in[0].size / size, size, [&](size_t row) {
+    device.for_rows(in[0].size / size, size, [&](size_t row) {
       std::copy_n(x + row * size, size, out[0].flat() + row * size);
-      rotation.apply(row % positions, traditional, out[0].flat() + row * size);
+      rotation.apply(row % positions, interleaved, out[0].flat() + row * size);
     });
   });
 }
 
-array attend(const array& queries, const array& keys, const array& values, float scale, bool causal,
-             const Optional& additive) {
+array attend(const array& queries, const array& keys, const array& values, float scale,
+             std::optional<int> window) {
   for (const array& x : {queries, keys, values}) {
     require(is_float(x) && x.ndim() == 4 && x.shape(0) == 1 && x.shape(3) % TILE == 0,
             "one sequence of whole tiles");
   }
   const int heads = queries.shape(1), rows = queries.shape(2), key_heads = keys.shape(1),
-            length = keys.shape(2);
+            length = keys.shape(2), reach = window.value_or(length);
   require(heads % key_heads == 0 && keys.shape(3) == queries.shape(3) &&
-              values.shape(1) == key_heads && values.shape(2) == length &&
-              (!causal || rows <= length),
+              values.shape(1) == key_heads && values.shape(2) == length && rows <= length &&
+              reach > 0,
           "keys and values that fit the queries");
-  std::vector<array> inputs{queries, keys, values};
-  if (additive)
-    inputs.push_back(
-        mx::broadcast_to(floats(*additive), {1, heads, rows, length}, mx::Device::cpu));
-  return operation({1, heads, rows, values.shape(3)}, mx::float32, inputs,
-                   [=](auto& machine, Views& in, Views& out) {
-                     for (View& view : in) view.rows();
-                     auto at = [](View& view, int head, int row) {
-                       return (float*)view.memory + head * view.strides[1] + row * view.strides[2];
-                     };
-                     Attention shared{};
-                     shared.key_size = in[1].shape[3], shared.key_stride = in[1].strides[2];
-                     shared.value_size = in[2].shape[3], shared.value_stride = in[2].strides[2];
-                     shared.scale = scale;
-                     const int heads_per_key = heads / key_heads;
-                     attention(machine, shared, key_heads, heads_per_key, rows, length,
-                               [&](Attention& job, int slot, int head, int row) {
-                                 job.queries[slot] = at(in[0], head, row);
-                                 job.outputs[slot] = at(out[0], head, row);
-                                 job.visible[slot] = causal ? length - rows + row + 1 : length;
-                                 job.additive[slot] =
-                                     in.size() > 3 ? at(in[3], head, row) : nullptr;
-                                 job.keys = at(in[1], head / heads_per_key, 0);
-                                 job.values = at(in[2], head / heads_per_key, 0);
-                               });
-                   });
+  Work work = [=](auto& device, Views& in, Views& out) {
+    for (View& view : in) view.rows();
+    auto at = [](View& view, int head, int row) {
+      return (float*)view.memory + head * view.strides[1] + row * view.strides[2];
+    };
+    const int heads_per_key = heads / key_heads;
+    std::vector<QueryGroup> groups;
+    add_query_groups(device, groups, 0, key_heads, rows * heads_per_key);
+    device.pool.run(groups.size(), [&](int piece) {
+      const QueryGroup& group = groups[piece];
+      Attention job{};
+      job.count = group.count, job.scale = scale;
+      job.key_size = in[1].shape[3], job.key_stride = in[1].strides[2];
+      job.value_size = in[2].shape[3], job.value_stride = in[2].strides[2];
+      job.keys = at(in[1], group.key_head, 0), job.values = at(in[2], group.key_head, 0);
+      job.scores = scratch<float>(size_t(job.count) * (length + TILE));
+      for (int slot = 0; slot < job.count; slot++) {
+        const int row = (group.first + slot) / heads_per_key;
+        const int head = group.key_head * heads_per_key + (group.first + slot) % heads_per_key;
+        job.queries[slot] = at(in[0], head, row), job.outputs[slot] = at(out[0], head, row);
+        job.visible[slot] = length - rows + row + 1;
+        job.hidden[slot] = std::max(0, job.visible[slot] - reach);
+      }
+      device.kernels.attend(job);
+    });
+  };
+  return operation({1, heads, rows, values.shape(3)}, mx::float32, {queries, keys, values}, work);
 }
 
 array depthwise_conv(const array& x, const array& taps) {
@@ -118,10 +111,10 @@ array depthwise_conv(const array& x, const array& taps) {
               taps.shape(1) <= x.shape(1),
           "taps for each channel");
   const int width = taps.shape(1), rows = x.shape(1) - width + 1, channels = x.shape(2);
-  Work work = [=](auto& machine, Views& in, Views& out) {
+  Work work = [=](auto& device, Views& in, Views& out) {
     constexpr int SPAN = 512;
     const float *x = in[0].flat(), *taps = in[1].flat();
-    machine.pool.run(divide_up(channels, SPAN), [&](int piece) {
+    device.pool.run(divide_up(channels, SPAN), [&](int piece) {
       const int first = piece * SPAN, count = std::min(SPAN, channels - first);
       for (int tap = 0; tap < width; tap++) {
         float weights[SPAN];
@@ -151,17 +144,17 @@ std::vector<array> gated_delta(const array& queries, const array& keys, const ar
           "inputs that fit the state");
   return operation(
       {values.shape(), state.shape()}, {mx::float32, mx::float32}, inputs,
-      [=](auto& machine, Views& in, Views& out) {
+      [=](auto& device, Views& in, Views& out) {
         constexpr int SPAN = 32;  // rows of the state that stay in the first-level cache
         for (View& view : in) view.flat();
         const int spans = divide_up(rows, SPAN);
-        machine.pool.run(heads * spans, [&](int piece) {
+        device.pool.run(heads * spans, [&](int piece) {
           const size_t head = piece / spans, first = piece % spans * SPAN,
                        start = (head * rows + first) * size;
           for (size_t step = 0; step < size_t(steps); step++) {
             const size_t key = (step * key_heads + head / (heads / key_heads)) * size,
                          gate = step * heads + head;
-            machine.kernels.delta_step((step ? out[1] : in[5]).flat() + start, in[0].flat() + key,
+            device.kernels.delta_step((step ? out[1] : in[5]).flat() + start, in[0].flat() + key,
                                        in[1].flat() + key, in[2].flat() + gate * rows + first,
                                        in[3].flat()[gate], in[4].flat()[gate],
                                        std::min<int>(SPAN, rows - first), size,
@@ -182,15 +175,15 @@ std::vector<array> quantize(const array& weight, int group, int bits) {
   groups.back() /= group;
   return operation(
       {words, groups, groups}, {mx::uint32, weight.dtype(), weight.dtype()}, {weight},
-      [=](auto& machine, Views& in, Views& out) {
+      [=](auto& device, Views& in, Views& out) {
         const char* weights = in[0].flat<char>();
-        machine.for_rows(out[1].size, group, [&](size_t index) {
+        device.for_rows(out[1].size, group, [&](size_t index) {
           float widened[128], results[2];
           for (int i = 0; !wide && i < group; i++) {
             widened[i] =
                 std::bit_cast<float>(uint32_t(((const uint16_t*)weights)[index * group + i]) << 16);
           }
-          machine.kernels.quantize(
+          device.kernels.quantize(
               wide ? (const float*)weights + index * group : widened, group, bits, wide,
               out[0].flat<uint32_t>() + index * (group * bits / 32), results, results + 1);
           for (int i = 0; i < 2; i++) {
@@ -203,21 +196,21 @@ std::vector<array> quantize(const array& weight, int group, int bits) {
       });
 }
 
-array sample_rows(const array& logits, const array& keys, float temperature, int top_k, float top_p,
-                  float min_p) {
-  require(is_float(logits) && logits.ndim() == 2 && keys.shape() == mx::Shape{logits.shape(0)},
-          "a key for each row");
-  return operation(keys.shape(), mx::int32, {logits, as(mx::uint32, keys)},
-                   [=](auto& machine, Views& in, Views& out) {
-                     const size_t size = in[0].shape[1];
-                     const float* logits = in[0].flat();
-                     const uint32_t* keys = in[1].flat<uint32_t>();
-                     machine.for_rows(in[1].size, size, [&](int row) {
-                       out[0].flat<int32_t>()[row] =
-                           sample(machine, logits + row * size, size, keys[row],
-                                  {temperature, top_k, top_p, min_p});
-                     });
-                   });
+std::vector<array> sample_rows(const array& logits, const std::vector<SamplingArguments>& rows) {
+  require(is_float(logits) && logits.ndim() == 2 && rows.size() == size_t(logits.shape(0)),
+          "a key and filters for each row");
+  Work work = [rows](auto& device, Views& in, Views& out) {
+    const size_t size = in[0].shape[1];
+    const float* logits = in[0].flat();
+    device.for_rows(rows.size(), size, [&](int row) {
+      const auto [key, temperature, top_k, top_p, min_p] = rows[row];
+      const Pick pick =
+          sample(device, logits + row * size, size, {key, temperature, top_k, top_p, min_p});
+      out[0].flat<int32_t>()[row] = pick.token, out[1].flat()[row] = pick.margin;
+    });
+  };
+  const mx::Shape shape{logits.shape(0)};
+  return operation({shape, shape}, {mx::int32, mx::float32}, {logits}, work);
 }
 
 }  // namespace mtplx

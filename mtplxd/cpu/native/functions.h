@@ -15,11 +15,11 @@ array rms_norm(const array& x, const Optional& gain, float eps);
 array activate(Activation kind, const array& x);
 // The softmax and the log-sum-exp along the last axis.
 std::vector<array> softmax(const array& x);
-array rope(const array& x, int dims, bool traditional, std::optional<float> base, float scale,
-           int offset, const Optional& freqs);
-// All are [1, heads, positions, channels]. `additive` is added to the scores.
-array attend(const array& queries, const array& keys, const array& values, float scale, bool causal,
-             const Optional& additive);
+array rope(const array& x, const std::vector<float>& frequencies, bool interleaved, int offset);
+// All are [1, heads, positions, channels]. The queries are those of the last keys, and each sees
+// its own key and those before it, `window` at most.
+array attend(const array& queries, const array& keys, const array& values, float scale,
+             std::optional<int> window);
 // x is [1, positions, channels], and taps [channels, width, 1].
 array depthwise_conv(const array& x, const array& taps);
 // The shapes of mlx-lm's gated_delta_ops, for one sequence with one decay for each head.
@@ -27,7 +27,9 @@ std::vector<array> gated_delta(const array& queries, const array& keys, const ar
                                const array& decay, const array& beta, const array& state);
 // Words, scales and biases in MLX's affine format.
 std::vector<array> quantize(const array& weight, int group, int bits);
-array sample_rows(const array& logits, const array& keys, float temperature, int top_k, float top_p,
-                  float min_p);
+// The fields of Sampling.
+using SamplingArguments = std::tuple<uint32_t, float, int, float, float>;
+// Each row's token and margin.
+std::vector<array> sample_rows(const array& logits, const std::vector<SamplingArguments>& rows);
 
 }  // namespace mtplx

@@ -78,25 +78,15 @@ struct View {
 };
 
 using Views = std::vector<View>;
-using Work = std::function<void(const Machine&, Views& inputs, Views& outputs)>;
+using Work = std::function<void(const Device&, Views& inputs, Views& outputs)>;
 
 class Native : public mx::Primitive {
  public:
-  // With `updates_last`, the last output is the last input's own memory, changed in place.
-  Native(Work work, bool updates_last)
-      : Primitive(mx::default_stream(mx::Device::cpu)),
-        work_(std::move(work)),
-        updates_last_(updates_last) {}
+  explicit Native(Work work)
+      : Primitive(mx::default_stream(mx::Device::cpu)), work_(std::move(work)) {}
 
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
-    for (mx::array& output : outputs) {
-      if (updates_last_ && &output == &outputs.back()) {
-        require(inputs.back().flags().row_contiguous, "a contiguous cache");
-        output.copy_shared_buffer(inputs.back());
-      } else {
-        output.set_data(mx::allocator::malloc(output.nbytes()));
-      }
-    }
+    for (mx::array& output : outputs) output.set_data(mx::allocator::malloc(output.nbytes()));
     // An output that nothing reads may be dropped before the work runs, so the work holds it.
     std::vector<std::shared_ptr<mx::array::Data>> held;
     if (outputs.size() > 1) {
@@ -107,7 +97,7 @@ class Native : public mx::Primitive {
          out = Views(outputs.begin(), outputs.end())]() mutable {
           Runtime& runtime = Runtime::get();
           std::lock_guard lock(runtime.mutex);
-          work(Machine{*runtime.kernels, *runtime.pool}, in, out);
+          work(Device{*runtime.kernels, *runtime.pool}, in, out);
         });
   }
 
@@ -119,20 +109,18 @@ class Native : public mx::Primitive {
 
  private:
   Work work_;
-  bool updates_last_;
 };
 
 inline std::vector<mx::array> operation(std::vector<mx::Shape> shapes,
                                         const std::vector<mx::Dtype>& types,
-                                        const std::vector<mx::array>& inputs, Work work,
-                                        bool updates_last = false) {
-  auto primitive = std::make_shared<Native>(std::move(work), updates_last);
+                                        const std::vector<mx::array>& inputs, Work work) {
+  auto primitive = std::make_shared<Native>(std::move(work));
   return mx::array::make_arrays(std::move(shapes), types, primitive, inputs);
 }
 
 inline mx::array operation(mx::Shape shape, mx::Dtype type, std::vector<mx::array> inputs,
                            Work work) {
-  auto primitive = std::make_shared<Native>(std::move(work), false);
+  auto primitive = std::make_shared<Native>(std::move(work));
   return mx::array(std::move(shape), type, primitive, std::move(inputs));
 }
 

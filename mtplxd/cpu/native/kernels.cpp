@@ -29,6 +29,14 @@ FLATTENED void activate(Activation kind, const float* input, const float* factor
   });
 }
 
+FLATTENED void multiply_add(const float* x, const float* factor, int size, bool accumulate,
+                            float* out) {
+  for_vectors(size, [&](int i, int count) {
+    const Floats before = accumulate ? load_some(out + i, count) : Floats{};
+    store_some(out + i, madd(load_some(x + i, count), load_some(factor + i, count), before), count);
+  });
+}
+
 float softmax(const float* row, int size, float* out) {
   const float top = row_maximum(row, size);
   Floats totals{};
@@ -84,7 +92,7 @@ FLATTENED void delta_step(const float* state, const float* query, const float* k
 
 #define QUOTE(name) #name
 #define NAME(name) QUOTE(name)
-const Kernels VARIANT = {NAME(VARIANT), MAX_QUERIES, prepare, multiply, quantize,   rms_norm,
-                         activate,      softmax,     to_half, attend,   delta_step, sample};
+const Kernels VARIANT = {NAME(VARIANT), MAX_QUERIES, prepare, multiply, quantize,   rms_norm, activate,
+                         multiply_add,  softmax,     to_half, attend,   delta_step, sample};
 
 }  // namespace mtplx

@@ -10,6 +10,7 @@
 namespace mtplx {
 
 constexpr int TILE = 16;
+constexpr int PAGE = 64;  // tokens in a page of keys and values
 
 // A weight matrix in tiles of TILE outputs. A tile is a run of lines, and a line holds one 32-bit
 // word of each output, so that one vector load serves them all with no horizontal sum.
@@ -32,20 +33,29 @@ struct Attention {
   float scale;
   const float* queries[CAPACITY];
   float* outputs[CAPACITY];
-  int visible[CAPACITY];            // how many keys each query sees
-  const float* additive[CAPACITY];  // added to its scores; may be null
-  const void *keys, *values;
+  int hidden[CAPACITY], visible[CAPACITY];  // each query sees the keys from one up to the other
+  // `rows` is MLX's layout. A page holds a head's keys as [PAGE / TILE][channel][TILE].
+  enum Layout { rows, paged, paged_half } layout;
+  const float *keys, *values;
   size_t key_stride, value_stride;
-  // `rows` is MLX's layout. The tiled ones hold keys as [position / TILE][channel][TILE].
-  enum Layout { rows, tiled, tiled_half } layout;
+  char* const* pages;
+  size_t key_offset, value_offset;  // in bytes, within each page
   float* scores;  // scratch: count rows of the most visible keys, rounded up to TILE
 };
 
 struct Sampling {
+  uint32_t key;  // of the noise
   float temperature;
   int top_k;
   float top_p, min_p;
 };
+
+// The margin is the winner's lead over the runner-up, up to MOST_MARGIN.
+struct Pick {
+  int token;
+  float margin;
+};
+constexpr float MOST_MARGIN = 8;
 
 struct Kernels {
   const char* name;
@@ -59,6 +69,8 @@ struct Kernels {
   void (*rms_norm)(const float* row, const float* gain, int size, float eps, float* out);
   // out = activation(x) * factor, where factor may be null.
   void (*activate)(Activation, const float* x, const float* factor, int size, float* out);
+  // out = x * factor, or with `accumulate` out += x * factor.
+  void (*multiply_add)(const float* x, const float* factor, int size, bool accumulate, float* out);
   // Returns the row's log-sum-exp.
   float (*softmax)(const float* row, int size, float* out);
   void (*to_half)(const float* x, int size, uint16_t* out);
@@ -67,7 +79,7 @@ struct Kernels {
   void (*delta_step)(const float* state, const float* query, const float* key, const float* values,
                      float decay, float beta, int rows, int size, float* new_state, float* out);
   // `floor` is the lowest logit that top-k keeps.
-  int (*sample)(const float* logits, int size, uint32_t key, const Sampling&, float floor);
+  Pick (*sample)(const float* logits, int size, const Sampling&, float floor);
 };
 
 extern const Kernels portable, avx2, avx512;

@@ -5,10 +5,11 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "functions.h"
-#include "weights.h"
+#include "stack.h"
 
 namespace mtplx {
 namespace {
@@ -56,19 +57,17 @@ NB_MODULE(_native, module) {
   module.def("variants", variants);
   module.def("configure", configure, nb::call_guard<nb::gil_scoped_release>());
   module.def("rms_norm", rms_norm, "x"_a, "weight"_a.none(), "eps"_a);
-  module.def("silu", [](const array& x) { return activate(Activation::silu, x); });
-  module.def("gelu", [](const array& x) { return activate(Activation::gelu, x); });
-  module.def("sigmoid", [](const array& x) { return activate(Activation::sigmoid, x); });
+  for (auto [name, kind] : {std::pair{"silu", Activation::silu}, {"gelu", Activation::gelu},
+                            {"sigmoid", Activation::sigmoid}}) {
+    module.def(name, [kind](const array& x) { return activate(kind, x); });
+  }
   module.def("softmax", softmax);
-  module.def("rope", rope, "a"_a, "dims"_a, "traditional"_a, "base"_a.none(), "scale"_a, "offset"_a,
-             "freqs"_a = nb::none());
-  module.def("attention", attend, "queries"_a, "keys"_a, "values"_a, "scale"_a, "causal"_a,
-             "additive"_a.none());
+  module.def("rope", rope);
+  module.def("attention", attend, "queries"_a, "keys"_a, "values"_a, "scale"_a, "window"_a.none());
   module.def("depthwise_conv", depthwise_conv);
   module.def("gated_delta", gated_delta);
   module.def("quantize", quantize);
   module.def("sample", sample_rows);
-  module.def("resize_cache", resize_cache);
 
   nb::class_<Weights>(module, "Weights")
       .def(nb::new_([](array weight, Optional scales, Optional biases, Optional bias, int bits) {
@@ -81,12 +80,22 @@ NB_MODULE(_native, module) {
       .def("expert_matmul", &Weights::expert_matmul)
       .def("shortlist", &Weights::shortlist)
       .def("lookup", &Weights::lookup);
+  nb::class_<AttentionShape>(module, "AttentionShape")
+      .def(nb::init<int, int, int, float, bool, Floats>());
+  nb::class_<DeltaShape>(module, "DeltaShape").def(nb::init<int, int, int, int, int>());
+  nb::class_<StackCache>(module, "StackCache")
+      .def_ro("offset", &StackCache::offset)
+      .def_prop_ro("nbytes", &StackCache::nbytes)
+      .def_prop_ro("can_cut", &StackCache::can_cut)
+      .def("rollback", &StackCache::rollback)
+      .def("copy", &StackCache::copy, "length"_a.none());
   nb::class_<FusedStack>(module, "FusedStack")
-      .def(nb::new_([](std::vector<BlockArguments> blocks, NormArguments final_norm, int heads,
-                       int key_heads, float scale, std::vector<float> frequencies) {
-        return std::make_shared<FusedStack>(blocks, final_norm, heads, key_heads, scale,
-                                            frequencies);
+      .def(nb::new_([](const std::vector<BlockArguments>& blocks, NormArguments final_norm,
+                       AttentionShape attention, DeltaShape delta, bool half) {
+        return std::make_shared<FusedStack>(blocks, final_norm, attention, delta, half);
       }))
+      .def("new_cache", [](const FusedStack& stack) { return StackCache(stack.shared_from_this()); })
+      .def("cache_bytes", &FusedStack::cache_bytes)
       .def("run", &FusedStack::run);
 }
 

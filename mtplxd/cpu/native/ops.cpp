@@ -23,36 +23,36 @@ void add_bands(std::vector<Band>& bands, const Matrix& matrix, int first, int ro
   }
 }
 
-void multiply_bands(const Machine& machine, const std::vector<Band>& bands, const uint32_t* x,
+void multiply_bands(const Device& device, const std::vector<Band>& bands, const uint32_t* x,
                     float* out, bool accumulate) {
   if (bands.empty()) return;
   const int tiles = divide_up(bands[0].matrix->outputs, TILE);
-  machine.pool.run(bands.size() * tiles, [&](int piece) {
+  device.pool.run(bands.size() * tiles, [&](int piece) {
     const auto& [matrix, first, rows] = bands[piece / tiles];
-    machine.kernels.multiply(*matrix, piece % tiles, x + size_t(first) * matrix->inputs, rows,
+    device.kernels.multiply(*matrix, piece % tiles, x + size_t(first) * matrix->inputs, rows,
                              out + size_t(first) * matrix->outputs, accumulate);
   });
 }
 
 }  // namespace
 
-void multiply_prepared(const Machine& machine, const Matrix& matrix, const uint32_t* x, int rows,
+void multiply_prepared(const Device& device, const Matrix& matrix, const uint32_t* x, int rows,
                        float* out, bool accumulate) {
   std::vector<Band> bands;
   add_bands(bands, matrix, 0, rows);
-  multiply_bands(machine, bands, x, out, accumulate);
+  multiply_bands(device, bands, x, out, accumulate);
 }
 
-void matmul(const Machine& machine, const Matrix& matrix, const float* x, int rows, float* out) {
+void matmul(const Device& device, const Matrix& matrix, const float* x, int rows, float* out) {
   const size_t width = matrix.inputs;
   uint32_t* prepared = scratch<uint32_t>(rows * width);
-  machine.for_rows(rows, width, [&](int row) {
-    machine.kernels.prepare(matrix, x + row * width, prepared + row * width);
+  device.for_rows(rows, width, [&](int row) {
+    device.kernels.prepare(matrix, x + row * width, prepared + row * width);
   });
-  multiply_prepared(machine, matrix, prepared, rows, out, false);
+  multiply_prepared(device, matrix, prepared, rows, out, false);
 }
 
-void expert_matmul(const Machine& machine, const std::vector<Matrix>& experts, const float* x,
+void expert_matmul(const Device& device, const std::vector<Matrix>& experts, const float* x,
                    const uint32_t* choices, int rows, float* out) {
   const size_t inputs = experts[0].inputs, outputs = experts[0].outputs;
   auto expert_of = [&](int row) { return std::min<size_t>(choices[row], experts.size() - 1); };
@@ -61,8 +61,8 @@ void expert_matmul(const Machine& machine, const std::vector<Matrix>& experts, c
   std::ranges::sort(order, {}, expert_of);
 
   uint32_t* prepared = scratch<uint32_t>(rows * inputs);
-  machine.for_rows(rows, inputs, [&](int row) {
-    machine.kernels.prepare(experts[0], x + order[row] * inputs, prepared + row * inputs);
+  device.for_rows(rows, inputs, [&](int row) {
+    device.kernels.prepare(experts[0], x + order[row] * inputs, prepared + row * inputs);
   });
   std::vector<Band> bands;
   for (int first = 0, end = 0; first < rows; first = end) {
@@ -70,7 +70,7 @@ void expert_matmul(const Machine& machine, const std::vector<Matrix>& experts, c
     add_bands(bands, experts[expert_of(order[first])], first, end - first);
   }
   float* sorted = scratch<float>(rows * outputs);
-  multiply_bands(machine, bands, prepared, sorted, false);
+  multiply_bands(device, bands, prepared, sorted, false);
   for (int row = 0; row < rows; row++) {
     std::copy_n(sorted + row * outputs, outputs, out + order[row] * outputs);
   }
@@ -101,58 +101,72 @@ void read_row(const Matrix& matrix, int row, float* out) {
   }
 }
 
-void shortlist(const Machine& machine, const Matrix& rough, const Matrix& exact,
-               const uint32_t* rows, const float* x, float* out) {
-  float* logits = scratch<float>(rough.outputs);
-  matmul(machine, rough, x, 1, logits);
-  std::fill_n(out, exact.outputs, -INFINITY);
-  std::array<std::pair<float, int>, 4> best;  // in rising order
-  best.fill({-INFINITY, -1});
-  for (int i = 0; i < rough.outputs; i++) {
-    if (rows[i] >= uint32_t(exact.outputs)) continue;
-    out[rows[i]] = logits[i];
-    if (!(logits[i] > best[0].first)) continue;
-    best[0] = {logits[i], rows[i]};
-    std::ranges::sort(best);
-  }
-  machine.pool.run(best.size(), [&](int place) {
-    const int row = best[place].second;
-    if (row < 0) return;
+void shortlist(const Device& device, const Matrix& rough, const Matrix& exact,
+               const uint32_t* places, const float* x, int rows, float* out) {
+  std::vector<float> logits(size_t(rows) * rough.outputs);
+  matmul(device, rough, x, rows, logits.data());
+  device.pool.run(rows, [&](size_t row) {
+    const float *found = &logits[row * rough.outputs], *input = x + row * exact.inputs;
+    float* to = out + row * exact.outputs;
+    std::fill_n(to, exact.outputs, -INFINITY);
+    std::array<std::pair<float, int>, 4> best;  // in rising order
+    best.fill({-INFINITY, -1});
+    for (int i = 0; i < rough.outputs; i++) {
+      if (places[i] >= uint32_t(exact.outputs)) continue;
+      to[places[i]] = found[i];
+      if (!(found[i] > best[0].first)) continue;
+      best[0] = {found[i], places[i]};
+      std::ranges::sort(best);
+    }
     float* weights = scratch<float>(exact.inputs);
-    read_row(exact, row, weights);
-    out[row] = std::inner_product(x, x + exact.inputs, weights, exact.bias ? exact.bias[row] : 0);
+    for (auto [logit, place] : best) {
+      if (place < 0) continue;
+      read_row(exact, place, weights);
+      const float bias = exact.bias ? exact.bias[place] : 0;
+      to[place] = std::inner_product(input, input + exact.inputs, weights, bias);
+    }
   });
 }
 
-Rotation::Rotation(const float* frequencies, int pairs, float scale, int first_position,
-                   int positions)
-    : pairs_(pairs) {
-  for (int position = first_position; position < first_position + positions; position++) {
-    for (int i = 0; i < pairs; i++) {
-      const float angle = position * scale * frequencies[i];
-      cosines_.push_back(std::cos(angle));
-      sines_.push_back(std::sin(angle));
+void Rotation::add_positions(int first, int count) {
+  for (int position = first; position < first + count; position++) {
+    for (float frequency : frequencies_) {
+      cosines_.push_back(std::cos(position * frequency));
+      sines_.push_back(std::sin(position * frequency));
     }
   }
 }
 
-void Rotation::apply(int position, bool interleaved, float* row) const {
-  const float *cosines = &cosines_[size_t(position) * pairs_],
-              *sines = &sines_[size_t(position) * pairs_];
+void Rotation::apply(int row, bool interleaved, float* channels) const {
+  const size_t pairs = frequencies_.size();
+  const float *cosines = cosines_.data() + row * pairs, *sines = sines_.data() + row * pairs;
   auto turn = [&](int i, float& a, float& b) {
     const float x = a, y = b;
     a = x * cosines[i] - y * sines[i];
     b = x * sines[i] + y * cosines[i];
   };
   if (interleaved) {
-    for (int i = 0; i < pairs_; i++) turn(i, row[2 * i], row[2 * i + 1]);
+    for (size_t i = 0; i < pairs; i++) turn(i, channels[2 * i], channels[2 * i + 1]);
   } else {
-    for (int i = 0; i < pairs_; i++) turn(i, row[i], row[i + pairs_]);
+    for (size_t i = 0; i < pairs; i++) turn(i, channels[i], channels[i + pairs]);
   }
 }
 
-int sample(const Machine& machine, const float* logits, int size, uint32_t key,
-           const Sampling& sampling) {
+void add_query_groups(const Device& device, std::vector<QueryGroup>& groups, int sequence,
+                      int key_heads, int queries) {
+  int64_t count = divide_up(queries, device.kernels.max_queries);
+  if (key_heads * count < device.pool.size()) {
+    count = std::min(queries, divide_up(device.pool.size(), key_heads));
+  }
+  for (int key_head = 0; key_head < key_heads; key_head++) {
+    for (int64_t group = 0; group < count; group++) {
+      const int first = queries * group / count, end = queries * (group + 1) / count;
+      groups.push_back({sequence, key_head, first, end - first});
+    }
+  }
+}
+
+Pick sample(const Device& device, const float* logits, int size, const Sampling& sampling) {
   float floor = -INFINITY;
   if (sampling.temperature > 0 && sampling.top_k > 0 && sampling.top_k < size) {
     std::priority_queue<float, std::vector<float>, std::greater<>> kept(logits,
@@ -165,7 +179,7 @@ int sample(const Machine& machine, const float* logits, int size, uint32_t key,
       floor = kept.top();
     }
   }
-  return machine.kernels.sample(logits, size, key, sampling, floor);
+  return device.kernels.sample(logits, size, sampling, floor);
 }
 
 }  // namespace mtplx

@@ -11,7 +11,7 @@ namespace mtplx {
 
 inline int divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-struct Machine {
+struct Device {
   const Kernels& kernels;
   Pool& pool;
 
@@ -34,50 +34,35 @@ T* scratch(size_t size) {
 }
 
 // Rows that are already prepared, `matrix.inputs` words apart.
-void multiply_prepared(const Machine&, const Matrix&, const uint32_t* x, int rows, float* out,
+void multiply_prepared(const Device&, const Matrix&, const uint32_t* x, int rows, float* out,
                        bool accumulate);
-void matmul(const Machine&, const Matrix&, const float* x, int rows, float* out);
+void matmul(const Device&, const Matrix&, const float* x, int rows, float* out);
 // Multiplies each row by the expert that `choices` names for it.
-void expert_matmul(const Machine&, const std::vector<Matrix>& experts, const float* x,
+void expert_matmul(const Device&, const std::vector<Matrix>& experts, const float* x,
                    const uint32_t* choices, int rows, float* out);
 void read_row(const Matrix&, int row, float* out);
-void shortlist(const Machine&, const Matrix& rough, const Matrix& exact, const uint32_t* rows,
-               const float* x, float* out);
+void shortlist(const Device&, const Matrix& rough, const Matrix& exact, const uint32_t* places,
+               const float* x, int rows, float* out);
 
-// The cosines and sines of rotary embedding, for a run of positions.
+// The cosines and sines of rotary embedding, for the rows of a pass.
 class Rotation {
  public:
-  Rotation(const float* frequencies, int pairs, float scale, int first_position, int positions);
-  void apply(int position, bool interleaved, float* row) const;
+  explicit Rotation(const std::vector<float>& frequencies) : frequencies_(frequencies) {}
+  void add_positions(int first, int count);
+  void apply(int row, bool interleaved, float* channels) const;
 
  private:
-  int pairs_;
+  const std::vector<float>& frequencies_;
   std::vector<float> cosines_, sines_;
 };
 
-// Runs every query head and row. place(job, slot, head, row) says where a query's data lies.
-template <class Place>
-void attention(const Machine& machine, const Attention& shared, int key_heads, int heads_per_key,
-               int rows, int most_keys, const Place& place) {
-  const int queries = rows * heads_per_key;
-  int groups = divide_up(queries, machine.kernels.max_queries);
-  if (key_heads * groups < machine.pool.size()) {
-    groups = std::min(queries, divide_up(machine.pool.size(), key_heads));
-  }
-  machine.pool.run(key_heads * groups, [&](int piece) {
-    const int64_t group = piece % groups;
-    const int first = queries * group / groups, end = queries * (group + 1) / groups;
-    Attention job = shared;
-    job.count = end - first;
-    job.scores = scratch<float>(size_t(job.count) * (most_keys + TILE));
-    for (int query = first; query < end; query++) {
-      place(job, query - first, piece / groups * heads_per_key + query % heads_per_key,
-            query / heads_per_key);
-    }
-    machine.kernels.attend(job);
-  });
-}
+// Queries that meet the same keys together. They are numbered by row, then by head.
+struct QueryGroup {
+  int sequence, key_head, first, count;
+};
+void add_query_groups(const Device&, std::vector<QueryGroup>&, int sequence, int key_heads,
+                      int queries_per_key_head);
 
-int sample(const Machine&, const float* logits, int size, uint32_t key, const Sampling&);
+Pick sample(const Device&, const float* logits, int size, const Sampling&);
 
 }  // namespace mtplx

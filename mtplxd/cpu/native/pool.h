@@ -3,8 +3,11 @@
 
 #include <atomic>
 #include <chrono>
+#include <exception>
 #include <memory>
+#include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace mtplx {
@@ -28,7 +31,8 @@ class Pool {
 
   int size() const { return shares_.size(); }
 
-  // Calls body(piece) for each piece, on this thread too. One caller at a time.
+  // Calls body(piece) for each piece, on this thread too. One caller at a time. What a piece
+  // throws, on any thread, is thrown here.
   template <class Body>
   void run(int pieces, const Body& body) {
     if (pieces <= 1 || size() == 1) {
@@ -47,6 +51,7 @@ class Pool {
     drain(0);
     open_ = false;
     while (int busy = busy_) await_change(busy_, busy, 100us);
+    if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
  private:
@@ -74,7 +79,12 @@ class Pool {
   void drain(int id) {
     for (int step = 0; step < size(); step++) {
       Share& share = shares_[(id + step) % size()];
-      for (int piece; (piece = share.next++) < share.end;) call_(body_, piece);
+      try {
+        for (int piece; (piece = share.next++) < share.end;) call_(body_, piece);
+      } catch (...) {
+        std::lock_guard lock(failing_);
+        failure_ = std::current_exception();
+      }
     }
   }
 
@@ -93,6 +103,8 @@ class Pool {
   const void* body_ = nullptr;
   void (*call_)(const void*, int) = nullptr;
   std::atomic<int> job_number_{0}, busy_{0};
+  std::mutex failing_;
+  std::exception_ptr failure_;
   std::atomic<bool> open_{false}, stopping_{false};
 };
 

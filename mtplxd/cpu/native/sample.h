@@ -9,30 +9,57 @@ namespace {
 
 constexpr float MOST_NOISE = 16.7f;  // of a 23-bit uniform
 
-INLINE uint32_t mix(uint32_t x) {
+INLINE Words mix(Words x) {
   x = (x ^ x >> 16) * 0x7feb352d;
   x = (x ^ x >> 15) * 0x846ca68b;
   return x ^ x >> 16;
 }
 
-int best_with_noise(const float* logits, int size, uint32_t key, float temperature, float top,
-                    float floor) {
-  int best = 0;
-  float best_score = -2.9f;  // the top token scores more than this with the least noise
+// The best score so far, and the bar that a token must pass to be the winner or the runner-up.
+struct Race {
+  int winner = 0;
+  float best, bar;
+
+  INLINE void enter(int token, float score) {
+    if (!(score > best)) return void(bar = larger(score, bar));
+    bar = larger(best, score - MOST_MARGIN), best = score, winner = token;
+  }
+  INLINE Pick result() const { return {winner, best > bar ? best - bar : 0}; }
+};
+
+Pick best_plainly(const float* logits, int size) {
+  Race race{0, -INF, -INF};
   for (int first = 0; first < size; first += LANES) {
-    Floats scaled = (load_some(logits + first, size - first, -INF) - top) / temperature;
-    if (!any_above(scaled, best_score - MOST_NOISE)) continue;
-    for (int lane = 0; lane < smaller(LANES, size - first); lane++) {
-      uint32_t bits = mix(mix(first + lane + 0x9e3779b9) ^ key);
-      // Noise grows by ln(2) with each leading one, which rules out most tokens with no logarithm.
-      float bound = (__builtin_clz(~bits | 0x100) + 1) * 0.6932f;
-      if (scaled[lane] + bound <= best_score || logits[first + lane] < floor) continue;
-      float uniform = ((bits >> 9) + 0.5f) * 0x1p-23f;
-      float score = scaled[lane] - __builtin_logf(-__builtin_logf(uniform));
-      if (score > best_score) best = first + lane, best_score = score;
+    if (!any_above(load_some(logits + first, size - first, -INF), race.bar)) continue;
+    for (int i = first; i < smaller(first + LANES, size); i++) race.enter(i, logits[i]);
+  }
+  return race.result();
+}
+
+Pick best_with_noise(const float* logits, int size, const Sampling& sampling, float top,
+                     float floor) {
+  // The top token scores more than this with the least noise.
+  Race race{0, -2.9f - MOST_MARGIN, -2.9f - MOST_MARGIN};
+  Words lanes;
+  for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane + 0x9e3779b9;
+  for (int first = 0; first < size; first += LANES) {
+    const Floats x = load_some(logits + first, size - first, -INF);
+    const Floats scaled = x >= floor ? (x - top) / sampling.temperature : splat(-INF);
+    if (!any_above(scaled, race.bar - MOST_NOISE)) continue;
+    const Words bits = mix(mix(lanes + first) ^ sampling.key);
+    // The noise is at most -ln(1 - u), and a float's bits are at most its binary logarithm. That
+    // rules out nearly all tokens with no logarithm taken.
+    const Floats rest = __builtin_convertvector((Ints)(~bits >> 9), Floats) + 0.5f;
+    const Floats bound =
+        scaled + (150.02f - __builtin_convertvector((Ints)rest, Floats) * 0x1p-23f) * 0.6932f;
+    if (!any_above(bound, race.bar)) continue;
+    for (int lane = 0; lane < LANES; lane++) {
+      if (!(bound[lane] > race.bar)) continue;
+      const float uniform = ((bits[lane] >> 9) + 0.5f) * 0x1p-23f;
+      race.enter(first + lane, scaled[lane] - __builtin_logf(-__builtin_logf(uniform)));
     }
   }
-  return best;
+  return race.result();
 }
 
 float mass_from(const float* logits, int size, float temperature, float top, float floor) {
@@ -44,15 +71,9 @@ float mass_from(const float* logits, int size, float temperature, float top, flo
   return sum(total);
 }
 
-int sample(const float* logits, int size, uint32_t key, const Sampling& sampling, float floor) {
+Pick sample(const float* logits, int size, const Sampling& sampling, float floor) {
+  if (sampling.temperature <= 0) return best_plainly(logits, size);
   const float top = row_maximum(logits, size), temperature = sampling.temperature;
-  if (temperature <= 0) {
-    int first = 0;
-    const float below = __builtin_nextafterf(top, -INF);
-    while (first + LANES <= size && !any_above(load<Floats>(logits + first), below)) first += LANES;
-    while (first < size && logits[first] != top) first++;
-    return first < size ? first : 0;
-  }
   float budget = INF;
   if (sampling.top_p < 1)
     budget = sampling.top_p * mass_from(logits, size, temperature, top, floor);
@@ -60,10 +81,11 @@ int sample(const float* logits, int size, uint32_t key, const Sampling& sampling
   // Top-p with no sort: the winner stands unless the tokens above it already fill the nucleus.
   // If they do, the nucleus lies among them, and the same noise picks again from those.
   while (true) {
-    int best = best_with_noise(logits, size, key, temperature, top, floor);
-    if (budget == INF || !(logits[best] < top && logits[best] >= floor)) return best;
-    floor = __builtin_nextafterf(logits[best], INF);
-    if (!(mass_from(logits, size, temperature, top, floor) >= budget)) return best;
+    const Pick pick = best_with_noise(logits, size, sampling, top, floor);
+    const float logit = logits[pick.token];
+    if (budget == INF || !(logit < top && logit >= floor)) return pick;
+    floor = __builtin_nextafterf(logit, INF);
+    if (!(mass_from(logits, size, temperature, top, floor) >= budget)) return pick;
   }
 }
 

@@ -7,11 +7,11 @@ namespace {
 
 // Weights stream faster from huge pages, so small matrices share larger allocations.
 std::shared_ptr<char> allocate(size_t bytes) {
-  constexpr size_t PAGE = 4096, CHUNK = 16 << 20;
+  constexpr size_t SMALL = 4096, CHUNK = 16 << 20;
   auto fresh = [](size_t bytes) {
-    auto owner = std::make_shared<mx::array::Data>(mx::allocator::malloc(bytes + PAGE));
-    char* start = (char*)((uintptr_t(owner->buffer().raw_ptr()) + PAGE - 1) / PAGE * PAGE);
-    madvise(start, bytes / PAGE * PAGE, MADV_HUGEPAGE);
+    auto owner = std::make_shared<mx::array::Data>(mx::allocator::malloc(bytes + SMALL));
+    char* start = (char*)((uintptr_t(owner->buffer().raw_ptr()) + SMALL - 1) / SMALL * SMALL);
+    madvise(start, bytes / SMALL * SMALL, MADV_HUGEPAGE);
     return std::shared_ptr<char>(owner, start);
   };
   if (bytes > CHUNK / 4 || bytes < CHUNK / 256) return fresh(bytes);
@@ -105,8 +105,8 @@ mx::array Weights::matmul(const mx::array& x) const {
   require(matrices.size() == 1 && x.ndim() && x.shape(-1) == matrix.inputs,
           "rows as wide as the matrix");
   return operation(with_last(x.shape(), matrix.outputs), mx::float32, {floats(x)},
-                   [owner = shared_from_this(), &matrix](auto& machine, Views& in, Views& out) {
-                     mtplx::matmul(machine, matrix, in[0].flat(), in[0].size / matrix.inputs,
+                   [owner = shared_from_this(), &matrix](auto& device, Views& in, Views& out) {
+                     mtplx::matmul(device, matrix, in[0].flat(), in[0].size / matrix.inputs,
                                    out[0].flat());
                    });
 }
@@ -116,8 +116,8 @@ mx::array Weights::expert_matmul(const mx::array& x, const mx::array& choices) c
           "one expert for each row");
   return operation(with_last(x.shape(), matrices[0].outputs), mx::float32,
                    {floats(x), as(mx::uint32, choices)},
-                   [owner = shared_from_this()](auto& machine, Views& in, Views& out) {
-                     mtplx::expert_matmul(machine, owner->matrices, in[0].flat(),
+                   [owner = shared_from_this()](auto& device, Views& in, Views& out) {
+                     mtplx::expert_matmul(device, owner->matrices, in[0].flat(),
                                           in[1].flat<uint32_t>(), in[1].size, out[0].flat());
                    });
 }
@@ -127,9 +127,9 @@ mx::array Weights::lookup(const mx::array& rows) const {
   mx::Shape shape = rows.shape();
   shape.push_back(matrix.inputs);
   return operation(shape, mx::float32, {as(mx::int32, rows)},
-                   [owner = shared_from_this(), &matrix](auto& machine, Views& in, Views& out) {
+                   [owner = shared_from_this(), &matrix](auto& device, Views& in, Views& out) {
                      const int32_t* rows = in[0].flat<int32_t>();
-                     machine.for_rows(in[0].size, matrix.inputs, [&](size_t i) {
+                     device.for_rows(in[0].size, matrix.inputs, [&](size_t i) {
                        read_row(matrix, std::clamp(rows[i], 0, matrix.outputs - 1),
                                 out[0].flat() + i * matrix.inputs);
                      });
@@ -139,82 +139,15 @@ mx::array Weights::lookup(const mx::array& rows) const {
 mx::array Weights::shortlist(const mx::array& x, const mx::array& rows,
                              const Weights& exact) const {
   const Matrix &rough = matrices[0], &fine = exact.matrices[0];
-  require(x.shape() == mx::Shape{1, rough.inputs} && fine.inputs == rough.inputs &&
+  require(x.ndim() == 2 && x.shape(1) == rough.inputs && fine.inputs == rough.inputs &&
               rows.shape() == mx::Shape{rough.outputs},
-          "one input, and the place of each row");
+          "inputs as wide as the matrices, and the place of each row");
   Work work = [owners = std::pair(shared_from_this(), exact.shared_from_this()), &rough, &fine](
-                  auto& machine, Views& in, Views& out) {
-    mtplx::shortlist(machine, rough, fine, in[1].flat<uint32_t>(), in[0].flat(), out[0].flat());
+                  auto& device, Views& in, Views& out) {
+    mtplx::shortlist(device, rough, fine, in[1].flat<uint32_t>(), in[0].flat(), in[0].shape[0],
+                     out[0].flat());
   };
-  return operation({1, fine.outputs}, mx::float32, {floats(x), as(mx::int32, rows)}, work);
-}
-
-FusedStack::FusedStack(std::vector<BlockArguments> blocks, NormArguments final_norm, int heads,
-                       int key_heads, float attention_scale, std::vector<float> frequencies) {
-  const size_t width = final_norm.first.size();
-  const int head_size = 2 * frequencies.size();
-  require(!blocks.empty() && head_size && head_size % TILE == 0 && key_heads > 0 && heads > 0 &&
-              heads % key_heads == 0,
-          "whole groups of heads whose size is a multiple of 16");
-  auto norm = [](const NormArguments& given) { return Norm{given.first, given.second}; };
-  stack_ = {{}, norm(final_norm), heads, key_heads, head_size, attention_scale, frequencies};
-  for (auto& [weights, norms] : blocks) {
-    auto matrix = [&](int index, size_t inputs, size_t outputs) {
-      const Matrix& found = weights[index]->matrices[0];
-      require(size_t(found.inputs) == inputs && size_t(found.outputs) == outputs,
-              "matrices that fit together");
-      weights_.push_back(weights[index]);
-      return found;
-    };
-    require(std::ranges::all_of(weights, [](auto& given) { return bool(given); }),
-            "four matrices a block");
-    for (int i = 0; i < 4; i++) {
-      const size_t size = norms[i].first.size();
-      require(i < 2 ? size == width : size == 0 || size == size_t(head_size),
-              "a gain for each channel");
-    }
-    const int mlp = weights[3]->matrices[0].inputs;
-    stack_.blocks.push_back({matrix(0, width, (heads + 2 * key_heads) * head_size),
-                             matrix(1, heads * head_size, width), matrix(2, width, 2 * mlp),
-                             matrix(3, mlp, width), norm(norms[0]), norm(norms[1]), norm(norms[2]),
-                             norm(norms[3])});
-  }
-}
-
-std::vector<mx::array> FusedStack::run(const mx::array& x, const mx::array& cache, int offset,
-                                       bool wants_hidden) const {
-  require(x.ndim() == 2 && x.shape(0) > 0 && x.shape(1) == stack_.blocks[0].qkv.inputs,
-          "rows as wide as the model");
-  const int rows = x.shape(0), capacity = cache.ndim() == 3 ? cache.shape(1) : 0;
-  const bool half = cache.dtype() == mx::float16;
-  const mx::Shape expected{int(stack_.blocks.size()) * 2 * stack_.key_heads, capacity,
-                           stack_.head_size};
-  require(cache.shape() == expected && (half || cache.dtype() == mx::float32) &&
-              capacity % TILE == 0 && offset >= 0 && offset <= capacity - rows,
-          "a cache with room for the rows");
-  Work work = [=, owner = shared_from_this()](auto& machine, Views& in, Views& out) {
-    run_stack(machine, owner->stack_, {out.back().memory, capacity, offset, half}, in[0].flat(),
-              rows, wants_hidden ? out[0].flat() : nullptr);
-  };
-  if (!wants_hidden) return operation({expected}, {cache.dtype()}, {floats(x), cache}, work, true);
-  return operation({x.shape(), expected}, {mx::float32, cache.dtype()}, {floats(x), cache}, work,
-                   true);
-}
-
-mx::array resize_cache(const mx::array& cache, int length, int capacity) {
-  require(cache.ndim() == 3 && length >= 0, "a cache of three axes");
-  const int kept = divide_up(length, TILE) * TILE;
-  require(kept <= cache.shape(1) && kept <= capacity, "room for the tokens that are kept");
-  return operation({cache.shape(0), capacity, cache.shape(2)}, cache.dtype(), {cache},
-                   [=](auto& machine, Views& in, Views& out) {
-                     const size_t token = in[0].shape[2] * in[0].item_size;
-                     const char* from = in[0].flat<char>();
-                     machine.for_rows(in[0].shape[0], capacity * token, [&](size_t head) {
-                       char* to = out[0].memory + head * capacity * token;
-                       std::copy_n(from + head * in[0].shape[1] * token, kept * token, to);
-                       std::fill(to + kept * token, to + capacity * token, 0);
-                     });
-                   });
+  return operation({x.shape(0), fine.outputs}, mx::float32, {floats(x), as(mx::int32, rows)}, work);
 }
 
 }  // namespace mtplx

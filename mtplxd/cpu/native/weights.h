@@ -3,7 +3,6 @@
 
 #include <optional>
 
-#include "blocks.h"
 #include "graph.h"
 
 namespace mtplx {
@@ -28,26 +27,5 @@ class Weights : public std::enable_shared_from_this<Weights> {
   std::shared_ptr<char> memory_;
   std::vector<float> bias_;
 };
-
-using NormArguments = std::pair<std::vector<float>, float>;
-using BlockArguments =
-    std::pair<std::array<std::shared_ptr<Weights>, 4>, std::array<NormArguments, 4>>;
-
-class FusedStack : public std::enable_shared_from_this<FusedStack> {
- public:
-  FusedStack(std::vector<BlockArguments> blocks, NormArguments final_norm, int heads, int key_heads,
-             float attention_scale, std::vector<float> frequencies);
-
-  // Returns the hidden states, if wanted, and then the cache.
-  std::vector<mx::array> run(const mx::array& x, const mx::array& cache, int offset,
-                             bool wants_hidden) const;
-
- private:
-  Stack stack_;
-  std::vector<std::shared_ptr<Weights>> weights_;
-};
-
-// A new cache with room for `capacity` tokens, holding the first `length` of this one.
-mx::array resize_cache(const mx::array& cache, int length, int capacity);
 
 }  // namespace mtplx

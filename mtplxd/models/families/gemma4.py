@@ -3,6 +3,7 @@
 It has no cache of its own, so all that it remembers of a sequence is the last hidden state.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,11 +12,13 @@ import mlx.nn as nn
 from mlx_lm.models import gemma4_text
 
 from mtplxd.errors import ModelError
-from mtplxd.models import weights
-from mtplxd.models.cache import LayerCaches, newest
-from mtplxd.models.family import Config, Family, Host
-from mtplxd.models.protocols import Head, Pick, TrunkCache
-from mtplxd.schema.model import Backend, DepthRange
+from mtplxd.models import adapters, weights
+from mtplxd.models.attention import Context
+from mtplxd.models.cache import LayerCaches
+from mtplxd.models.family import Config, Family, Target
+from mtplxd.models.protocols import Choose, Drafter
+from mtplxd.models.rows import join, take
+from mtplxd.schema.model import DepthRange
 
 
 class _Layers(nn.Module):
@@ -38,23 +41,19 @@ class _Layers(nn.Module):
         if "centroids" not in self:
             logits: mx.array = self.embed_tokens.as_linear(y)
             return logits.astype(mx.float32)
-        best = mx.argpartition(-self.centroids(y)[0], self.top_clusters - 1)[: self.top_clusters]
-        tokens = self._clusters[best].flatten()
-        scores = (y @ self.embed_tokens(tokens).T).astype(mx.float32)
-        return mx.put_along_axis(mx.full((1, self.vocab_size), -mx.inf), tokens[None], scores, 1)
-
-
-def _text_model(model: nn.Module) -> Any:
-    return getattr(model, "language_model", model).model
+        ranked = mx.argpartition(-self.centroids(y), self.top_clusters - 1, axis=-1)
+        tokens = self._clusters[ranked[:, : self.top_clusters]].flatten(1)
+        scores = (self.embed_tokens(tokens) @ y[..., None]).squeeze(-1).astype(mx.float32)
+        return mx.put_along_axis(mx.full((len(y), self.vocab_size), -mx.inf), tokens, scores, 1)
 
 
 def _owners(trunk: Any) -> dict[str, int]:
     """The last layer of each kind that has keys and values of its own."""
-    return {layer.layer_type: i for i, layer in enumerate(trunk.layers) if layer.self_attn.has_kv}
+    return {trunk.layers[index].layer_type: index for index in sorted(trunk.previous_kvs)}
 
 
 def _build(model: nn.Module, config: Config, stored: weights.Weights) -> nn.Module:
-    trunk = _text_model(model)
+    trunk = adapters.text_model(model).model
     head = _Layers(config, trunk.config.hidden_size)
     stored = {
         name.removeprefix("model.").removeprefix("masked_embedding."): array
@@ -83,33 +82,48 @@ class _Assistant:
     layers: _Layers
     trunk: Any
     owners: dict[str, int]
-    backend: Backend
 
     def new_state(self) -> "_State":
-        return _State(self)
+        return _State()
+
+    def cache_bytes(self, tokens: int) -> int:
+        return 0
 
     def draft(
-        self, token: mx.array, hidden: mx.array, depth: int, pick: Pick, cache: LayerCaches
-    ) -> mx.array:
-        layers, trunk, drafts = self.layers, self.trunk, []
-        shared = {kind: newest(cache.layers[index]) for kind, index in self.owners.items()}
-        for index in range(depth):
-            embedded = trunk.embed_tokens(token) * trunk.embed_scale
+        self,
+        states: Sequence["_State"],
+        last_tokens: Sequence[int],
+        caches: Sequence[LayerCaches],
+        choose: Choose,
+    ) -> None:
+        layers, trunk = self.layers, self.trunk
+        tokens = mx.array(list(last_tokens), mx.int32)
+        hidden = join([state.hidden for state in states if state.hidden is not None])
+        contexts = list(map(self._contexts, caches))
+        while True:
+            embedded = trunk.embed_tokens(tokens) * trunk.embed_scale
             x = layers.pre_projection(mx.concatenate([embedded, hidden], axis=-1))[None]
-            with weights.operations(self.backend):
-                for layer in layers.layers:
-                    # Every draft of a round asks from the same position.
-                    x, _, _ = layer(x, shared_kv=shared[layer.layer_type], offset=cache.offset)
-                y = layers.norm(x[0])
-            token, hidden = pick(index, layers.logits(y)), layers.post_projection(y)
-            drafts.append(token)
-        return mx.concatenate(drafts)
+            for layer in layers.layers:
+                x, _, _ = layer(x, shared_kv=[each[layer.layer_type] for each in contexts])
+            y = layers.norm(x[0])
+            going, tokens = choose(layers.logits(y))
+            if not going:
+                return
+            contexts, hidden = [contexts[i] for i in going], layers.post_projection(take(y, going))
+
+    def _contexts(self, cache: LayerCaches) -> dict[str, Context]:
+        """Every draft of a round asks from the same position."""
+        contexts = {}
+        for kind, index in self.owners.items():
+            keys, values = cache.layers[index].visible(cache.offset - 1)
+            contexts[kind] = Context(keys, values, cache.offset, 1)
+        return contexts
 
 
 @dataclass
 class _State:
-    assistant: _Assistant
     hidden: mx.array | None = None
+    backlog = 0
 
     @property
     def nbytes(self) -> int:
@@ -120,12 +134,11 @@ class _State:
         # trunk its layers that own no keys and values, as it is spared them without a head.
         return []
 
-    def observe(self, tokens: mx.array, hidden: mx.array) -> None:
+    def observe(self, token_ids: Sequence[int], hidden: mx.array) -> None:
         self.hidden = mx.contiguous(hidden[-1:])
 
-    def draft(self, last_token: mx.array, depth: int, pick: Pick, cache: TrunkCache) -> mx.array:
-        assert self.hidden is not None and isinstance(cache, LayerCaches)
-        return self.assistant.draft(last_token, self.hidden, depth, pick, cache)
+    def catch_up(self, tokens: int) -> None:
+        """It reads nothing of its own."""
 
     def copy(self, length: int | None = None) -> "_State":
         mx.eval(self.hidden)
@@ -133,10 +146,12 @@ class _State:
         return replace(self)
 
 
-def _attach(layers: _Layers, host: Host) -> tuple[Head, int]:
-    weights.adapt(layers, host.backend)
-    trunk = _text_model(host.model)
-    return _Assistant(layers, trunk, _owners(trunk), host.backend), 0
+def _attach(layers: _Layers, target: Target) -> tuple[Drafter, int]:
+    trunk = adapters.text_model(target.model).model
+    windows = [trunk.window_size if each.self_attn.is_sliding else None for each in layers.layers]
+    adapters.adapt_layers(layers.layers, windows, target.backend)
+    adapters.adapt_weights(layers, target.backend)
+    return _Assistant(layers, trunk, _owners(trunk)), 0
 
 
 GEMMA4 = Family(

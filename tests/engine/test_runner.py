@@ -1,17 +1,18 @@
-"""What a round costs the host, which is all that can be counted without a GPU."""
+"""What a step costs the host, which is all that can be counted without a GPU."""
 
 import io
 import itertools
 
 import mlx.core as mx
 import pytest
+from mlx.utils import tree_flatten
 
-from mtplxd.controller import Policy
-from mtplxd.engine.decoder import Decoder
+from mtplxd import cpu
+from mtplxd.controller import Allocator
 from mtplxd.engine.messages import Request, Sampling
-from mtplxd.engine.state import ModelState
+from mtplxd.engine.runner import Runner
 from mtplxd.models.one_layer import QUEUE_ROWS
-from tests.support.engines import WatchedTrunk, engine_for
+from tests.support.engines import WatchedTrunk, engine_for, together
 
 PROMPT = list(b"one two one two one two one")
 
@@ -21,7 +22,7 @@ def request(tokens=12, depth=None, prompt=PROMPT, **fields):
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid", "window"])
-def test_a_round_has_one_host_sync(checkpoints, kind, monkeypatch):
+def test_a_step_has_one_host_sync(checkpoints, kind, monkeypatch):
     evaluated, syncs, per_round = [], [], []
 
     def watch(owner, name, before):
@@ -30,7 +31,7 @@ def test_a_round_has_one_host_sync(checkpoints, kind, monkeypatch):
 
     def evaluating(*trees):
         syncs.append("eval")
-        evaluated.extend(a for tree in trees for a in (tree if isinstance(tree, list) else [tree]))
+        evaluated.extend(array for _, array in tree_flatten(trees))
 
     def reading(array):
         if not any(array is each for each in evaluated):
@@ -52,11 +53,26 @@ def test_a_round_has_one_host_sync(checkpoints, kind, monkeypatch):
     assert {each for each in per_round if each[0]} == {("none", 1), ("head", 1), ("context", 1)}
 
 
+def test_without_margins_a_batch_under_the_controller_has_one_sync_too(checkpoints, monkeypatch):
+    """As on a GPU."""
+    monkeypatch.setattr(cpu, "active", lambda: False)
+    trunk, syncs, evaluate = WatchedTrunk(), [], mx.eval
+    requests = [request(20, prompt=PROMPT[start:]) for start in range(3)]
+    with engine_for(checkpoints["dense"], trunk.install, prefix_cache_bytes=0) as engine:
+        monkeypatch.setattr(
+            mx, "eval", lambda *trees: (syncs.append(len(trunk.read)), evaluate(*trees))
+        )
+        rounds = [round for each in together(engine, requests) for round in each.wait().rounds]
+    assert any(round.source == "head" for round in rounds)
+    assert 3 in trunk.sequences
+    assert len(syncs) <= len(trunk.read) + len(requests)  # and one for each state that is left
+
+
 def test_each_plain_step_starts_before_the_last_is_read(checkpoints, monkeypatch):
     trunk, passes, charged = WatchedTrunk(), [], []
     with engine_for(checkpoints["dense"], trunk.install) as engine:
         trunk.read.clear()
-        monkeypatch.setattr(Policy, "observe", lambda self, seconds, **_: charged.append(seconds))
+        monkeypatch.setattr(Allocator, "observe", lambda *call, **_: charged.append(call[3]))
         engine.run(request(6, depth=0), lambda *_: passes.append(len(trunk.read)))
     assert passes == [1, 3, 4, 5, 6, 6]
     assert [seconds is not None for seconds in charged] == [False, True, True, True, False]
@@ -73,25 +89,35 @@ def test_a_long_prompt_is_read_once_and_only_its_last_row_projected(checkpoints,
     assert max(trunk.read) <= 2048
 
 
-def lazy_nodes(state: ModelState):
+def after_each_step(monkeypatch, watch):
+    """Call `watch(state)` whenever a sequence's step has been settled."""
+    keep = Runner.keep
+
+    def watched_keep(self, sequence, *rest):
+        keep(self, sequence, *rest)
+        watch(self.states[sequence])
+
+    monkeypatch.setattr(Runner, "keep", watched_keep)
+
+
+def lazy_nodes(state):
     graph = io.StringIO()
     mx.export_to_dot(graph, *state.arrays())
     return graph.getvalue().count("shape=rectangle")
 
 
 def test_memory_levels_off_over_a_long_reply_and_many_short_ones(checkpoints, monkeypatch):
-    nodes, outside_caches, original = [], [], Decoder.round
-    rounds = itertools.count()
+    nodes, outside_caches, rounds = [], [], itertools.count()
 
-    def watched_round(self, settings, alone):
-        result = original(self, settings, alone)
+    def watch(state):
         if next(rounds) % 10 == 0:
-            nodes.append(lazy_nodes(self._state))
-            outside_caches.append(mx.get_active_memory() - self._state.nbytes)
-        return result
+            nodes.append(lazy_nodes(state))
+            outside_caches.append(
+                mx.get_active_memory() - state.cache.nbytes - state.drafter.nbytes
+            )
 
     looping = Sampling(logit_bias={5: 1e3})  # copied in long blocks, which keeps the test quick
-    monkeypatch.setattr(Decoder, "round", watched_round)
+    after_each_step(monkeypatch, watch)
     with engine_for(checkpoints["hybrid"], prefix_cache_bytes=0) as engine:
         assert len(engine.run(request(20_000, sampling=looping)).tokens) == 20_000
         for index in range(200):
@@ -105,20 +131,21 @@ def test_memory_levels_off_over_a_long_reply_and_many_short_ones(checkpoints, mo
 def test_no_round_pins_the_trunks_cache(checkpoints, kind, monkeypatch):
     """An output of one evaluation cannot be written in place by the next, while both run."""
     outputs, pinned = [], []
-    async_eval, verify = mx.async_eval, Decoder._verify
+    async_eval, start = mx.async_eval, Runner.start
 
     def watched_eval(*trees):
-        outputs.extend(a for tree in trees for a in (tree if isinstance(tree, list) else [tree]))
+        outputs.extend(array for _, array in tree_flatten(trees))
         async_eval(*trees)
 
-    def watched_verify(self, *args):
-        result = verify(self, *args)
-        pinned.append(sum(a is b for a in self._state.cache.arrays() for b in outputs))
-        return result
+    def watched_start(self, step):
+        start(self, step)
+        held = self.states[step.segments[0].sequence].cache.arrays()
+        pinned.append(step.segments[0].picks and sum(a is b for a in held for b in outputs))
+        outputs.clear()
 
     with engine_for(checkpoints[kind], context_drafts=False) as engine:
         monkeypatch.setattr(mx, "async_eval", watched_eval)
-        monkeypatch.setattr(Decoder, "_verify", watched_verify)
+        monkeypatch.setattr(Runner, "start", watched_start)
         for depth in (0, 2):
             engine.run(request(6, depth))
     assert set(pinned) == {0}
@@ -126,14 +153,8 @@ def test_no_round_pins_the_trunks_cache(checkpoints, kind, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid", "window"])
 def test_a_run_of_plain_steps_leaves_no_growing_graph(checkpoints, kind, monkeypatch):
-    nodes, original = [], Decoder.round
-
-    def watched_round(self, settings, alone):
-        result = original(self, settings, alone)
-        nodes.append(lazy_nodes(self._state))
-        return result
-
-    monkeypatch.setattr(Decoder, "round", watched_round)
+    nodes = []
+    after_each_step(monkeypatch, lambda state: nodes.append(lazy_nodes(state)))
     with engine_for(checkpoints[kind]) as engine:
         nodes.clear()
         engine.run(request(3 * QUEUE_ROWS, depth=0))

@@ -1,0 +1,185 @@
+#include "stack.h"
+
+namespace mtplx {
+namespace {
+
+constexpr int LONGEST_ROUND = 16;  // rows
+
+Buffer allocate(size_t bytes) {
+  auto buffer = std::make_shared<mx::array::Data>(mx::allocator::malloc(bytes));
+  if (!buffer->buffer().raw_ptr()) throw std::bad_alloc();
+  return buffer;
+}
+
+char* memory(const Buffer& buffer) { return (char*)buffer->buffer().raw_ptr(); }
+
+Buffer zeros(size_t bytes) {
+  Buffer buffer = allocate(bytes);
+  std::memset(memory(buffer), 0, bytes);
+  return buffer;
+}
+
+}  // namespace
+
+StackCache::StackCache(std::shared_ptr<const FusedStack> stack) : stack_(std::move(stack)) {
+  if (!stack_->delta_blocks_) return;
+  state_ = std::make_shared<Buffer>(zeros(stack_->state_bytes()));
+  tape_rows_ = stack_->stack_.delta.taps - 1;
+  tape_ = zeros(stack_->tape_bytes(tape_rows_));
+}
+
+size_t StackCache::nbytes() const {
+  return pages_.size() * stack_->page_bytes() + stack_->state_bytes() +
+         stack_->tape_bytes(tape_rows_);
+}
+
+void StackCache::rollback(int rows) {
+  require(rows >= 0 && rows <= (state_ ? taped_ - kept_ : offset), "rows that can be taken back");
+  offset -= rows;
+  if (state_) kept_ = taped_ -= rows;
+}
+
+StackCache StackCache::copy(std::optional<int> length) const {
+  StackCache twin = *this;
+  twin.offset = length.value_or(offset);
+  require(twin.offset == offset || (can_cut() && twin.offset >= 0 && twin.offset < offset),
+          "a length to which this cache can be cut");
+  twin.pages_.resize(divide_up(twin.offset, PAGE));
+  return twin;
+}
+
+FusedStack::FusedStack(const std::vector<BlockArguments>& blocks, NormArguments final_norm,
+                       AttentionShape attention, DeltaShape delta, bool half) {
+  const size_t width = final_norm.first.size();
+  require(!blocks.empty() && attention.head_size > 0 && attention.head_size % TILE == 0 &&
+              attention.key_heads > 0 && attention.heads > 0 &&
+              attention.heads % attention.key_heads == 0 &&
+              2 * attention.frequencies.size() <= size_t(attention.head_size),
+          "whole groups of heads whose size is a multiple of 16");
+  auto norm = [](const NormArguments& given, size_t size, bool optional = false) {
+    require(given.first.size() == size || (optional && given.first.empty()),
+            "a gain for each channel");
+    return Norm{given.first, given.second};
+  };
+  stack_ = {{}, norm(final_norm, width), attention, delta, half};
+  for (const auto& [weights, norms, vectors] : blocks) {
+    require(std::ranges::all_of(weights, [](auto& given) { return bool(given); }),
+            "four matrices a block");
+    auto matrix = [&](int index, size_t inputs, size_t outputs) {
+      const Matrix& found = weights[index]->matrices[0];
+      require(size_t(found.inputs) == inputs && size_t(found.outputs) == outputs,
+              "matrices that fit together");
+      weights_.push_back(weights[index]);
+      return found;
+    };
+    Block block{};
+    const int mlp = weights[3]->matrices[0].inputs;
+    block.gate_up = matrix(2, width, 2 * mlp), block.down = matrix(3, mlp, width);
+    block.before_mixer = norm(norms[0], width), block.before_mlp = norm(norms[1], width);
+    block.taps = vectors[0], block.decay_rate = vectors[1], block.decay_bias = vectors[2];
+    if (block.is_delta()) {
+      require(delta.key_heads > 0 && delta.heads > 0 && delta.heads % delta.key_heads == 0 &&
+                  delta.key_size > 0 && delta.value_size > 0 && delta.taps > 1 &&
+                  block.taps.size() == size_t(delta.taps) * delta.channels() &&
+                  block.decay_rate.size() == size_t(delta.heads) &&
+                  block.decay_bias.size() == size_t(delta.heads),
+              "taps for each channel, and a decay for each head");
+      const int mixed = delta.heads * delta.value_size;
+      block.input = matrix(0, width, delta.tape_width() + mixed);
+      block.output = matrix(1, mixed, width);
+      block.query_norm = norm(norms[2], delta.key_size);
+      block.key_norm = norm(norms[3], delta.key_size);
+      block.output_norm = norm(norms[4], delta.value_size);
+      block.slot = delta_blocks_++;
+    } else {
+      const int size = attention.head_size, mixed = attention.heads * size;
+      block.input =
+          matrix(0, width, mixed * (attention.gated ? 2 : 1) + 2 * attention.key_heads * size);
+      block.output = matrix(1, mixed, width);
+      block.query_norm = norm(norms[2], size, true), block.key_norm = norm(norms[3], size, true);
+      block.slot = attention_blocks_++;
+    }
+    stack_.blocks.push_back(block);
+  }
+  require(attention_blocks_ > 0, "a block with attention");
+}
+
+size_t FusedStack::page_bytes() const {
+  return attention_blocks_ * 2 * stack_.attention.key_heads * stack_.head_bytes();
+}
+
+size_t FusedStack::state_bytes() const {
+  return delta_blocks_ * stack_.delta.state_size() * sizeof(float);
+}
+
+size_t FusedStack::tape_bytes(int rows) const {
+  return sizeof(float) * delta_blocks_ * rows * stack_.delta.tape_width();
+}
+
+size_t FusedStack::cache_bytes(size_t tokens) const {
+  return (divide_up(tokens, PAGE) + 1) * page_bytes() + state_bytes() +
+         2 * tape_bytes(stack_.delta.taps - 1 + LONGEST_ROUND);
+}
+
+mx::array FusedStack::run(const mx::array& x, const std::vector<SegmentArguments>& arguments,
+                          bool wants_hidden) const {
+  int64_t total = 0;
+  for (const auto& [cache, rows, reversible] : arguments) {
+    auto same = [&](auto& other) { return std::get<0>(other) == cache; };
+    require(cache && cache->stack_.get() == this && rows > 0 &&
+                std::ranges::count_if(arguments, same) == 1,
+            "rows for each cache, once");
+    total += rows;
+  }
+  require(total && x.ndim() == 2 && x.shape(0) == total &&
+              size_t(x.shape(1)) == stack_.final_norm.gain.size(),
+          "rows as wide as the model");
+
+  struct Job {
+    std::vector<Segment> segments;
+    std::vector<Buffer> held;
+    std::vector<std::pair<const char*, char*>> page_copies;
+  };
+  auto job = std::make_shared<Job>();
+  auto hold = [&](const Buffer& buffer) { return memory(job->held.emplace_back(buffer)); };
+  for (const auto& [cache, rows, reversible] : arguments) {
+    Segment& segment = job->segments.emplace_back(Segment{rows, cache->offset});
+    auto& pages = cache->pages_;
+    for (int index = 0; index < divide_up(cache->offset + rows, PAGE); index++) {
+      if (size_t(index) == pages.size()) {
+        pages.push_back(std::make_shared<Buffer>(allocate(page_bytes())));
+      } else if (index >= cache->offset / PAGE && pages[index].use_count() > 1) {
+        auto own = std::make_shared<Buffer>(allocate(page_bytes()));
+        job->page_copies.emplace_back(hold(*pages[index]), memory(*own));
+        pages[index] = own;
+      }
+      segment.pages.push_back(hold(*pages[index]));
+    }
+    cache->offset += rows;
+    if (!cache->state_) continue;
+
+    segment.tape_rows = cache->tape_rows_, segment.taped = cache->taped_;
+    segment.settled = reversible ? cache->kept_ : cache->taped_ + rows;
+    segment.state = (float*)hold(*cache->state_);
+    if (segment.settled && cache->state_.use_count() > 1) {
+      cache->state_ = std::make_shared<Buffer>(allocate(state_bytes()));
+    }
+    segment.next_state = (float*)hold(*cache->state_);
+    segment.tape = (float*)hold(cache->tape_);
+    const int taped = cache->taped_ + rows - segment.settled;
+    cache->tape_ = allocate(tape_bytes(stack_.delta.taps - 1 + taped));
+    cache->tape_rows_ = stack_.delta.taps - 1 + taped, cache->taped_ = taped, cache->kept_ = 0;
+    segment.next_tape = (float*)hold(cache->tape_);
+  }
+
+  Work work = [job, wants_hidden, owner = shared_from_this()](auto& device, Views& in, Views& out) {
+    // Whatever happens, the memory is let go here: MLX keeps the operation for longer.
+    const Job taken = std::move(*job);
+    for (auto [from, to] : taken.page_copies) std::memcpy(to, from, owner->page_bytes());
+    run_stack(device, owner->stack_, taken.segments, in[0].flat(),
+              wants_hidden ? out[0].flat() : nullptr);
+  };
+  return operation(wants_hidden ? x.shape() : mx::Shape{1}, mx::float32, {floats(x)}, work);
+}
+
+}  // namespace mtplx

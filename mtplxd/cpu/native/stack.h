@@ -1,0 +1,68 @@
+// The fused stack and its caches, as Python sees them.
+#pragma once
+
+#include "blocks.h"
+#include "weights.h"
+
+namespace mtplx {
+
+using Buffer = std::shared_ptr<mx::array::Data>;
+// Caches share these, and copy one before they write to it. Queued work holds the Buffer alone, so
+// the outer count is that of the caches.
+using SharedBuffer = std::shared_ptr<Buffer>;
+
+class FusedStack;
+
+// What a stack remembers of one sequence. See Segment.
+class StackCache {
+ public:
+  explicit StackCache(std::shared_ptr<const FusedStack> stack);
+
+  size_t nbytes() const;
+  bool can_cut() const { return !state_; }
+  // Drops the last rows of the reversible passes since the last call, and settles the rest.
+  void rollback(int rows);
+  StackCache copy(std::optional<int> length) const;
+
+  int offset = 0;
+
+ private:
+  friend class FusedStack;
+  std::shared_ptr<const FusedStack> stack_;
+  std::vector<SharedBuffer> pages_;
+  SharedBuffer state_;
+  Buffer tape_;
+  int tape_rows_ = 0, taped_ = 0, kept_ = 0;
+};
+
+using Floats = std::vector<float>;
+using NormArguments = std::pair<Floats, float>;
+// In the order of Block's fields.
+using BlockArguments = std::tuple<std::array<std::shared_ptr<Weights>, 4>,
+                                  std::array<NormArguments, 5>, std::array<Floats, 3>>;
+// A cache, its rows in the pass, and whether they may be rolled back.
+using SegmentArguments = std::tuple<StackCache*, int, bool>;
+
+class FusedStack : public std::enable_shared_from_this<FusedStack> {
+ public:
+  FusedStack(const std::vector<BlockArguments>&, NormArguments final_norm, AttentionShape,
+             DeltaShape, bool half);
+
+  // The hidden states, or a placeholder if they are not wanted. The caches are no part of MLX's
+  // graph, so the caller must queue each result for evaluation before it starts another pass.
+  mx::array run(const mx::array& x, const std::vector<SegmentArguments>&, bool wants_hidden) const;
+  // The most that a cache of this many tokens takes, with room for a page or a tape in transit.
+  size_t cache_bytes(size_t tokens) const;
+
+ private:
+  friend class StackCache;
+  size_t page_bytes() const;
+  size_t state_bytes() const;
+  size_t tape_bytes(int rows) const;
+
+  Stack stack_;
+  int attention_blocks_ = 0, delta_blocks_ = 0;
+  std::vector<std::shared_ptr<Weights>> weights_;
+};
+
+}  // namespace mtplx

@@ -1,0 +1,216 @@
+"""Which sequences run, and the memory that they and the prefix cache hold."""
+
+from bisect import insort
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from time import perf_counter
+
+import numpy as np
+
+from mtplxd.engine import memory
+from mtplxd.engine.prefix_cache import Entry, Hit, PrefixCache, checkpoint_lengths, shared_length
+from mtplxd.engine.sequence import Sequence
+from mtplxd.engine.states import States
+from mtplxd.settings import Settings
+
+RUNNING_REQUESTS = 16  # unless the settings say otherwise
+# Most requests may use the whole context and few do, so memory is set aside only this far ahead.
+_RESERVED_TOKENS = 1024
+_LONGEST_ROUND = 16  # tokens
+_PATIENCE_SECONDS = 30.0  # after which a request goes before all newer ones, whatever its priority
+_WORTH_WAITING_FOR = 64  # tokens of a prompt that another sequence is about to read
+
+
+class Admission:
+    def __init__(
+        self,
+        states: States,
+        plan: memory.MemoryPlan,
+        cache_bytes: Callable[[int], int],
+        numbers: Iterator[int],
+    ) -> None:
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self.prefixes = PrefixCache(states.free, can_cut=states.can_cut)
+        self._states = states
+        self._plan = plan
+        self._size = lru_cache(maxsize=256)(cache_bytes)
+        self._numbers = numbers
+        self._shortage = 0
+
+    def admit(self, settings: Settings) -> Iterator[tuple[Sequence, Hit]]:
+        """The sequences that may start now. Each must be passed to `start` before the next."""
+        now = perf_counter()
+        for sequence in sorted(self.waiting, key=lambda each: _urgency(each, now)):
+            if len(self.running) >= (settings.max_running_requests or RUNNING_REQUESTS):
+                return
+            if (
+                self.running
+                and self._held() + self._size(_reach(sequence)) > self._plan.cache_bytes
+            ):
+                return  # It keeps its turn: smaller ones that went past could starve it.
+            self.fit_prefixes(settings)  # its budget is a live setting
+            hit = self._look_up(sequence)
+            if not self._waits_for_another(sequence, hit):
+                yield sequence, hit
+
+    def start(self, sequence: Sequence, hit: Hit, settings: Settings) -> None:
+        """Give a sequence its memory and its state."""
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        self._reserve(sequence)
+        entry, number, room = hit.entry, sequence.number, len(sequence.token_ids)
+        cached = entry is not None and self.prefixes.touch(entry)
+        self.fit_prefixes(settings, spare=entry)
+        if entry is None:
+            self._states.create(number, room, drafts=sequence.request.use_drafter)
+        else:
+            # With no room for both, the entry becomes the sequence's state.
+            consume = cached and self.prefixes.nbytes > self.prefixes.budget
+            try:
+                self._states.fork(entry.state, number, hit.length, room, consume=consume)
+            finally:
+                if consume:
+                    self.prefixes.remove(entry)
+        sequence.num_computed_tokens = hit.length
+        self._plan_checkpoints(sequence, hit)
+
+    def grow(self, settings: Settings) -> None:
+        """Set memory aside for the next step. If there is none, the least urgent gives way."""
+        for sequence in [each for each in self.running if self.is_cramped(each)]:
+            if sequence in self.running:
+                self._reserve(sequence)
+            while len(self.running) > 1 and self._held() > self._plan.cache_bytes:
+                now = perf_counter()
+                self.preempt(max(self.running, key=lambda each: _urgency(each, now)))
+            self.fit_prefixes(settings)
+
+    def is_cramped(self, sequence: Sequence) -> bool:
+        length = len(sequence.token_ids)
+        return length + min(sequence.remaining, _LONGEST_ROUND) > sequence.reserved_tokens
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Take a sequence's state away. It waits, reads its text again and goes on as before."""
+        self.running.remove(sequence)
+        self.waiting.append(sequence)
+        self._states.free(sequence.number)
+        sequence.num_computed_tokens = 0
+
+    def checkpoint(self, sequence: Sequence) -> None:
+        """Copy a sequence's state to the prefix cache, if it has reached a length for that."""
+        length = sequence.num_computed_tokens
+        if not sequence.checkpoints or sequence.checkpoints[0] != length:
+            return
+        del sequence.checkpoints[0]
+        if self._size(length) <= self.prefixes.budget:
+            self.prefixes.make_room(self._size(length))
+            number = next(self._numbers)
+            self._states.fork(sequence.number, number, length, room=0)
+            self._store(number, sequence)
+
+    def retire(self, sequence: Sequence, settings: Settings) -> None:
+        """Leave what an ended sequence has read to the prefix cache."""
+        if sequence in self.waiting:
+            return self.waiting.remove(sequence)
+        self.running.remove(sequence)
+        self.fit_prefixes(settings)  # its memory is free to become an entry
+        is_new = sequence.num_computed_tokens > sequence.usage.prompt_tokens_details.cached_tokens
+        wanted = sequence.leaves_state or sequence.checkpoints
+        if is_new and wanted and sequence.request.use_drafter and not sequence.error:
+            return self._store(sequence.number, sequence)
+        return self._states.free(sequence.number)
+
+    def check_machine(self, settings: Settings) -> None:
+        """Running sequences come first, then the rest of the machine, then the prefix cache."""
+        self._shortage = memory.shortage()
+        self.fit_prefixes(settings)
+        if self._shortage:
+            memory.release_pool()
+
+    def fit_prefixes(self, settings: Settings, spare: Entry | None = None) -> None:
+        budget = settings.prefix_cache_bytes
+        budget = self._plan.prefix_cache_bytes if budget is None else budget
+        budget = min(budget, self._plan.cache_bytes - self._held())
+        before = self.prefixes.nbytes
+        self.prefixes.resize(
+            min(budget, before - self._shortage) if self._shortage else budget, spare
+        )
+        if self._shortage:  # What has been given back is not owed again.
+            self._shortage = max(1, self._shortage - (before - self.prefixes.nbytes))
+
+    def _held(self) -> int:
+        return sum(sequence.reserved_bytes for sequence in self.running)
+
+    def _reserve(self, sequence: Sequence) -> None:
+        sequence.reserved_tokens = _reach(sequence)
+        sequence.reserved_bytes = self._size(sequence.reserved_tokens)
+
+    def _store(self, state: int, sequence: Sequence) -> None:
+        tokens = np.asarray(sequence.token_ids[: sequence.num_computed_tokens], np.int32)
+        try:
+            self.prefixes.store(Entry(state, tokens, self._states.settle(state)))
+        except BaseException:
+            self._states.free(state)
+            raise
+
+    def _look_up(self, sequence: Sequence) -> Hit:
+        request = sequence.request
+        if (request.on_prompt and not sequence.written) or not request.use_drafter:
+            return Hit(None, 0, 0)
+        running = [
+            Entry(other.number, other.prompt[: other.num_computed_tokens], 0)
+            for other in self._sharers()
+        ]
+        # One that resumes must not go straight to a round: a cut head has no row to draft from.
+        token_ids = sequence.token_ids[:-1] if sequence.written else sequence.token_ids
+        return self.prefixes.lookup(np.asarray(token_ids, np.int32), running)
+
+    def _sharers(self) -> list[Sequence]:
+        """The running sequences whose work others may start from."""
+        running = self.running if self.prefixes.budget else []
+        return [each for each in running if each.request.use_drafter and not each.has_ended]
+
+    def _waits_for_another(self, sequence: Sequence, hit: Hit) -> bool:
+        """Whether much of its prompt is about to be read anyway, as that of a twin is."""
+        request, length = sequence.request, len(sequence.prompt)
+        for other in [] if request.on_prompt or not request.use_drafter else self._sharers():
+            if other.written or other.request.priority > request.priority:
+                continue
+            shared = shared_length(sequence.prompt, other.prompt)
+            usable, twins = (
+                min(shared, length - 1, len(other.prompt) - 1),
+                shared == length == len(other.prompt),
+            )
+            if usable - hit.length < (1 if twins else _WORTH_WAITING_FOR):
+                continue
+            if self.prefixes.can_cut:
+                if other.num_computed_tokens < shared:
+                    return True
+            elif other.num_computed_tokens < usable and self._size(usable) <= self.prefixes.budget:
+                if usable not in other.checkpoints:
+                    insort(other.checkpoints, usable)
+                return True
+        return False
+
+    def _plan_checkpoints(self, sequence: Sequence, hit: Hit) -> None:
+        length, budget = len(sequence.prompt), self.prefixes.budget
+        sequence.checkpoints = []
+        if self.prefixes.can_cut or not sequence.request.use_drafter:
+            return
+        boundaries = sorted(end for end in sequence.request.boundaries if 0 < end < length)
+        lengths = checkpoint_lengths(length, boundaries, hit.shared)
+        # With room for few copies, later ones would evict the one that the next turn needs.
+        if boundaries and 3 * self._size(length) > budget:
+            lengths, sequence.leaves_state = {boundaries[-1]}, False
+        wanted = (each for each in lengths if hit.length < each < length)
+        sequence.checkpoints = sorted(each for each in wanted if self._size(each) <= budget)
+
+
+def _reach(sequence: Sequence) -> int:
+    return len(sequence.token_ids) + min(sequence.remaining, _RESERVED_TOKENS)
+
+
+def _urgency(sequence: Sequence, now: float) -> tuple[float, int]:
+    """Lower goes first."""
+    overdue = now - sequence.ticket.submitted > _PATIENCE_SECONDS and not sequence.has_started
+    return (-float("inf") if overdue else sequence.request.priority), sequence.number

@@ -1,0 +1,128 @@
+"""The small operations inside our own layers, as each kind of back end runs them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models import gated_delta
+from mlx_lm.models.base import create_causal_mask
+
+from mtplxd import cpu
+from mtplxd.models import sampler
+from mtplxd.models.sampler import Draw
+
+_SIMD_WIDTH = 32  # Metal's delta kernel spreads each key over one SIMD group.
+
+
+class Operations:
+    """MLX's own, with nothing compiled: on a CPU that takes a run of g++ for each function."""
+
+    channel_multiple = 1  # of the keys and values that `attention` takes
+    expands_latents = True  # See LatentAttention.
+
+    def rms_norm(self, x: mx.array, gain: mx.array | None, eps: float) -> mx.array:
+        return mx.fast.rms_norm(x, gain, eps)
+
+    def sigmoid(self, x: mx.array) -> mx.array:
+        return mx.sigmoid(x)
+
+    def silu(self, x: mx.array) -> mx.array:
+        return x * mx.sigmoid(x)
+
+    def gelu(self, x: mx.array) -> mx.array:
+        return 0.5 * x * (1 + mx.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+    def softmax(self, x: mx.array) -> tuple[mx.array, mx.array]:
+        """The softmax and the log-sum-exp along the last axis."""
+        return mx.softmax(x, axis=-1, precise=True), mx.logsumexp(x, axis=-1, keepdims=True)
+
+    def attention(
+        self, queries: mx.array, keys: mx.array, values: mx.array, scale: float, window: int | None
+    ) -> mx.array:
+        """Causal attention of the last keys' queries. All are [1, heads, positions, channels]."""
+        rows = queries.shape[2]
+        mask: Any = "causal" if rows > 1 else None
+        if window and keys.shape[2] > window:
+            keys, values = (each[:, :, -(window + rows - 1) :] for each in (keys, values))
+            mask = mask and create_causal_mask(rows, keys.shape[2] - rows, window)
+        return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
+
+    def depthwise_conv(self, x: mx.array, taps: mx.array) -> mx.array:
+        return mx.conv1d(x, taps, groups=len(taps))
+
+    def decay(self, log_rate: mx.array, gate: mx.array, bias: mx.array) -> mx.array:
+        """The share of a delta state that survives each token."""
+        return mx.exp(-mx.exp(log_rate.astype(mx.float32)) * mx.logaddexp(gate + bias, 0))
+
+    def gated_delta(self, inputs: Sequence[mx.array], state: mx.array) -> Any:
+        """Queries, keys, values, decays and write gates to the outputs and the last state."""
+        return gated_delta.gated_delta_ops(*inputs, state, None)
+
+    def quantize(self, weight: mx.array, group_size: int, bits: int) -> Sequence[mx.array]:
+        """Words, scales and biases in MLX's affine format."""
+        return mx.quantize(weight, group_size, bits)
+
+    def sample(self, logits: mx.array, draws: Sequence[Draw]) -> tuple[mx.array, mx.array | None]:
+        """Each row's token and, if it comes free, its lead over the runner-up."""
+        return sampler.sample(logits, draws, compiled=False), None
+
+
+class GpuOperations(Operations):
+    def silu(self, x: mx.array) -> mx.array:
+        activate: Callable[[mx.array], mx.array] = nn.silu
+        return activate(x)
+
+    def decay(self, log_rate: mx.array, gate: mx.array, bias: mx.array) -> mx.array:
+        share: mx.array = gated_delta.compute_g(log_rate, gate, bias)
+        return share
+
+    def gated_delta(self, inputs: Sequence[mx.array], state: mx.array) -> Any:
+        if mx.metal.is_available() and state.shape[-1] % _SIMD_WIDTH == 0:
+            return gated_delta.gated_delta_kernel(*inputs, state, None)
+        return super().gated_delta(inputs, state)
+
+    def sample(self, logits: mx.array, draws: Sequence[Draw]) -> tuple[mx.array, mx.array | None]:
+        return sampler.sample(logits, draws, compiled=True), None
+
+
+class NativeOperations(Operations):
+    """The native CPU kernels. They take float32, and have no gradients."""
+
+    channel_multiple = 16
+    expands_latents = False
+
+    def rms_norm(self, x: mx.array, gain: mx.array | None, eps: float) -> Any:
+        return cpu.native().rms_norm(x, gain, eps)
+
+    def sigmoid(self, x: mx.array) -> Any:
+        return cpu.native().sigmoid(x)
+
+    def silu(self, x: mx.array) -> Any:
+        return cpu.native().silu(x)
+
+    def gelu(self, x: mx.array) -> Any:
+        return cpu.native().gelu(x)
+
+    def softmax(self, x: mx.array) -> Any:
+        return tuple(cpu.native().softmax(x))
+
+    def attention(
+        self, queries: mx.array, keys: mx.array, values: mx.array, scale: float, window: int | None
+    ) -> Any:
+        return cpu.native().attention(queries, keys, values, scale, window)
+
+    def depthwise_conv(self, x: mx.array, taps: mx.array) -> Any:
+        return cpu.native().depthwise_conv(x, taps)
+
+    def gated_delta(self, inputs: Sequence[mx.array], state: mx.array) -> Any:
+        return cpu.native().gated_delta(*inputs, state)
+
+    def quantize(self, weight: mx.array, group_size: int, bits: int) -> Any:
+        if weight.dtype == mx.float16:
+            weight = weight.astype(mx.float32)
+        return cpu.native().quantize(weight, group_size, bits)
+
+    def sample(self, logits: mx.array, draws: Sequence[Draw]) -> Any:
+        return tuple(cpu.native().sample(logits, draws))

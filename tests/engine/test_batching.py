@@ -1,0 +1,225 @@
+"""Each request gets the text that it gets alone, whatever shares its passes."""
+
+import random
+import threading
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mtplxd import cpu
+from mtplxd.engine.collect import Collector
+from mtplxd.engine.messages import Request, Sampling
+from mtplxd.errors import MtplxError
+from tests.support.engines import Oracle, WatchedTrunk, engine_for, together
+from tests.support.models import golden, golden_case, golden_copy, tiny_model
+
+FAMILIES = [
+    "dense",
+    "qwen3_5_hf",
+    "qwen3_5_moe",
+    "qwen3_5_split_4bit",
+    "qwen3_next",
+    "gemma4_dense",
+    "gemma4_centroid",
+    "glm4_moe",
+    "deepseek_v3",
+]
+VOCABULARY = 320
+
+
+class Cycling:
+    """A grammar that forbids a different fifth of the tokens at each position."""
+
+    def __init__(self):
+        self.position = 0
+
+    def masks(self, drafts):
+        rows = np.arange(self.position, self.position + len(drafts) + 1)[:, None]
+        masks = (np.arange(VOCABULARY) + rows) % 5 != 0
+        allowed = [masks[row, draft] for row, draft in enumerate(drafts)]
+        return masks[: [*allowed, False].index(False) + 1]
+
+    def advance(self, token):
+        self.position += 1
+
+
+def random_requests(chance, opening, count, longest):
+    """Prompts go on from one another, so that some are partly cached. One reply is long."""
+    prompts, requests = [opening], []
+    for number in range(count):
+        known = chance.choice(prompts)
+        prompt = known[: chance.choice([len(known), len(known), chance.randint(1, len(known))])]
+        prompt += chance.choices(range(256), k=chance.choice([0, 0, 1, 5, 70]))
+        prompts.append(prompt)
+        sampling = Sampling(
+            temperature=chance.choice([0, 0, 0.7, 1.5]),
+            top_p=chance.choice([1, 0.9]),
+            top_k=chance.choice([0, 20]),
+            seed=number,
+        )
+        if chance.random() < 0.4:
+            penalties = {"repetition_penalty": 1.1, "frequency_penalty": 0.3}
+            sampling = replace(sampling, logit_bias={5: 3.0}, **penalties)
+        requests.append(
+            Request(
+                str(number),
+                prompt,
+                max_tokens=chance.randint(1, 30) if number else longest,
+                sampling=sampling,
+                draft_block_size=chance.choice([None, None, 0, 1, 3]),
+                ignore_eos=True,
+                top_logprobs=2,
+                grammar=chance.random() < 0.25 or None,
+                priority=chance.randint(-1, 1),
+            )
+        )
+    # A golden case's head drafts well after its own prompt, and a retry finds that cached.
+    known = {"prompt": opening, "sampling": Sampling(), "grammar": None, "draft_block_size": 3}
+    return [replace(requests[0], **known), *requests[1:], replace(requests[1], id="again", **known)]
+
+
+def fresh(request, **changes):
+    return replace(request, grammar=request.grammar and Cycling(), **changes)
+
+
+def run_alone(engine, request):
+    sent = []
+    engine.run(fresh(request, draft_block_size=0), lambda tokens, _: sent.extend(tokens))
+    return sent
+
+
+def run_crowded(engine, requests, chance):
+    """Requests arrive, and some are cancelled, as other replies' tokens come."""
+    sent = {request.id: [] for request in requests}
+    collectors, tickets, arrivals, lock = {}, [], list(requests), threading.RLock()
+
+    def arrive():
+        request = arrivals.pop(0)
+
+        def on_tokens(tokens, round):
+            with lock:
+                sent[request.id] += tokens
+                while arrivals and chance.random() < 0.3:
+                    arrive()
+                if len(tickets) > 1 and chance.random() < 0.02:
+                    chance.choice(tickets[1:]).cancel()
+
+        collectors[request.id] = Collector(on_tokens)
+        tickets.append(engine.submit(fresh(request), collectors[request.id]))
+
+    outcomes = {}
+    for request in requests:
+        with lock:
+            if request.id not in collectors:
+                arrive()
+        outcomes[request.id] = collectors[request.id].wait().outcome
+    return sent, outcomes
+
+
+@pytest.mark.parametrize("native", [True, False], ids=["native", "mlx"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_request_gets_what_it_gets_alone_at_depth_0(family, native, tmp_path, monkeypatch):
+    if native and not cpu.active():
+        pytest.skip("needs the native CPU kernels")
+    if not native:
+        monkeypatch.setattr(cpu, "active", lambda: False)
+    if family == "dense":
+        settings = tiny_model(tmp_path, head=True).settings(quantize="8" if native else "none")
+        opening = list(b"one two one two one two one")
+    else:
+        settings = golden(family) if native else golden_copy(family, tmp_path, dtype=mx.float32)
+        opening = golden_case(family)["input_ids"]
+    # DeepSeek's case has 61 layers. Gemma's long reply outgrows its window's first buffer.
+    count, longest = (6, 20) if family == "deepseek_v3" or not native else (12, 70)
+    if family == "gemma4_dense":
+        longest = 300
+    chance, trunk = random.Random(family), WatchedTrunk()
+    requests = random_requests(chance, opening, count, longest)
+
+    with engine_for(
+        settings, trunk.install, {"remembered_tokens": 999}, prefix_cache_bytes=0
+    ) as engine:
+        expected = {request.id: run_alone(engine, request) for request in requests}
+        engine.update(engine.settings.model_copy(update={"prefix_cache_bytes": None}))
+        sent, outcomes = run_crowded(engine, requests, chance)
+
+    for name, tokens in sent.items():
+        alone = expected[name]
+        alone = alone[: len(tokens)] if outcomes[name].finish_reason == "cancelled" else alone
+        assert [token.id for token in tokens] == [token.id for token in alone]
+        if native:
+            assert tokens == alone  # log probabilities and all
+    usages = [outcome.usage for outcome in outcomes.values()]
+    assert max(trunk.sequences) >= 3
+    assert any(usage.rejected_draft_tokens for usage in usages)
+    assert any(usage.accepted_draft_tokens or usage.context_drafts.accepted for usage in usages)
+    assert any(usage.prompt_tokens_details.cached_tokens for usage in usages)
+
+
+def request(name, tokens=24, depth=3, **fields):
+    prompt = list(f"{name}: one two three".encode())
+    return Request(name, prompt, tokens, Sampling(1.0, seed=1), depth, ignore_eos=True, **fields)
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid", "window"])
+def test_a_batch_gets_the_drafts_that_each_gets_alone(checkpoints, kind):
+    """A wrong row in a drafter's pass shows nowhere else."""
+    penalised = Sampling(0.7, frequency_penalty=2.0, seed=2)
+    requests = [request(name, depth=len(name)) for name in ("abc", "d", "ef")]
+    requests[0] = replace(requests[0], sampling=penalised)
+    with engine_for(checkpoints[kind], prefix_cache_bytes=0, context_drafts=False) as engine:
+        alone = [engine.run(each) for each in requests]
+        batched = [collector.wait() for collector in together(engine, requests)]
+    for one, other in zip(alone, batched, strict=True):
+        assert [round.drafts for round in one.rounds] == [round.drafts for round in other.rounds]
+
+
+def test_each_request_rolls_back_by_its_own_rejections(checkpoints):
+    oracle, requests = Oracle(), [request(name, tokens=40) for name in "abcd"]
+    with engine_for(checkpoints["hybrid"], oracle.install, context_drafts=False) as engine:
+        expected = [engine.run(replace(each, draft_block_size=0)).tokens for each in requests]
+        # The oracle knows only half of the texts.
+        oracle.texts = [
+            [*each.prompt, *text] for each, text in zip(requests, expected[:2], strict=False)
+        ]
+        replies = [collector.wait() for collector in together(engine, requests)]
+    assert [reply.tokens for reply in replies] == expected
+    assert [len(reply.rounds) <= 11 for reply in replies] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_a_request_that_breaks_a_shared_pass_fails_alone(checkpoints, kind):
+    trunk, requests = WatchedTrunk(), [request("a"), request("b", depth=0), request("c", depth=2)]
+
+    def fail_at_depth_two(tokens, spans):
+        if any(
+            span.rows == 3 and span.cache.offset > 25 for span in spans if span.cache.offset < 33
+        ):
+            raise MemoryError("out of luck")
+
+    with engine_for(checkpoints[kind], trunk.install, context_drafts=False) as engine:
+        expected = [engine.run(each).tokens for each in requests]
+        trunk.before_pass = fail_at_depth_two
+        *good, bad = together(engine, requests)
+        with pytest.raises(MtplxError, match="out of luck"):
+            bad.wait()
+        assert [each.wait().tokens for each in good] == expected[:2]
+        assert engine.status == "ready"
+
+
+def test_a_request_whose_grammar_breaks_fails_alone_and_costs_the_others_nothing(checkpoints):
+    class Breaking(Cycling):
+        def masks(self, drafts):
+            return super().masks(drafts) if self.position < 5 else 1 / 0
+
+    trunk = WatchedTrunk()
+    with engine_for(checkpoints["dense"], trunk.install) as engine:
+        expected = engine.run(request("a")).tokens
+        trunk.read.clear()
+        good, bad = together(engine, [request("a"), request("b", grammar=Breaking())])
+        with pytest.raises(MtplxError, match="division"):
+            bad.wait()
+        assert good.wait().tokens == expected
+    assert max(trunk.read[3:]) <= 8  # Nothing was read again.

@@ -1,0 +1,78 @@
+"""The caches stay within their budget at the true peak."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+import pytest
+
+from mtplxd import cpu
+from mtplxd.engine import admission, memory
+from mtplxd.engine.messages import Request, Sampling
+from mtplxd.host import hardware
+from mtplxd.models.loading import load_model
+from tests.support.engines import WatchedTrunk, engine_for, together
+from tests.support.models import tiny_model
+
+# Narrow and deep, with wide keys, so that the caches dwarf a chunk's activations.
+CACHE_HEAVY = {"num_hidden_layers": 16, "num_key_value_heads": 2, "head_dim": 128}
+
+
+def request(name, length, tokens, **fields):
+    prompt = [(ord(name) + token * token) % 251 for token in range(length)]
+    return Request(name, prompt, tokens, Sampling(1.0, seed=1), ignore_eos=True, **fields)
+
+
+@pytest.mark.parametrize("fused", [True, False], ids=["pages", "arrays"])
+def test_growing_and_a_hit_with_no_room_for_a_copy_stay_within_the_budget(tmp_path, fused):
+    if not cpu.active():
+        pytest.skip("slow without the native kernels")
+    settings = tiny_model(tmp_path, rope_traditional=not fused, **CACHE_HEAVY).settings()
+    budget = load_model(settings).cache_bytes(1100)
+
+    def small_chunks(model):
+        return replace(model, backend=replace(model.backend, most_chunk=24))
+
+    with engine_for(settings, small_chunks, {"memory_budget": budget}) as engine:
+        weights, first = mx.get_active_memory(), request("a", 760, 20)
+        mx.reset_peak_memory()
+        reply = engine.run(first).tokens
+        second = engine.run(replace(first, prompt=[*first.prompt, *reply, *range(240)]))
+        peak = mx.get_peak_memory() - weights
+    assert second.outcome.usage.prompt_tokens_details.cached_tokens >= 779
+    assert 0.7 * budget < peak <= budget
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid", "window"])
+def test_a_request_that_gives_way_for_memory_goes_on_later_with_its_text(
+    checkpoints, kind, monkeypatch
+):
+    monkeypatch.setattr(admission, "_RESERVED_TOKENS", 20)
+    requests = [request("a", 200, 120), request("b", 200, 120, priority=-1)]
+    trunk, budget = WatchedTrunk(), 2 * load_model(checkpoints[kind]).cache_bytes(250)
+    with engine_for(
+        checkpoints[kind], trunk.install, {"memory_budget": budget}, prefix_cache_bytes=0
+    ) as engine:
+        expected = [engine.run(each).tokens for each in requests]
+        replies = [collector.wait() for collector in together(engine, requests)]
+    assert [reply.tokens for reply in replies] == expected
+    assert max(trunk.sequences) == 2
+    # The less urgent one read its text again, which gave it one token without a round.
+    rounds = [sum(round.accepted + 1 for round in reply.rounds) for reply in replies]
+    assert rounds == [118, 119]
+
+
+def test_a_containers_limit_counts_and_its_file_cache_does_not(tmp_path):
+    cgroup = tmp_path / "sys/fs/cgroup"
+    cgroup.mkdir(parents=True)
+    (cgroup / "memory.max").write_text("1000\n")
+    (cgroup / "memory.current").write_text("900\n")
+    (cgroup / "memory.stat").write_text("anon 700\nactive_file 50\ninactive_file 150\n")
+    assert hardware.available_memory(tmp_path) == 300
+
+
+def test_shortage_follows_what_is_available_and_survives_unreadable_figures(monkeypatch):
+    monkeypatch.setattr(memory, "total_memory", lambda: 1000)
+    monkeypatch.setattr(memory, "available_memory", lambda: 10)
+    assert memory.shortage() == 40
+    monkeypatch.setattr(memory, "available_memory", lambda: open("/no/such/file"))  # noqa: PTH123, SIM115
+    assert memory.shortage() == 0

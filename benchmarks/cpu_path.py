@@ -1,22 +1,28 @@
-"""The default model on this CPU: rows, memory floor, context, a busy core, perplexity."""
+"""A model on this CPU: rows, memory floor, context, a busy core, perplexity."""
 
 import argparse
 import json
 import math
+import re
 import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 import psutil
+import to_gguf
 
 from mtplxd.cpu.library import threads
 from mtplxd.host.logs import configure_logging
 from mtplxd.models.loading import load_model
+from mtplxd.models.protocols import Span
 from mtplxd.settings import Settings
 from mtplxd.tuning.harness import Variant, fixed, open_bench
 from mtplxd.tuning.prompts import CODE, PROSE, Prompt, background
@@ -24,23 +30,25 @@ from mtplxd.tuning.prompts import CODE, PROSE, Prompt, background
 VARIANTS = [fixed(0), Variant("default")]
 
 
-def rows(repeats: int) -> dict[str, object]:
+def rows(args: argparse.Namespace) -> dict[str, object]:
     """A verifying pass by its rows, and one row against reading as many bytes and no more."""
-    model = load_model(Settings(head="none"))
+    model = load_model(Settings(model=args.model, head="none", quantize=args.quantize[-1]))
     trunk, cache = model.trunk, model.trunk.new_cache()
-    mx.eval(trunk.forward(mx.arange(128), cache))
+    mx.eval(trunk.forward(mx.arange(128), [Span(cache, 128)]))
     size = model.info.weight_bytes + trunk.cache_bytes(128)
     shares = [np.ones(size // 8 // threads(), np.int64) for _ in range(threads())]
 
     def verify(count: int) -> None:
-        mx.eval(trunk.logits(trunk.forward(mx.arange(count), cache, reversible=True)))
+        mx.eval(trunk.logits(trunk.forward(mx.arange(count), [Span(cache, count, True)])))
         cache.rollback(count)
 
     with ThreadPoolExecutor(threads()) as pool:
-        steps = {str(count): lambda count=count: verify(count) for count in (1, 2, 3, 4, 6, 8)}
+        steps = {
+            str(count): lambda count=count: verify(count) for count in (1, 2, 3, 4, 6, 8, 12, 24)
+        }
         steps["floor"] = lambda: list(pool.map(np.bitwise_or.reduce, shares))
         seconds: dict[str, list[float]] = {name: [] for name in steps}
-        for _ in range(50 * repeats):
+        for _ in range(10 * args.repeats):
             for name, step in steps.items():
                 started = time.perf_counter()
                 step()
@@ -53,13 +61,13 @@ def rows(repeats: int) -> dict[str, object]:
     }
 
 
-def context(repeats: int) -> dict[str, object]:
+def context(args: argparse.Namespace) -> dict[str, object]:
     """Speed and the process's memory, by the length of the prompt."""
     report = {}
-    with open_bench(Settings(temperature=0)) as bench:
+    with open_bench(Settings(model=args.model, temperature=0)) as bench:
         for length in (500, 2000, 5000):
             prompts = [Prompt(each.content, length) for each in (CODE[0], PROSE[1])]
-            found = bench.measure(VARIANTS, prompts, repeats=repeats, max_tokens=200)
+            found = bench.measure(VARIANTS, prompts, repeats=args.repeats, max_tokens=200)
             report[str(length)] = {name: round(each.speed) for name, each in found.items()} | {
                 "prefill": round(statistics.median(found["default"].prefill_speeds)),
                 "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000,
@@ -67,13 +75,13 @@ def context(repeats: int) -> dict[str, object]:
     return report
 
 
-def busy(repeats: int) -> dict[str, object]:
+def busy(args: argparse.Namespace) -> dict[str, object]:
     """Speed while another process computes without pause, as a share of the usual speed."""
     ratios: dict[str, list[float]] = {each.name: [] for each in VARIANTS}
-    with open_bench(Settings(temperature=0)) as bench:
+    with open_bench(Settings(model=args.model, temperature=0)) as bench:
         rival = psutil.Process(subprocess.Popen([sys.executable, "-c", "while True: pass"]).pid)
         try:
-            for _ in range(repeats):
+            for _ in range(args.repeats):
                 found = []
                 for switch in (rival.suspend, rival.resume):
                     switch()
@@ -85,19 +93,36 @@ def busy(repeats: int) -> dict[str, object]:
     return {name: round(statistics.median(each), 2) for name, each in ratios.items()}
 
 
-def perplexity(repeats: int) -> dict[str, object]:
-    """Over passages of 512 tokens from Python's reference manual."""
-    report = {}
-    for quantize in ("none", "8", "4"):
-        model = load_model(Settings(head="none", quantize=quantize))
-        count = 8 * repeats
-        tokens = mx.array(model.tokenizer.encode(background(count * 4096))[: count * 512])
-        losses = []
+def perplexity(args: argparse.Namespace) -> dict[str, object]:
+    """Of the later halves of 512-token passages of Python's reference manual, as llama.cpp scores.
+
+    With --llama-cpp, the same for its Q4_0, as llama-quantize makes it.
+    """
+    report, count = {}, 8 * args.repeats
+    text = background(count * 4096)
+    for quantize in args.quantize:
+        model = load_model(Settings(model=args.model, head="none", quantize=quantize))
+        tokens, losses = mx.array(model.tokenizer.encode(text)[: count * 512]), []
         for passage in tokens.reshape(count, 512):
-            logits = model.trunk.logits(model.trunk.forward(passage[:-1], model.trunk.new_cache()))
-            chosen = mx.take_along_axis(logits, passage[1:, None], axis=1)[:, 0]
-            losses.append((mx.logsumexp(logits, axis=1) - chosen).mean().item())
+            hidden = model.trunk.forward(passage[:-1], [Span(model.trunk.new_cache(), 511)])
+            logits = model.trunk.logits(hidden[256:])
+            chosen = mx.take_along_axis(logits, passage[257:, None], axis=1)[:, 0]
+            losses.append(
+                (model.backend.operations.softmax(logits)[1][:, 0] - chosen).mean().item()
+            )
         report[quantize] = round(math.exp(statistics.fmean(losses)), 3)
+    if args.llama_cpp:
+        with tempfile.TemporaryDirectory() as folder:
+            small, passages = Path(folder) / "q4_0.gguf", Path(folder) / "text"
+            passages.write_text(text)
+            whole = to_gguf.converted(model.info.id, "F16")
+            run = partial(subprocess.run, check=True, capture_output=True, text=True)
+            run([args.llama_cpp / "llama-quantize", whole, small, "Q4_0"])
+            options = ["-f", passages, "-c", "512", "--chunks", str(count), "--no-escape"]
+            done = run([args.llama_cpp / "llama-perplexity", "-m", small, *options])
+            report["llama.cpp Q4_0"] = float(
+                re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1]
+            )
     return report
 
 
@@ -106,6 +131,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--model")
+    parser.add_argument("--quantize", nargs="+", default=["none", "4", "8"])
+    parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="of its programs")
     args = parser.parse_args()
     configure_logging(daemon=False)
-    print(json.dumps(parts[args.part](args.repeats), indent=2))
+    print(json.dumps(parts[args.part](args), indent=2))

@@ -4,7 +4,7 @@
 
 Python time is a whole turn of the engine's loop, less the time inside MLX's evaluation calls.
 "Beyond the trunk" leaves out building the trunk's own graph, which plain decoding needs too.
-The target is under 1 ms. `--mlx-operations` builds the graphs that Metal and CUDA get;
+`--mlx-operations` builds the graphs that Metal and CUDA get;
 on a CPU it is slow, so use few tokens. As on a GPU, small functions are compiled, which takes g++
 and some seconds the first time. The native kernel stands in for Metal's gated delta kernel.
 """
@@ -20,15 +20,17 @@ from time import perf_counter
 from unittest.mock import patch
 
 import mlx.core as mx
-from mlx_lm.models import gated_delta
-from mtplxd.engine.decoder import Decoder
+from mlx.utils import tree_flatten
 
 from mtplxd import cpu
 from mtplxd.controller import DepthController
+from mtplxd.engine.drafting import Drafts
 from mtplxd.engine.messages import Request, Sampling
 from mtplxd.engine.worker import Engine
 from mtplxd.host.logs import configure_logging
+from mtplxd.models import backend
 from mtplxd.models.loading import load_model
+from mtplxd.models.operations import GpuOperations
 from mtplxd.settings import Settings
 
 PROMPT = "Write a Python function that merges two sorted lists, and explain it."
@@ -77,13 +79,13 @@ class Meter:
 
 
 def flat(trees):
-    return [array for tree in trees for array in (tree if isinstance(tree, list) else [tree])]
+    return [array for _, array in tree_flatten(trees)]
 
 
-def one_kernel(q, k, v, decay, beta, state, mask):
-    inputs = (each.astype(mx.float32) for each in (q, k, v, decay, beta))
-    output, state = cpu.library.native().gated_delta(*inputs, state)
-    return output.astype(q.dtype), state
+class GpuGraphs(GpuOperations):
+    def gated_delta(self, inputs, state):
+        output, state = cpu.native().gated_delta(*(x.astype(mx.float32) for x in inputs), state)
+        return output.astype(inputs[0].dtype), state
 
 
 def measure(args):
@@ -97,17 +99,14 @@ def measure(args):
 
     settings = Settings(model=args.model, head=args.head, context_drafts=False)
     with ExitStack() as stack:
-        if args.mlx_operations:
-            if cpu.active():
-                stack.enter_context(patch.object(gated_delta, "gated_delta_ops", one_kernel))
-                stack.enter_context(patch.object(mx, "disable_compile", lambda: None))
-            for module in (cpu, cpu.library):
-                stack.enter_context(patch.object(module, "active", lambda: False))
+        if args.mlx_operations and cpu.active():
+            as_on_a_gpu = replace(backend.CPU_STOCK, operations=GpuGraphs())
+            stack.enter_context(patch.object(backend, "CPU_NATIVE", as_on_a_gpu))
         engine = Engine(settings, lambda info, _: DepthController(info.depths.maximum), load=load)
         stack.enter_context(engine)
         stack.enter_context(patch.object(mx, "eval", meter.evaluating(mx.eval, 1)))
         stack.enter_context(patch.object(mx, "async_eval", meter.evaluating(mx.async_eval, 0)))
-        stack.enter_context(patch.object(Decoder, "_draft", meter.timed("head", Decoder._draft)))
+        stack.enter_context(patch.object(Drafts, "__init__", meter.timed("head", Drafts.__init__)))
         prompt = engine.tokenizer.encode(PROMPT)
         for name, sampling in SAMPLINGS.items():
             for depth in sorted({min(depth, engine.info.depths.maximum) for depth in (0, 1, 3)}):

@@ -2,7 +2,7 @@
 
 The weights are random, in the shapes of Qwen3.5-0.8B at 4 bits, so this says what a round costs
 and nothing of how often drafts are accepted. Every round rejects one to three drafts and rolls
-back; the replay is evaluated inside the round's own time.
+back, and the next round pays for the replay.
 """
 
 import argparse
@@ -20,8 +20,9 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import qwen3_5
 from tokenizers import Tokenizer, models
 
-from mtplxd import cpu
-from mtplxd.engine.memory import limit_mlx
+from mtplxd.engine.messages import Request
+from mtplxd.engine.runner import Runner
+from mtplxd.engine.step import Segment, Step
 from mtplxd.host.logs import configure_logging
 from mtplxd.models.loading import load_model
 from mtplxd.models.one_layer import HeadLayers
@@ -80,32 +81,20 @@ def random_like(name: str, array: mx.array) -> mx.array:
 
 
 class Decoder:
-    def __init__(self, model: LoadedModel, prompt: mx.array) -> None:
-        assert model.head is not None
-        self.trunk = model.trunk
-        self.cache, self.state = model.trunk.new_cache(), model.head.new_state()
-        self.state.observe(prompt, self.trunk.forward(prompt, self.cache))
-        mx.eval(self.cache.arrays(), self.state.arrays())
+    """One sequence on the engine's own runner."""
 
-    def seconds(self, token: mx.array, depth: int, accepted: int) -> float:
+    def __init__(self, model: LoadedModel, prompt: list[int]) -> None:
+        self._runner = Runner(model)
+        self._runner.open(0, Request("round", prompt))
+        self._runner.states.create(0, len(prompt), drafts=True)
+        self.seconds(prompt, 0, len(prompt))
+
+    def seconds(self, token_ids: list[int], depth: int, kept: int) -> float:
         started = time.perf_counter()
-        block = token
-        if depth:
-            drafts = self.state.draft(token, depth, lambda _, logits: pick(logits), self.cache)
-            block = mx.concatenate([token, drafts])
-        hidden = self.trunk.forward(block, self.cache, reversible=depth > 0)
-        mx.eval(pick(self.trunk.logits(hidden)), self.cache.arrays())
-        if depth:
-            self.cache.rollback(depth - accepted)
-            self.state.observe(block[: accepted + 1], hidden[: accepted + 1])
-            mx.eval(self.cache.arrays(), self.state.arrays())
+        self._runner.start(Step([Segment(0, token_ids, depth=depth)]))
+        self._runner.finish()
+        self._runner.keep(0, kept, ())
         return time.perf_counter() - started
-
-
-def pick(logits: mx.array) -> mx.array:
-    if cpu.active():
-        return cpu.sample(logits, mx.zeros(len(logits), mx.uint32), 0.0, 0, 1.0, 0.0)
-    return logits.argmax(axis=-1).astype(mx.int32)
 
 
 def main() -> None:
@@ -119,12 +108,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), args.layers)
         model = load_model(Settings(model=folder, draft_lm_head=args.draft_lm_head))
-    limit_mlx(model.info.backend)
+    model.backend.limit_memory()
     # Low ids are the common tokens of English and code.
-    prompt = mx.arange(args.context) % 1000
+    prompt = [index % 1000 for index in range(args.context)]
     plain, drafting = Decoder(model, prompt), Decoder(model, prompt)
     pairs = [
-        (plain.seconds(prompt[:1], 0, 0), drafting.seconds(prompt[:1], DEPTH, index % DEPTH))
+        (plain.seconds([1], 0, 1), drafting.seconds([1], DEPTH, 1 + index % DEPTH))
         for index in range(DEPTH + args.rounds)
     ][DEPTH:]
     result = {
@@ -132,7 +121,6 @@ def main() -> None:
         "plain_step_ms": round(1e3 * statistics.median(step for step, _ in pairs), 1),
         "depth_3_round_ms": round(1e3 * statistics.median(each for _, each in pairs), 1),
         "ratio": round(statistics.median(each / step for step, each in pairs), 2),
-        "target": 2.0,
     }
     json.dump(result, sys.stdout, indent=2)
     print()

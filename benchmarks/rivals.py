@@ -1,146 +1,169 @@
-"""The default model beside llama.cpp and stock mlx-lm, on the same prompts and cores.
+"""One request at a time on Spec-Bench: mtplxd beside its own plain decoding and llama.cpp.
 
-All take turns on each prompt, and each ratio is the median over the repeats. The prompts are
-those of `mtplxd tune`, which no head was trained on.
+speed     decoding and prefill by task; servers take turns, and none sees a prompt twice
+depths    `auto` against every fixed depth, with drafts from the context off
+edit      the same edit in a new conversation, against the first time
+start     a second start, until the server is ready
+mlx-lm    stock mlx-lm's speed
 """
 
 import argparse
+import inspect
 import json
 import shlex
-import statistics
-import tempfile
+import textwrap
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
+from statistics import fmean, geometric_mean, median
 
-import llama_cpp
-import mlx_lm
+import servers
+import spec_bench
+import to_gguf
 
-from mtplxd.cpu.library import threads
-from mtplxd.engine.messages import Request
 from mtplxd.host.logs import configure_logging
-from mtplxd.models.hub import locate
+from mtplxd.models.hub import CPU_MODEL, locate
 from mtplxd.settings import Settings
-from mtplxd.tuning.harness import Bench, Variant, fixed, open_bench
-from mtplxd.tuning.measurement import paired_ratio
-from mtplxd.tuning.prompts import KINDS, PROSE, Prompt
+from mtplxd.tuning.harness import POLICY, fixed, open_bench
+from mtplxd.tuning.prompts import Prompt
 
-REPLY_TOKENS, PREFILL_TOKENS = 200, 512
-# Stock MLX is too slow for whole replies.
-STOCK_REPLY_TOKENS, STOCK_PREFILL_TOKENS = 8, 32
-
-# Runs a request. Returns tokens and seconds, first of prefill and then of decoding.
-Runner = Callable[[Request], tuple[int, float, int, float]]
+WARM_UP = "Tell me about the planets."
 
 
-def ours(bench: Bench, variant: Variant, request: Request) -> tuple[int, float, int, float]:
-    completion = bench.run(variant, request)
-    timings, decoded = completion.outcome.timings, len(completion.tokens) - 1
-    prefill = len(request.prompt) / timings.prefill_tokens_per_second
-    return len(request.prompt), prefill, decoded, decoded / (timings.decode_tokens_per_second or 1)
+def speed(args):
+    encode, replies = spec_bench.encoder(locate(args.model)), defaultdict(list)
+    prompts = spec_bench.sample(args.spec_bench, args.prompts, args.skip)
+    with ExitStack() as stack:
+        starts = {"mtplxd": servers.mtplxd("--model", args.model)}
+        if not args.rivals_only:
+            starts["plain"] = servers.mtplxd(
+                "--model", args.model, "--head", "none", "--depth", "0"
+            )
+        starts |= {f"llama.cpp {flags}": llama(args, flags) for flags in args.llama_flags}
+        running = {name: stack.enter_context(start) for name, start in starts.items()}
+        for server in running.values():
+            server.complete(encode(WARM_UP), 48, temperature=args.temperature)
+        order = list(running)
+        for index in range(args.prompts):
+            for task in args.tasks:
+                order.append(order.pop(0))
+                prompt = encode(prompts[task][index])
+                for name in order:
+                    reply = running[name].complete(
+                        prompt, args.max_tokens, temperature=args.temperature
+                    )
+                    replies[name, task].append(reply)
+
+    def decoding(name, task):
+        found = replies[name, task]
+        return sum(each.tokens - 1 for each in found) / sum(each.decode_seconds for each in found)
+
+    report = {}
+    for name in running:
+        by_task = {task: decoding(name, task) for task in args.tasks}
+        found = [reply for task in args.tasks for reply in replies[name, task]]
+        long = [reply.prefill_speed for reply in found if reply.usage["prompt_tokens"] > 400]
+        report[name] = {task: round(each, 1) for task, each in by_task.items()} | {
+            "geometric_mean": round(geometric_mean(by_task.values()), 1),
+            "mtplxd_against_it": round(
+                geometric_mean(decoding("mtplxd", t) / by_task[t] for t in by_task), 2
+            ),
+            "prefill_of_long_prompts": round(median(long), 1) if long else None,
+            "reply_tokens": sum(reply.tokens for reply in found),
+            "share_that_loop": round(fmean(spec_bench.loops(reply.text) for reply in found), 2),
+        }
+    return report
 
 
-def llama(server: llama_cpp.Server, request: Request) -> tuple[int, float, int, float]:
-    reply = server.complete(request.prompt, request.max_tokens, request.sampling.temperature)
-    found = reply["timings"]
-    # Its count includes the first token, which its time does not.
-    return (
-        found["prompt_n"],
-        found["prompt_ms"] / 1e3,
-        found["predicted_n"] - 1,
-        found["predicted_ms"] / 1e3,
-    )
-
-
-def stock(loaded: tuple, request: Request) -> tuple[int, float, int, float]:
-    prompt, most = (
-        request.prompt[-STOCK_PREFILL_TOKENS:],
-        min(request.max_tokens, STOCK_REPLY_TOKENS),
-    )
-    *_, last = mlx_lm.stream_generate(*loaded, list(prompt), max_tokens=most)
-    return (
-        len(prompt),
-        len(prompt) / last.prompt_tps,
-        last.generation_tokens - 1,
-        last.generation_tokens / last.generation_tps,
-    )
-
-
-def race(
-    runners: dict[str, Runner], requests: list[Request], repeats: int, prefill: bool
-) -> dict[str, dict[str, float]]:
-    """Each runner's speed, and its ratios to llama.cpp and to plain decoding."""
-    speeds, order = defaultdict(list), list(runners)
-    for _ in range(repeats):
-        totals = {name: [0.0, 0.0] for name in runners}
-        for request in requests:
-            order.append(order.pop(0))
-            for name in order:
-                if name == "mlx-lm" and request is not requests[0]:
-                    continue
-                found = runners[name](request)
-                tokens, seconds = found[:2] if prefill else found[2:]
-                totals[name][0] += tokens
-                totals[name][1] += seconds
-        for name, (tokens, seconds) in totals.items():
-            speeds[name].append(tokens / seconds)
-
-    def ratio(name: str, base: str) -> float:
-        return round(paired_ratio(speeds[name], speeds[base]), 2)
-
-    return {
-        name: {"tokens_per_second": round(statistics.median(speeds[name]), 1)}
-        | {f"to {base}": ratio(name, base) for base in runners if base.startswith(("llama", "AR"))}
-        for name in runners
+def depths(args):
+    sample = spec_bench.sample(args.spec_bench, args.prompts, args.skip)
+    prompts = [Prompt(text) for task in args.tasks for text in sample[task]]
+    with open_bench(Settings(model=args.model, temperature=args.temperature)) as bench:
+        variants = [*map(fixed, args.depths), POLICY]
+        found = bench.measure(variants, prompts, repeats=1, max_tokens=args.max_tokens)
+    speeds = {name: each.speed for name, each in found.items()}
+    best = max(speed for name, speed in speeds.items() if name != POLICY.name)
+    return {name: round(speed, 1) for name, speed in speeds.items()} | {
+        "auto_against_best": round(speeds[POLICY.name] / best, 3),
+        "auto_mean_depth": round(found[POLICY.name].mean_depth, 2),
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--llama-server",
-        action="append",
-        required=True,
-        metavar="PROGRAM",
-        help="give it more than once to compare builds",
+def edit(args):
+    """Functions of Python's own `textwrap`, each to be given back with a change."""
+    encode, ratios = spec_bench.encoder(locate(args.model)), []
+    functions = textwrap.indent, textwrap.shorten, textwrap.fill, textwrap.wrap
+    with servers.mtplxd("--model", args.model) as server:
+        server.complete(encode(WARM_UP), 48, temperature=args.temperature)
+        for function in functions[: args.prompts]:
+            asked = (
+                f"Add type hints and rename `text` to `passage`:\n\n{inspect.getsource(function)}"
+            )
+            first, again = (
+                server.complete(
+                    encode(opening + asked),
+                    args.max_tokens,
+                    temperature=args.temperature,
+                    seed=seed,
+                )
+                for seed, opening in enumerate(("", "Here is a task. "))
+            )
+            speeds = [(each.tokens - 1) / each.decode_seconds for each in (first, again)]
+            ratios.append(round(speeds[1] / speeds[0], 2))
+    return {"again_against_first": ratios, "geometric_mean": round(geometric_mean(ratios), 2)}
+
+
+def start(args):
+    seconds = defaultdict(list)
+    for _ in range(1 + args.prompts):
+        starts = {"mtplxd": servers.mtplxd("--model", args.model)}
+        starts |= {f"llama.cpp {flags}": llama(args, flags) for flags in args.llama_flags}
+        for name, starting in starts.items():
+            with starting as server:
+                seconds[name].append(round(server.ready_seconds, 2))
+    return {name: {"first": each[0], "later": median(each[1:])} for name, each in seconds.items()}
+
+
+def mlx_lm(args):
+    """As its README has it: the checkpoint as it is stored, on MLX's stock CPU kernels, greedy."""
+    import mlx_lm
+
+    folder = locate(args.model)
+    prompt = spec_bench.encoder(folder)(spec_bench.sample(args.spec_bench, 1)["qa"][0])
+    *_, last = mlx_lm.stream_generate(*mlx_lm.load(str(folder)), prompt, max_tokens=16)
+    return {"decoding": round(last.generation_tps, 1), "prefill": round(last.prompt_tps, 1)}
+
+
+def llama(args, flags):
+    """`DRAFT` in the flags stands for the file of the default model."""
+    words = [
+        str(to_gguf.converted(CPU_MODEL)) if each == "DRAFT" else each
+        for each in shlex.split(flags)
+    ]
+    usual = "-np", "1", "-c", "4096", "--cache-ram", "0"
+    return servers.llama_cpp(args.llama_server, to_gguf.converted(args.model), *usual, *words)
+
+
+def main():
+    parts = {each.__name__.replace("_", "-"): each for each in (speed, depths, edit, start, mlx_lm)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--llama-flags", default="--flash-attn on --device none --no-mmap")
-    parser.add_argument("--depths", type=int, nargs="*", default=[], help="fixed depths to add")
-    parser.add_argument("--temperature", type=float, default=0.0)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--no-mlx-lm", action="store_true")
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--spec-bench", type=Path, metavar="FILE")
+    parser.add_argument("--model", default=CPU_MODEL)
+    parser.add_argument("--llama-server", metavar="PROGRAM")
+    parser.add_argument("--llama-flags", action="append", default=[], help="once for each set-up")
+    parser.add_argument("--rivals-only", action="store_true", help="leave out plain decoding")
+    parser.add_argument("--tasks", nargs="+", choices=spec_bench.TASKS, default=spec_bench.TASKS)
+    parser.add_argument("--prompts", type=int, default=4, help="for each task")
+    parser.add_argument("--skip", type=int, default=0, help="prompts, to tune on others")
+    parser.add_argument("--max-tokens", type=int, default=200)
+    parser.add_argument("--depths", type=int, nargs="+", default=[1, 2, 3, 4])
+    parser.add_argument("--temperature", type=float, default=0.7)
     args = parser.parse_args()
     configure_logging(daemon=False)
-
-    with ExitStack() as stack:
-        bench = stack.enter_context(open_bench(Settings(temperature=args.temperature)))
-        folder = locate(bench.info.id)
-        variants = [Variant("default"), *map(fixed, [0, *args.depths])]
-        runners: dict[str, Runner] = {each.name: partial(ours, bench, each) for each in variants}
-        for number, program in enumerate(args.llama_server, 1):
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            server = llama_cpp.serving(
-                program, folder, scratch, threads(), shlex.split(args.llama_flags)
-            )
-            runners[f"llama.cpp {number}"] = partial(llama, stack.enter_context(server))
-        if not args.no_mlx_lm:
-            runners["mlx-lm"] = partial(stock, mlx_lm.load(str(folder)))
-        warm_up = bench.request(Prompt("Tell me about the planets."), REPLY_TOKENS)
-        for runner in runners.values():
-            runner(warm_up)
-
-        report = {}
-        for kind, prompts in KINDS.items():
-            requests = [
-                bench.request(each, REPLY_TOKENS, seed) for seed, each in enumerate(prompts)
-            ]
-            report[kind] = race(runners, requests, args.repeats, prefill=False)
-        padded = [bench.request(Prompt(each.content, PREFILL_TOKENS), 1) for each in PROSE[:3]]
-        readers = {name: run for name, run in runners.items() if not name.startswith("D")}
-        report["prefill"] = race(readers, padded, args.repeats, prefill=True)
-    print(json.dumps(report, indent=2))
+    print(json.dumps(parts[args.part](args), indent=2))
 
 
 if __name__ == "__main__":

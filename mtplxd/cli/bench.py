@@ -1,4 +1,4 @@
-"""`mtplxd bench`: speed by depth, prefill with and without the head, and the policy simulated."""
+"""`mtplxd bench`: speed by depth and by clients, prefill, and the policy simulated."""
 
 import argparse
 import json
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
+from mtplxd.cli import bench_concurrency
 from mtplxd.cli.measuring import DaemonWatch, add_measuring_flags, number, numbers, within_maximum
 from mtplxd.cli.options import add_json_flag, settings_from
 from mtplxd.errors import UsageError, printable
@@ -64,6 +65,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add_measuring_flags(prefill, max_tokens=64)
 
+    bench_concurrency.configure(add("concurrency", "Total speed and latency by number of clients"))
+
     policies = add("policies", "The controller beside every fixed depth, on simulated machines")
     policies.set_defaults(benchmark=_policies)
     policies.add_argument(
@@ -81,6 +84,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="The length of each simulation (default: %(default)s).",
     )
     policies.add_argument("--seed", type=number(0, 10**8), default=0, metavar="N")
+    policies.add_argument(
+        "--batches", action="store_true", help="Simulate 2 to 16 requests at once instead."
+    )
     add_json_flag(policies)
 
 
@@ -141,9 +147,20 @@ def _prefill(args: argparse.Namespace) -> None:
 
 
 def _policies(args: argparse.Namespace) -> None:
-    from mtplxd.tuning.simulation import MACHINES, WORKLOADS, Machine, Workload, contest
+    from mtplxd.tuning.simulation import (
+        BATCH_MACHINES,
+        BATCH_SIZES,
+        MACHINES,
+        WORKLOADS,
+        Machine,
+        Workload,
+        batch_contest,
+        contest,
+    )
     from mtplxd.tuning.store import Profile, read_stored
 
+    if args.batches and args.profile is not None:
+        raise UsageError("A profile has no costs of batches. Leave out --batches or --profile.")
     if args.profile is None:
         pairs = list(product(MACHINES, WORKLOADS))
     else:
@@ -154,7 +171,11 @@ def _policies(args: argparse.Namespace) -> None:
             pairs += product([machine], [Workload("as tuned", [profile.acceptance]), *WORKLOADS])
         if not pairs:
             raise UsageError("No profile is stored yet. Run `mtplxd tune` first.")
-    results = [contest(machine, workload, args.tokens, args.seed) for machine, workload in pairs]
+    if args.batches:
+        sized = product(BATCH_MACHINES, BATCH_SIZES)
+        results = [batch_contest(*each, args.tokens, args.seed) for each in sized]
+    else:
+        results = [contest(*each, args.tokens, args.seed) for each in pairs]
     shares = [result.share_of_best for result in results]
     if args.json:
         _print_json(results, mean=fmean(shares), worst=min(shares))

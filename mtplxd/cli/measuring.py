@@ -16,7 +16,11 @@ _SETTINGS = (
 
 
 def add_measuring_flags(
-    parser: argparse.ArgumentParser, *, max_tokens: int, least_repeats: int = 1
+    parser: argparse.ArgumentParser,
+    *,
+    max_tokens: int,
+    least_repeats: int = 1,
+    more_settings: Sequence[str] = (),
 ) -> None:
     parser.add_argument(
         "--repeats",
@@ -33,7 +37,7 @@ def add_measuring_flags(
         help="The length of each reply (default: %(default)s).",
     )
     add_json_flag(parser)
-    add_settings_flags(parser, only=_SETTINGS)
+    add_settings_flags(parser, only=(*_SETTINGS, *more_settings))
 
 
 def number(least: int, most: int) -> Callable[[str], int]:

@@ -26,6 +26,7 @@ from mtplxd.models.protocols import LoadedModel
 from mtplxd.schema.model import ModelInfo
 from mtplxd.schema.requests import ChatRequest, CompletionRequest
 from mtplxd.settings import Settings
+from mtplxd.telemetry import Telemetry
 from mtplxd.tuning.measurement import Measurement, Run
 from mtplxd.tuning.prompts import Prompt, as_messages, background
 from mtplxd.tuning.startup import new_controller
@@ -62,7 +63,7 @@ class Bench:
         )
         self._controllers: dict[str, DepthController] = {}
         self._chat: Chat | None = None
-        self.engine = Engine(self._settings, self._new_controller, load=load, remembered_tokens=0)
+        self.engine = measuring_engine(self._settings, load=load)
 
     @property
     def info(self) -> ModelInfo:
@@ -113,17 +114,11 @@ class Bench:
     def run(self, variant: Variant, request: Request) -> Completion:
         settings = self._settings.with_changes(variant.changes)
         if variant.name not in self._controllers:
-            self._controllers[variant.name] = self._new_controller(self.info, settings)
+            self._controllers[variant.name] = _new_controller(self.info, settings)
         self.engine.update(settings)
         # Each variant has a controller of its own, so that none learns from another.
         controller = self._controllers[variant.name]
         return self.engine.run(replace(request, use_drafter=variant.head, controller=controller))
-
-    @staticmethod
-    def _new_controller(info: ModelInfo, settings: Settings) -> DepthController:
-        hardware = detect(info.backend)
-        profile = Store(info, hardware).profile() if settings.draft_block_size is None else None
-        return new_controller(info, settings, hardware, profile)
 
     def request(self, prompt: Prompt, max_tokens: int, seed: int = 0) -> Request:
         """The request that the daemon would make of a prompt, with the same sampling."""
@@ -155,6 +150,19 @@ class Bench:
             else ChatRequest.parse({**fields, "messages": as_messages(content)})
         )
         return self._chat.prepare(body, self._settings, "measurement").request
+
+
+def measuring_engine(
+    settings: Settings, telemetry: Telemetry | None = None, load: Load = load_model
+) -> Engine:
+    """One that stores nothing, and remembers no reply."""
+    return Engine(settings, _new_controller, telemetry, load, remembered_tokens=0)
+
+
+def _new_controller(info: ModelInfo, settings: Settings) -> DepthController:
+    hardware = detect(info.backend)
+    profile = Store(info, hardware).profile() if settings.draft_block_size is None else None
+    return new_controller(info, settings, hardware, profile)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import json
 from functools import partial
 
+import mlx.core as mx
 import pytest
 
 from mtplxd.cli import main
@@ -78,7 +79,7 @@ def test_a_new_verdict_replaces_the_old_and_ar_turns_the_head_off(model, run, ho
 
 def test_a_depth_that_changes_the_text_is_ruled_out(model, run, home):
     logits = model.logits
-    model.logits = lambda hidden: logits(hidden + (len(hidden) == 3))
+    model.logits = lambda hidden: logits(hidden + mx.array([0, len(hidden) == 3]))
     status, out, _ = run("tune", *SHORT)
     assert (status, out.splitlines()[3].split()[-1]) == (0, "failed")
     assert (stored(home)[0]["depth"], stored(home)[0]["ruled_out"]) == (1, [2])
@@ -192,3 +193,17 @@ def test_policies_needs_no_model(run):
     assert status == 0
     assert "moe-never-pays, code" in out
     assert run("bench", "policies", "--profile")[0] == 2
+
+
+def test_bench_concurrency_reports_each_number_of_clients(run, tmp_path, home):
+    flags = ["bench", "concurrency", "--model", tiny_model(tmp_path).folder, "--max-tokens", 16]
+    status, out, _ = run(*flags, "--clients", "1,3", "--repeats", 1, "--json")
+    one, three = json.loads(out)["results"]
+    assert (status, one["clients"], one["against_fewest"], three["clients"]) == (0, 1, 1, 3)
+    ratio = three["total_tokens_per_second"] / one["total_tokens_per_second"]
+    assert three["against_fewest"] == pytest.approx(ratio)
+    assert not list(home.glob("learned/*"))
+    status, out, _ = run(*flags, "--clients", 2, "--repeats", 1)
+    assert [line.split()[0] for line in out.splitlines()] == ["clients", "2"]
+    status, _, error = run("bench", "concurrency", "--model", tmp_path / "absent")
+    assert status == 1 and "There is no folder" in error

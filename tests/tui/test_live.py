@@ -110,7 +110,7 @@ async def test_a_wrong_key_is_explained():
 
 async def test_a_long_prefill_shows_its_progress_and_the_queue():
     model = ScriptedModel()
-    with running_daemon(model.load, engine_options={"max_active": 1}):
+    with running_daemon(model.load, max_running_requests=1):
         model.before_pass = gate = Gate(allowed=1)
         client, app = AsyncMTPLXClient(), dashboard()
         replies = asyncio.gather(*(client.completion(letter * 9000) for letter in "ab"))

@@ -9,7 +9,7 @@ from mtplx_tui.layout import PAGES, arrange
 from mtplx_tui.panels.depths import AcceptancePanel
 from mtplx_tui.view import KEPT_ROUNDS, KEPT_SAMPLES, View
 from mtplxd.schema.events import RoundRecord, RoundsEvent
-from mtplxd.schema.stats import DepthDecision, Speed
+from mtplxd.schema.stats import Batch, DepthDecision, RunningRequest, Speed
 from tests.support.dashboard import line_with, screen_text, stats_event, toast, until
 
 
@@ -162,3 +162,17 @@ async def test_a_depth_of_0_is_charted_and_its_acceptance_is_a_gap(playing):
 
         await until(app, lambda: dots(slice(0, 40)))
         assert not dots(slice(40, 80))
+
+
+async def test_the_batch_and_each_requests_depth_are_shown_with_the_reason(playing):
+    event = stats_event(acceptance=(0.8,))
+    event.stats.batch = Batch(requests=2, rows=5, draft_rows=3)
+    event.stats.running_requests = [
+        RunningRequest(id="a", phase="decode", prompt_tokens=9, depth=3, depth_reason="pays"),
+        RunningRequest(id="b", phase="decode", prompt_tokens=9, depth=0, depth_reason="too dear"),
+    ]
+    async with playing(event) as (app, pilot):
+        await pilot.press("left")
+        await until(app, "batch of 2 · 5 rows · 3 draft")
+        assert "D3" in line_with(app, "drafts pay")
+        assert "off" in line_with(app, "drafts too dear")

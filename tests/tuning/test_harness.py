@@ -39,7 +39,7 @@ def test_variants_take_turns_after_a_warm_up_and_leave_nothing_behind(monkeypatc
 def test_the_headless_variant_never_touches_the_head(monkeypatch):
     model = ScriptedModel()
     with open_bench(Settings(), model.load) as bench:
-        monkeypatch.setattr(model, "new_state", None)
+        monkeypatch.setattr("tests.support.scripted._Head.new_state", None)
         assert bench.run(HEADLESS, bench.request(CODE[0], 5)).tokens == model.encode("Hello")
 
 

@@ -4,22 +4,33 @@ from itertools import groupby
 
 from mtplx_tui import text
 from mtplx_tui.panels.base import Panel
+from mtplx_tui.panels.tiles import depth_name
 from mtplx_tui.text import Column, Line, Role, Span, Table
 from mtplxd.schema.events import RoundRecord
-from mtplxd.schema.stats import FinishedRequest, RunningRequest
+from mtplxd.schema.stats import DepthReason, FinishedRequest, RunningRequest
 
 _REQUESTS = (
-    Column("ended", 8, "left", needs=50),
+    Column("ended", 8, "left", needs=64),
     Column("state", 0, "left"),
     Column("prompt", 7),
-    Column("cached", 7, needs=40),
+    Column("cached", 7, needs=54),
     Column("reply", 6),
-    Column("first", 7, needs=74),
+    Column("depth", 5, needs=40),
+    Column("first", 7, needs=88),
     Column("t/s", 5),
-    Column("head", 4, needs=60),
-    Column("copy", 4, needs=66),
-    Column("id", 14, "left", needs=92),
+    Column("head", 4, needs=74),
+    Column("copy", 4, needs=80),
+    Column("id", 14, "left", needs=106),
 )
+_REASONS: dict[DepthReason, str] = {
+    "pays": "drafts pay",
+    "too dear": "drafts too dear",
+    "copy": "copying",
+    "probe": "probing",
+    "fixed": "depth is set",
+    "drafter behind": "drafter behind",
+    "nothing to draft": "no drafts",
+}
 _AXIS_WIDTH = 3
 
 
@@ -57,6 +68,14 @@ class RequestsPanel(Panel):
             return [[("No requests yet.", "muted")]]
         return [table.heading(), *(table.row(*([cell] for cell in row)) for row in rows)]
 
+    def caption(self) -> str:
+        batch = self.view.stats.batch
+        if not batch.requests:
+            return ""
+        parts = {"draft": batch.draft_rows, "prompt": batch.prefill_rows}
+        kinds = "".join(f" · {rows} {kind}" for kind, rows in parts.items() if rows)
+        return f"batch of {batch.requests} · {batch.rows} rows{kinds}"
+
 
 class DecisionsPanel(Panel):
     TITLE = "Decisions"
@@ -83,6 +102,8 @@ def _running(request: RunningRequest) -> list[Span]:
     if request.phase == "prefill":
         share = request.prefilled_tokens / max(1, request.prompt_tokens)
         state = (f"read {text.percent(share)}", "accent")
+    elif request.depth_reason:
+        state = (_REASONS[request.depth_reason], "accent")
     blank: Span = ("", "plain")
     return [
         ("▶", state[1]),
@@ -90,6 +111,7 @@ def _running(request: RunningRequest) -> list[Span]:
         (text.count(request.prompt_tokens), "plain"),
         _cached(request.cached_tokens),
         (text.count(request.completion_tokens), "plain"),
+        blank if request.depth is None else (depth_name(request.depth), "strong"),
         *[blank] * 4,
         (request.id, "muted"),
     ]
@@ -106,6 +128,7 @@ def _finished(request: FinishedRequest) -> list[Span]:
         (text.count(usage.prompt_tokens), "plain"),
         _cached(usage.prompt_tokens_details.cached_tokens),
         (text.count(usage.completion_tokens), "plain"),
+        ("", "plain"),
         (text.duration(timings.time_to_first_token_seconds), "plain"),
         (text.rate(timings.decode_tokens_per_second), "strong"),
         (text.percent(accepted / drafted if drafted else None), "plain"),

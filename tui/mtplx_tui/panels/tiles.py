@@ -47,7 +47,8 @@ class DecodePanel(Panel):
 
     def caption(self) -> str:
         stale = self.view.stats.speed.decode_tokens_per_second and not self._decoding()
-        return "idle: the last rounds" if stale else ""
+        shared = self.view.stats.batch.requests
+        return "idle: the last rounds" if stale else f"{shared} requests in all" * (shared > 1)
 
     def _decoding(self) -> bool:
         return any(request.phase == "decode" for request in self.view.stats.running_requests)

@@ -62,6 +62,8 @@ def run(args: argparse.Namespace) -> int:
     check("system", _system)
     can_run = check("backend", _backend) and check("kernels", _kernels)
     can_run &= check("config", config)
+    if can_run:
+        check("model", lambda: _model(settings))
     check("paths", lambda: _paths(settings))
     check("service", _service)
     check("daemon", lambda: _daemon(settings))
@@ -122,6 +124,21 @@ def _config(settings: Settings) -> Finding:
     ]
     where = str(file) if file.exists() else f"{file} (absent)"
     return "ok", f"{where}; {', '.join(chosen) or 'every setting has its default'}"
+
+
+def _model(settings: Settings) -> Finding:
+    from mtplxd.models import adapters, hub
+    from mtplxd.models.inspection import inspect
+
+    name = settings.model or hub.default_model()
+    try:
+        hub.locate(name, with_code=settings.trust_remote_code, download=False)
+        left = inspect(name, settings.model_copy(update={"head": "none"})).left_to_mlx
+    except hub.NotDownloadedError:
+        return "ok", f"{name} will be downloaded at the first start."
+    except MtplxError as error:
+        return "warning", str(error)
+    return ("warning", f"{name}: {adapters.slow_parts_notice(left)}.") if left else ("ok", name)
 
 
 def _paths(settings: Settings) -> Finding:

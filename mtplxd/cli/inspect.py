@@ -47,6 +47,8 @@ def run(args: argparse.Namespace) -> int:
             "Memory": memory,
             "Next step": report.next_step,
         }
+        if report.left_to_mlx:
+            lines["Slow parts"] = f"{', '.join(report.left_to_mlx)} (on MLX's stock CPU kernels)"
         for label, value in lines.items():
             print(f"{label:<14}{printable(value)}")
     return 1 if report.head_status == "unusable" else 0

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from mtplxd.controller.copying import COPY_WIDTHS
-from mtplxd.controller.costs import Costs, Curve, Work, size_band
+from mtplxd.controller.costs import Costs, Curve, Work, context_band, size_band
 from mtplxd.controller.probes import Probe, Schedule
 from mtplxd.controller.sharing import Bid, Shares, at_depth, best_shares, each_depth, fixed_shares
 from mtplxd.settings import Settings
@@ -60,7 +60,8 @@ class _Regime:
 
     depth: int | None = None  # the best for all of their requests alike
     probe: Probe | None = None
-    schedule: Schedule = field(default_factory=Schedule)
+    # By band of context, since each has its own costs to find out.
+    schedules: defaultdict[int, Schedule] = field(default_factory=lambda: defaultdict(Schedule))
     timed: set[int] = field(default_factory=set)
 
 
@@ -159,7 +160,7 @@ class Allocator:
         alike = each_depth(copies, bids, depths)
         depth, decision = self._follow_best(self.depth(len(bids), masked), alike, curve)
         regime.depth = depth
-        if probing and (probe := self._probe(regime, bids, alike, curve)):
+        if probing and (probe := self._probe(regime, context_tokens, bids, alike, curve)):
             return Allocation(alike[probe.depth], curve, "probe", depth, decision=decision)
         shares = alike[depth]
         if len(bids) > 1:
@@ -201,7 +202,9 @@ class Allocator:
             depth = work.passes
         if timed:
             regime.timed.add(depth)
-        regime.schedule.ran(depth, timed=timed, probing=regime.probe is not None)
+        regime.schedules[context_band(context_tokens)].ran(
+            depth, timed=timed, probing=regime.probe is not None
+        )
         if regime.probe and not regime.probe.goes_on(depth, accepted, timed):
             regime.probe = None
 
@@ -223,11 +226,17 @@ class Allocator:
         return best, Decision(old, best, f"D{old} → D{best}{batch}: {why}")
 
     def _probe(
-        self, regime: _Regime, bids: Sequence[Bid], alike: dict[int, Shares], curve: Curve
+        self,
+        regime: _Regime,
+        context_tokens: int,
+        bids: Sequence[Bid],
+        alike: dict[int, Shares],
+        curve: Curve,
     ) -> Probe | None:
         interval = self.settings.adaptive_ev_exploration_interval
-        if regime.probe is None and regime.schedule.due(interval):
-            regime.probe = regime.schedule.pick(regime.depth or 0, bids, alike, curve)
+        schedule = regime.schedules[context_band(context_tokens)]
+        if regime.probe is None and schedule.due(interval):
+            regime.probe = schedule.pick(regime.depth or 0, bids, alike, curve)
         if regime.probe and regime.probe.depth not in alike:
             regime.probe = None
         return regime.probe

@@ -192,7 +192,7 @@ class Costs:
 
     def at(self, size: int, context_tokens: int) -> Curve:
         """`size` is from `size_band`."""
-        band = _band(size, context_tokens)
+        band = (size, context_band(context_tokens))
         if band not in self._bands:
             curve = deepcopy(self.nearest(size, context_tokens))
             curve.forget(NEW_BAND * min((_distance(band, each) for each in self._bands), default=0))
@@ -200,7 +200,7 @@ class Costs:
         return self._bands[band]
 
     def nearest(self, size: int, context_tokens: int) -> Curve:
-        bands, band = self._bands, _band(size, context_tokens)
+        bands, band = self._bands, (size, context_band(context_tokens))
         return bands[min(bands, key=lambda each: _distance(band, each))] if bands else self._initial
 
     def observe(self, work: Work, seconds: float | None, size: int, context_tokens: int) -> bool:
@@ -227,8 +227,8 @@ def size_band(sequences: int, masked: bool = False) -> int:
     return 2 * (sequences - 1).bit_length() + masked
 
 
-def _band(size: int, context_tokens: int) -> tuple[int, int]:
-    return size, (context_tokens // SHORT_CONTEXT).bit_length()
+def context_band(context_tokens: int) -> int:
+    return (context_tokens // SHORT_CONTEXT).bit_length()
 
 
 def _distance(band: tuple[int, int], other: tuple[int, int]) -> int:

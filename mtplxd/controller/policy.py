@@ -37,6 +37,7 @@ class Policy:
         self._copies = Acceptance(records.by_match), Acceptance(records.by_earlier_match)
         self._allocator = allocator
         self._rounds = self._written = 0
+        self._is_probing = False  # in the round of the latest `choose`
         self._decision: Decision | None = None
 
     # A caller with one request in each pass needs only these.
@@ -46,6 +47,7 @@ class Policy:
         bid = self.head_bid(context_tokens, self._allocator.max_depth)
         allocation = self._allocator.allocate([bid], context_tokens)
         self.settle(allocation, 0)
+        self._is_probing = allocation.reason == "probe"
         return allocation.shares.counts[0]
 
     def observe(
@@ -74,6 +76,8 @@ class Policy:
             ((tokens[width] / curve.seconds(1, width + 1), width) for width in range(1, most + 1)),
             default=(0.0, 0),
         )
+        # A copy must beat the best depth, not a probe of a worse one.
+        head_depth = self.depth if self._is_probing else head_depth
         rival = Work.at_depth(head_depth)
         rival_speed = expected_tokens(self.head.chances()[:head_depth])[-1] / curve.seconds(*rival)
         # Copies cannot be probed at will. Instead, the side that was not timed last gets the

@@ -69,21 +69,20 @@ class ContextIndex:
     Indexing a token and finding a match both take constant time.
     """
 
-    def __init__(self, tokens: list[int], replies: ReplyIndex | None = None) -> None:
+    def __init__(self, tokens: list[int]) -> None:
         self._own = _Ngrams(tokens, _OWN_KEYS)
-        self._replies = replies
         # The text that was last copied from, and the source there less the length of our own.
         self._under_way: tuple[Sequence[int], int] | None = None
 
-    def match(self) -> Match | None:
+    def match(self, replies: ReplyIndex | None = None) -> Match | None:
         self._own.update()
         tokens = self._own.tokens
         # A copy under way keeps its place, unless another source agrees for longer.
         sources: list[tuple[Sequence[int], int]] = []
-        if self._under_way:
+        if self._under_way and (replies or self._under_way[0] is tokens):
             sources.append((self._under_way[0], self._under_way[1] + len(tokens)))
         sources += self._own.sources(tokens)
-        sources += self._replies.sources(tokens) if self._replies else ()
+        sources += replies.sources(tokens) if replies else ()
         places = {(id(text), source): (text, source) for text, source in sources}
         matches = (self._measure(*place) for place in places.values())
         # An earlier reply to a like prompt knows more of this one than the prompt does.

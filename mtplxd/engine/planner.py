@@ -4,13 +4,13 @@ import collections.abc
 from typing import NamedTuple
 
 from mtplxd.controller import MAX_COPY_WIDTH, Bid, Cutoff, Work
-from mtplxd.engine.context import Match, continuation
+from mtplxd.engine.context import Match, ReplyIndex, continuation
 from mtplxd.engine.sequence import Sequence
 from mtplxd.engine.step import Result
 from mtplxd.schema.stats import DepthReason
 from mtplxd.settings import Settings
 
-# At a fixed depth, whether to copy depends on the text alone, so that runs can be repeated.
+# At a fixed depth, whether to copy depends on its own text alone, so that runs can be repeated.
 _MATCH_THAT_BEATS_A_HEAD = 8
 _MATCH_THAT_BEATS_PLAIN = 4
 # A backlog up to this long rides in the drafter's first pass.
@@ -28,8 +28,9 @@ class Plan(NamedTuple):
 
 
 class Planner:
-    def __init__(self, max_depth: int, *, has_margins: bool) -> None:
+    def __init__(self, max_depth: int, replies: ReplyIndex, *, has_margins: bool) -> None:
         self._max_depth = max_depth
+        self._replies = replies
         self._has_margins = has_margins
         self._catch_up_seconds = 0.0  # for each token
         self._credit = 0.0  # seconds
@@ -135,7 +136,9 @@ class Planner:
         reach = min(self._max_depth, room, fixed or room) if ready else 0
         length = len(sequence.token_ids)
         match = sequence.unused_match = (
-            sequence.context.match() if settings.context_drafts else None
+            sequence.context.match(None if fixed else self._replies)
+            if settings.context_drafts
+            else None
         )
         if match:
             available = len(continuation(match, min(room, MAX_COPY_WIDTH)))

@@ -55,7 +55,7 @@ class Scheduler:
         self._numbers, self._turns = count(), count()
         self._runner = Runner(model)
         self._admission = Admission(self._runner.states, plan, model.cache_bytes, self._numbers)
-        self._planner = Planner(model.info.depths.maximum, has_margins=backend.native)
+        self._planner = Planner(model.info.depths.maximum, replies, has_margins=backend.native)
         self._chunker = Chunker(backend.least_chunk, backend.most_chunk)
         self._ahead: _Batch | None = None
         self._memory_checked = self._loaded = self._finished = perf_counter()
@@ -182,7 +182,7 @@ class Scheduler:
         for ticket in self._intake.take():
             ticket.submitted = max(ticket.submitted, self._loaded)  # timings leave out loading
             number = next(self._numbers)
-            new = Sequence(number, ticket, self._eos_tokens, self._controller, self._replies)
+            new = Sequence(number, ticket, self._eos_tokens, self._controller)
             admission.waiting.append(new)
         self._retire(settings)
         for sequence, hit in admission.admit(settings) if admission.waiting else ():

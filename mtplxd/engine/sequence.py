@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from mtplxd.controller import DepthController
-from mtplxd.engine.context import ContextIndex, Match, ReplyIndex
+from mtplxd.engine.context import ContextIndex, Match
 from mtplxd.engine.intake import Ticket
 from mtplxd.engine.messages import Outcome, Token
 from mtplxd.errors import MtplxError
@@ -21,7 +21,6 @@ class Sequence:
         ticket: Ticket,
         eos_tokens: frozenset[int],
         controller: DepthController,
-        replies: ReplyIndex,
     ) -> None:
         self.number = number  # its name to the runner, and that of its state
         self.ticket = ticket
@@ -45,7 +44,7 @@ class Sequence:
 
         self.controller = request.controller or controller
         self.policy = self.controller.start_request()
-        self.context = ContextIndex(self.token_ids, replies)
+        self.context = ContextIndex(self.token_ids)
         self.unused_match: Match | None = None  # which its next round could have copied from
         self.backlog = 0  # tokens that the drafter has yet to read
 

@@ -3,17 +3,16 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import mlx.nn as nn
 
 from mtplxd.errors import ModelError
-from mtplxd.models import checkpoint, hub, trained, weights
+from mtplxd.models import checkpoint, draft_model, hub, trained, weights
 from mtplxd.models.checkpoint import Tensors
 from mtplxd.models.families import FAMILIES, family_of, name_in_head
 from mtplxd.models.family import Config, StoredHead
+from mtplxd.models.stored import StoredTrunk
 
 SHIPPED_HEADS = Path(__file__).parent / "heads"
 
@@ -29,6 +28,20 @@ _KNOWN_PAIRS = (
         "google/gemma-4-{}-it-assistant",
     ),
 )
+# Models with no head, and the smallest of their family, where that is small enough to pay.
+# Llama and Gemma are gated at their publishers.
+_DRAFT_MODELS = (
+    (r"SmolLM2-(?:360M|1\.7B)(-Instruct|)", "HuggingFaceTB/SmolLM2-135M{}"),
+    (r"Qwen2\.5(-Coder|)-(?:3|7|14|32|72)B(-Instruct|)", "Qwen/Qwen2.5{}-0.5B{}"),
+    (r"Qwen3-(?:4|8|14|32)B(?:-(?:Instruct|Thinking)-2507)?", "Qwen/Qwen3-0.6B"),
+    (
+        r"(?:Meta-)?Llama-3(?:\.[13])?-(?:8|70)B-Instruct",
+        "mlx-community/Llama-3.2-1B-Instruct-8bit",
+    ),
+    (r"gemma-3-(?:text-)?4b-it(?:-qat)?", "mlx-community/gemma-3-270m-it-8bit"),
+    (r"gemma-3-(?:text-)?(?:12|27)b-it(?:-qat)?", "mlx-community/gemma-3-1b-it-8bit"),
+)
+_PUBLISHERS = "HuggingFaceTB|Qwen|meta-llama|google|(?:mlx|lmstudio)-community"
 # What an MTPLX pack may say of its head, for the head to be the one that Qwen defines.
 _USUAL_CONTRACT = {
     "base_hidden_variant": "post_norm",
@@ -37,26 +50,16 @@ _USUAL_CONTRACT = {
 }
 
 
-@dataclass(frozen=True)
-class StoredTrunk:
-    name: str
-    folder: Path
-    config: Config
-    tensors: Tensors  # Of its shards, so with the head's if they lie there.
-
-    @classmethod
-    def read(cls, name: str, folder: Path) -> "StoredTrunk":
-        config = checkpoint.read_config(folder)
-        require_trunk(name, config)
-        return cls(name, folder, config, checkpoint.read_headers(checkpoint.trunk_files(folder)))
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return checkpoint.fingerprint(self.tensors)
+def read_trunk(name: str, folder: Path) -> StoredTrunk:
+    config = checkpoint.read_config(folder)
+    require_trunk(name, config)
+    return StoredTrunk(
+        name, folder, config, checkpoint.read_headers(checkpoint.trunk_files(folder))
+    )
 
 
 def require_trunk(name: str, config: Config) -> None:
-    if any(config["model_type"] in each.head_types for each in (*FAMILIES, trained.FAMILY)):
+    if _is_head(config):
         raise ModelError(
             f"{name} is a head, not a model. Pass it as --head, and its trunk as --model."
         )
@@ -69,10 +72,30 @@ def find_head(trunk: StoredTrunk, named: str | None, *, download: bool = True) -
     name = named or known_head(trunk.name)
     if name is None:
         return None
+    described = hub.local_folder(name) or hub.locate_description(name, download=download)
+    if is_draft_model(checkpoint.read_config(described), trunk.config):
+        small = read_trunk(name, hub.locate(name, download=download))
+        family = draft_model.FAMILY
+        return StoredHead(name, family.name, family, small.config, small.tensors, True, small)
     folder = hub.locate_head(
         name, lambda config, tensor: bool(name_in_head(config, tensor)), download=download
     )
     return _read_head(name, folder, trunk)
+
+
+def is_draft_model(config: Config, trunk: Config) -> bool:
+    """Whether `--head` names another model, and not the original with the trunk's head."""
+
+    def shape(config: Config) -> tuple[object, ...]:
+        text = config.get("text_config") or config
+        return family_of(config), text.get("hidden_size"), text.get("num_hidden_layers")
+
+    holds_its_head = (family := family_of(trunk)) and family.published_inside
+    return not _is_head(config) and not (holds_its_head and shape(config) == shape(trunk))
+
+
+def _is_head(config: Config) -> bool:
+    return any(config["model_type"] in each.head_types for each in (*FAMILIES, trained.FAMILY))
 
 
 def _local_head(trunk: StoredTrunk) -> StoredHead | None:
@@ -98,11 +121,22 @@ def known_head(model: str) -> str | None:
     for pattern, head in _KNOWN_PAIRS:
         if match := re.fullmatch(pattern, model, re.IGNORECASE):
             return head.format(match[1].upper().replace("QWEN", "Qwen"))
+    for pattern, small in _DRAFT_MODELS:
+        if match := re.fullmatch(f"(?:{_PUBLISHERS})/{pattern}{_PACKING}", model, re.IGNORECASE):
+            return small.format(*(part.title() for part in match.groups()))
     return None
 
 
-def build_head(head: StoredHead, model: nn.Module) -> nn.Module:
+def build_head(
+    head: StoredHead, trunk: StoredTrunk, model: nn.Module, *, trust_remote_code: bool = False
+) -> nn.Module:
     """A head's layers, checked against the trunk. Of its weights only the norms are read."""
+    if head.model:
+        with blamed_on(head.name):
+            return draft_model.open_checked(
+                head.model, trunk, model, trust_remote_code=trust_remote_code
+            )
+    assert head.family.build
     stored = weights.read(head.tensors)
     if not head.in_own_folder:
         stored = {head.family.name_in_head(head.config, k) or k: v for k, v in stored.items()}
@@ -115,7 +149,8 @@ def advice_without_head(name: str, config: Config) -> str:
     family = family_of(config)
     if family is None:
         return (
-            "This model has no MTP head. If it is a dense attention model, train one with "
+            "This model has no MTP head. Pass a much smaller model of its family as --head. Or, if "
+            "it is a dense attention model, train a head with "
             f"`mtplxd train-head --model {name} --out DIR`, then pass --head DIR."
         )
     if not family.published_inside:
@@ -136,8 +171,9 @@ def blamed_on(head: str) -> Iterator[None]:
     """Make a sentence of the reason for which a head is refused."""
     try:
         yield
-    except (ModelError, LookupError, ValueError, TypeError, ArithmeticError) as error:
-        damage = f"it is incomplete or damaged ({type(error).__name__}: {error})"
+    except Exception as error:  # A config's values go unchecked into each model's own code.
+        cause = f"{type(error).__name__}: {error}"
+        damage = f"its config.json or weights are incomplete or damaged ({cause})"
         reason = str(error) if isinstance(error, ModelError) else damage
         raise ModelError(
             f"Cannot use the head in {head}: {reason}. Pass this model's own head as --head, "

@@ -59,6 +59,8 @@ def draft_output(target: Target, vocabulary: mx.array | None) -> DraftOutput:
     requantize = target.settings.quantize != "none" and getattr(matrix, "bits", 16) > _DRAFT_BITS
     if vocabulary is None and not requantize:
         return DraftOutput(whole, whole)
+    if vocabulary is None and target.backend.native:
+        vocabulary = mx.arange(size)  # A list of all, so that the best are scored again.
     rows = _Rows(matrix, vocabulary, requantize)
     nbytes = weights.materialize(rows)
     adapters.adapt_weights(rows, target.backend)

@@ -10,6 +10,7 @@ from mtplxd.models.anatomy import Anatomy
 from mtplxd.models.backend import Backend
 from mtplxd.models.checkpoint import Tensors
 from mtplxd.models.protocols import Drafter
+from mtplxd.models.stored import StoredTrunk
 from mtplxd.models.weights import Weights
 from mtplxd.schema.model import DepthRange
 from mtplxd.settings import Settings
@@ -40,7 +41,8 @@ class Family:
     trunk_types: tuple[str, ...]
     head_types: tuple[str, ...]
     # (trunk, head's config, head's weights) to its layers. Raises ModelError with the reason.
-    build: Callable[[nn.Module, Config, Weights], nn.Module]
+    # A draft model has none: it is opened as any model is.
+    build: Callable[[nn.Module, Config, Weights], nn.Module] | None
     # (layers, target) to a drafter, and the bytes of any weights it adds.
     attach: Callable[[nn.Module, Target], tuple[Drafter, int]]
     # A tensor's name within the head, if a checkpoint with this config stores it for the head.
@@ -60,3 +62,4 @@ class StoredHead:
     config: Config
     tensors: Tensors
     in_own_folder: bool
+    model: StoredTrunk | None = None  # if it is a draft model

@@ -5,16 +5,26 @@ from fnmatch import fnmatch
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 
 from mtplxd.errors import ModelError
-from mtplxd.models import adapters, checkpoint, discovery, hub, loading, stock, trained, weights
+from mtplxd.models import (
+    adapters,
+    checkpoint,
+    discovery,
+    draft_model,
+    hub,
+    loading,
+    stock,
+    trained,
+    weights,
+)
 from mtplxd.models.anatomy import dissect
 from mtplxd.models.backend import current_backend
-from mtplxd.models.discovery import StoredTrunk
+from mtplxd.models.discovery import read_trunk
 from mtplxd.models.families import family_of, name_in_head
 from mtplxd.models.family import Config, Family
+from mtplxd.models.stored import StoredTrunk
 from mtplxd.models.traced import stock_cache_bytes
 from mtplxd.schema.model import DepthRange
 from mtplxd.settings import Settings
@@ -48,7 +58,7 @@ def inspect(name: str, settings: Settings) -> Report:
         folder = hub.locate(name, with_code=settings.trust_remote_code, download=False)
     except hub.NotDownloadedError:
         return _inspect_remote(name, settings)
-    trunk = StoredTrunk.read(name, folder)
+    trunk = read_trunk(name, folder)
     model = stock.open_model(trunk, trust_remote_code=settings.trust_remote_code)
     stock.require_vocabulary(trunk)
     report = _start(name, trunk.config, list(trunk.tensors), downloaded=True)
@@ -58,8 +68,8 @@ def inspect(name: str, settings: Settings) -> Report:
         report.quantization = f"none ({anatomy.dtype_name})"
         if bits := loading.trunk_bits(settings, current_backend(), anatomy):
             report.quantization += f", {bits}-bit at load"
-            weights.quantize(model, bits)
-    report.weight_bytes += _nbytes(model)
+            weights.quantize_trunk(model, bits)
+    report.weight_bytes += weights.nbytes(model)
     cache = make_prompt_cache(model)
     model(mx.zeros((1, 2), mx.int32), cache=cache)
     report.cache_bytes = stock_cache_bytes(cache, CACHE_TOKENS)
@@ -74,16 +84,18 @@ def _check_head(report: Report, trunk: StoredTrunk, model: nn.Module, settings: 
         if (head := discovery.find_head(trunk, settings.head, download=False)) is None:
             return _note_no_head(report, trunk.config, settings)
         report.head, report.head_layout = head.name, head.layout
-        layers = discovery.build_head(head, model)
+        layers = discovery.build_head(
+            head, trunk, model, trust_remote_code=settings.trust_remote_code
+        )
     except hub.NotDownloadedError:
         name = settings.head or discovery.known_head(trunk.name)
         return _note_head(report, name, family_of(trunk.config), "unchecked", settings)
     except ModelError as error:
         report.head_status, report.next_step = "unusable", str(error)
         return None
-    if bits := loading.head_bits(settings):
+    if bits := loading.head_bits(settings, head):
         weights.quantize(layers, bits)
-    report.weight_bytes += _nbytes(layers)
+    report.weight_bytes += weights.nbytes(layers)
     return _note_head(report, head.name, head.family, "usable", settings)
 
 
@@ -143,7 +155,8 @@ def _note_head(
     report: Report, name: str | None, family: Family | None, status: str, settings: Settings
 ) -> None:
     report.head, report.head_status = name, status
-    report.depths = (family or trained.FAMILY).depths
+    # A head that is yet to be downloaded, for a family that has none, is a draft model.
+    report.depths = (family or draft_model.FAMILY).depths
     flag = f" --head {settings.head}" if settings.head else ""
     report.next_step = f"Run `mtplxd serve --model {report.model}{flag}`."
     if status == "unchecked":
@@ -157,7 +170,3 @@ def _note_no_head(report: Report, config: Config, settings: Settings) -> None:
         return
     report.head_status = "stripped" if family and family.published_inside else "missing"
     report.next_step = discovery.advice_without_head(report.model, config)
-
-
-def _nbytes(module: nn.Module) -> int:
-    return sum(array.nbytes for _, array in tree_flatten(module.parameters()))

@@ -8,17 +8,19 @@ import mlx.nn as nn
 import structlog
 
 from mtplxd.errors import ModelError
-from mtplxd.models import adapters, checkpoint, discovery, hub, stock, weights
+from mtplxd.models import adapters, checkpoint, discovery, hub, quantized, stock, weights
 from mtplxd.models.anatomy import Anatomy, dissect, part
 from mtplxd.models.backend import Backend, current_backend
-from mtplxd.models.discovery import StoredTrunk
+from mtplxd.models.discovery import read_trunk
 from mtplxd.models.family import StoredHead, Target
 from mtplxd.models.protocols import Drafter, LoadedModel
+from mtplxd.models.stored import StoredTrunk
 from mtplxd.models.trunk import build_trunk
 from mtplxd.schema.model import DepthRange, ModelInfo
 from mtplxd.settings import Settings
 
 _HEAD_BITS = 4
+_DRAFT_MODEL_BITS = 8  # So small a model loses much at 4.
 
 log = structlog.get_logger()
 
@@ -35,7 +37,7 @@ def load_model(settings: Settings) -> LoadedModel:
     backend, trust = current_backend(), settings.trust_remote_code
     backend.prepare()
     name = settings.model or hub.default_model()
-    stored = StoredTrunk.read(name, hub.locate(name, with_code=trust))
+    stored = read_trunk(name, hub.locate(name, with_code=trust))
     model = stock.open_model(stored, trust_remote_code=trust)
     anatomy = dissect(model)
     # A head that the user named is checked before the long wait for the trunk's weights.
@@ -77,17 +79,25 @@ def load_model(settings: Settings) -> LoadedModel:
     )
 
 
-def read_weights(stored: StoredTrunk, model: nn.Module, bits: int | None) -> tuple[str | None, int]:
+def read_weights(
+    stored: StoredTrunk, model: nn.Module, bits: int | None, role: str = "model"
+) -> tuple[str | None, int]:
     """Read a trunk's weights, cut to `bits` if they are stored unquantized.
 
     Returns how they are quantized, if they are, and their size in bytes.
     """
     quantization = weights.describe_quantization(stored.config)
-    if quantization is None and bits:
-        log.info(f"quantizing the model to {bits} bits (--quantize none keeps it as stored)")
-        weights.quantize(model, bits)
-        quantization = f"{bits}-bit"
-    return quantization, weights.materialize(model)
+    if quantization is not None or not bits:
+        return quantization, weights.materialize(model)
+    weights.quantize_trunk(model, bits)
+    backend = current_backend()
+    entry = quantized.Entry(stored, model, backend.name)
+    if not entry.restore():
+        log.info(f"quantizing the {role} to {bits} bits (--quantize none keeps it as stored)")
+        weights.materialize(model)
+        entry.save()
+    # The native kernels repack each matrix, so they read it then, and it is never there twice.
+    return f"{bits}-bit", weights.nbytes(model) if backend.native else weights.materialize(model)
 
 
 def trunk_bits(settings: Settings, backend: Backend, anatomy: Anatomy) -> int | None:
@@ -99,10 +109,13 @@ def trunk_bits(settings: Settings, backend: Backend, anatomy: Anatomy) -> int | 
     return None if settings.quantize == "none" else int(settings.quantize)
 
 
-def head_bits(settings: Settings) -> int | None:
-    if settings.quantize == "auto":
-        return _HEAD_BITS
-    return None if settings.quantize == "none" else int(settings.quantize)
+def head_bits(settings: Settings, head: StoredHead) -> int | None:
+    backend = current_backend()
+    if settings.quantize == "none":
+        return None
+    if head.model:
+        return _DRAFT_MODEL_BITS if backend.native or backend.on_gpu else None
+    return _HEAD_BITS if settings.quantize == "auto" else int(settings.quantize)
 
 
 def _find_head(
@@ -112,7 +125,9 @@ def _find_head(
         return None
     try:
         if head := discovery.find_head(trunk, settings.head):
-            return head, discovery.build_head(head, model)
+            return head, discovery.build_head(
+                head, trunk, model, trust_remote_code=settings.trust_remote_code
+            )
     except ModelError as error:
         _give_up_on_head(error, settings)
     else:
@@ -122,19 +137,28 @@ def _find_head(
 
 
 def _attach(stored: StoredHead, layers: nn.Module, target: Target) -> _Attached | None:
-    if not target.backend.native:
-        # Mixed with the trunk's, another dtype would turn every product into float32.
-        weights.cast(layers, target.anatomy.dtype)
-    if bits := head_bits(target.settings):
-        weights.quantize(layers, bits)
-    nbytes = weights.materialize(layers)
+    bits = head_bits(target.settings, stored)
     try:
         with discovery.blamed_on(stored.name):
+            if stored.model:
+                bits = bits if dissect(layers).projection else None
+                _, nbytes = read_weights(stored.model, layers, bits, "draft model")
+            else:
+                nbytes = _read_head(layers, bits, target)
             drafter, added = stored.family.attach(layers, target)
     except ModelError as error:
         _give_up_on_head(error, target.settings)
         return None
     return _Attached(stored, drafter, nbytes + added)
+
+
+def _read_head(layers: nn.Module, bits: int | None, target: Target) -> int:
+    if not target.backend.native:
+        # Mixed with the trunk's, another dtype would turn every product into float32.
+        weights.cast(layers, target.anatomy.dtype)
+    if bits:
+        weights.quantize(layers, bits)
+    return weights.materialize(layers)
 
 
 def _give_up_on_head(error: ModelError, settings: Settings) -> None:

@@ -12,8 +12,8 @@ from transformers.utils import logging as transformers_logging
 
 from mtplxd.errors import ModelError
 from mtplxd.models.checkpoint import read_json
-from mtplxd.models.discovery import StoredTrunk
 from mtplxd.models.families import name_in_head
+from mtplxd.models.stored import StoredTrunk
 from mtplxd.models.weights import Weights
 
 _OPT_IN = "Pass --trust-remote-code if you have read that code and trust it."

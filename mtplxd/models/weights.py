@@ -1,6 +1,6 @@
 """Puts stored tensors into modules, and modules into the form in which they will run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -16,6 +16,7 @@ Weights = dict[str, mx.array]
 
 # Errors here pick the wrong experts or reach every later layer, and the matrices are small.
 _SENSITIVE = ("gate", "shared_expert_gate", "router.proj", "fc", "centroids")
+_VOCABULARY = ("embed_tokens", "lm_head")
 
 
 def read(tensors: Tensors) -> Weights:
@@ -58,20 +59,31 @@ def _wrong_shape(name: str, found: mx.array, expected: mx.array) -> ModelError:
     )
 
 
-def group_size(width: int) -> int | None:
-    return next((size for size in (64, 32) if width % size == 0), None)
+def quantize_trunk(model: nn.Module, bits: int) -> None:
+    """A trunk's errors reach the text, so at 4 bits it has finer groups and an 8-bit output."""
+    if bits < 8:
+        quantize(model, bits, group_sizes=(32,), sensitive=(*_SENSITIVE, *_VOCABULARY))
+    else:
+        quantize(model, bits)
 
 
-def quantize(module: nn.Module, bits: int) -> None:
+def quantize(
+    module: nn.Module,
+    bits: int,
+    *,
+    group_sizes: Sequence[int] = (64, 32),
+    sensitive: Sequence[str] = _SENSITIVE,
+) -> None:
     """Quantize, lazily, every matrix that is not quantized yet and whose width allows it."""
     allowed = getattr(module, "quant_predicate", None) or (lambda path, leaf: True)
 
     def packing(path: str, leaf: nn.Module) -> Any:
         if not hasattr(leaf, "to_quantized") or "weight" not in leaf or not allowed(path, leaf):
             return False
-        size = group_size(leaf.weight.shape[-1])
-        sensitive = f".{path}".endswith(tuple(f".{name}" for name in _SENSITIVE))
-        return size is not None and {"group_size": size, "bits": 8 if sensitive else bits}
+        fine = f".{path}".endswith(tuple(f".{name}" for name in sensitive))
+        sizes = (64, 32) if fine else group_sizes
+        size = next((size for size in sizes if leaf.weight.shape[-1] % size == 0), None)
+        return size is not None and {"group_size": size, "bits": 8 if fine else bits}
 
     dense = dict(module.named_modules())
     nn.quantize(module, class_predicate=packing)
@@ -90,6 +102,10 @@ def cast(module: nn.Module, dtype: mx.Dtype) -> None:
         if mx.issubdtype(array.dtype, mx.floating) and not name.endswith("correction_bias")
     ]
     module.update(tree_unflatten(converted))
+
+
+def nbytes(module: nn.Module) -> int:
+    return sum(array.nbytes for _, array in tree_flatten(module.parameters()))
 
 
 def materialize(module: nn.Module) -> int:

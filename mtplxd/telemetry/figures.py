@@ -59,7 +59,8 @@ def speed(
     plain = _tokens_per_second(plain_rounds) if measured else estimated_plain
     # No round is cheaper than a plain step, so any gain beyond its tokens is a change of load.
     explained = fmean(round.accepted + 1 for round in rounds) if rounds else 1.0
-    plain = max(plain, decode / explained) if decode and plain else plain
+    if decode and plain and plain < decode / explained:
+        plain, measured = decode / explained, False
     return Speed(
         decode_tokens_per_second=decode,
         plain_tokens_per_second=plain,

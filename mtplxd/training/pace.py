@@ -48,7 +48,7 @@ class Pace:
 
 def _time_step(teacher: Teacher, rows: int) -> float:
     started = time.monotonic()
-    states = teacher.states(mx.zeros((rows, 1), mx.int32), teacher.new_cache(1))
+    states = teacher.states(mx.zeros((rows, 1), mx.int32), teacher.new_cache(rows, 1))
     mx.eval(teacher.logits(states[:, 0]))
     return time.monotonic() - started
 

@@ -12,7 +12,7 @@ import numpy as np
 from mtplxd import cpu
 from mtplxd.errors import UsageError
 from mtplxd.host.interrupts import saving_on_interrupt
-from mtplxd.models.discovery import StoredTrunk
+from mtplxd.models.discovery import read_trunk
 from mtplxd.models.hub import default_model, locate
 from mtplxd.models.trained import save_head
 from mtplxd.settings import Settings
@@ -48,7 +48,7 @@ def train_head(
     workspace.check()
     documents = read_documents(data) if data else None
     model, trusted = settings.model or default_model(), settings.trust_remote_code
-    stored = StoredTrunk.read(model, locate(model, with_code=trusted))
+    stored = read_trunk(model, locate(model, with_code=trusted))
     cpu.use_fast_blas()
     if not on_gpu():
         # Each batch needs the same large buffers, and fresh pages are slow.

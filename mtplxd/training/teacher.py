@@ -10,9 +10,9 @@ from mtplxd.errors import ModelError
 from mtplxd.models import adapters, stock
 from mtplxd.models.anatomy import dissect, part
 from mtplxd.models.backend import current_backend
-from mtplxd.models.discovery import StoredTrunk
 from mtplxd.models.loading import read_weights
 from mtplxd.models.protocols import Span, Trunk
+from mtplxd.models.stored import StoredTrunk
 from mtplxd.models.traced import stock_cache_bytes
 from mtplxd.models.trunk import build_trunk
 

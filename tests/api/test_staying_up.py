@@ -97,8 +97,11 @@ def test_an_unread_reply_keeps_its_slot_until_it_is_dropped(model, monkeypatch):
 
 def test_a_full_queue_answers_429_with_retry_after(model):
     model.before_pass = gate = Gate()
-    options = {"max_active": 1, "max_queued": 1}
-    with running_daemon(model.load, engine_options=options) as daemon, ThreadPoolExecutor() as pool:
+    options = {"max_queued": 1}
+    with (
+        running_daemon(model.load, engine_options=options, max_running_requests=1) as daemon,
+        ThreadPoolExecutor() as pool,
+    ):
         answers = [pool.submit(answer, daemon) for _ in range(2)]
         gate.wait_until_held()
         wait_until(lambda: daemon.client.stats().queued_requests == 1)

@@ -8,7 +8,7 @@ from mtplxd.cli import doctor, main
 from mtplxd.host.service import service_manager
 from mtplxd.host.service.launch import Launch
 from mtplxd.host.socket import claim_socket
-from mtplxd.models.backend import backend
+from mtplxd.models.backend import current_backend
 from mtplxd.settings import Settings
 from mtplxd.tuning.selftest import SelfTest
 from tests.support.daemon import running_daemon
@@ -36,7 +36,7 @@ def examine(capsys):
 def test_a_fresh_machine_passes_and_nothing_is_written(examine, machine):
     report = examine("--depth", "2")
     assert report["ok"]
-    assert report["backend"].startswith(f"ok: {backend()}")
+    assert report["backend"].startswith(f"ok: {current_backend().name}")
     assert "draft_block_size=2 (flag)" in report["config"]
     assert "mtplxd serve" in report["daemon"]
     assert list(machine.home.iterdir()) == []
@@ -64,7 +64,7 @@ def test_a_file_where_the_state_folder_should_be(examine):
 
 
 def test_missing_kernels_are_a_warning_with_the_fix(examine, monkeypatch):
-    if not backend().startswith("cpu"):
+    if current_backend().on_gpu:
         pytest.skip("A GPU needs no native kernels.")
     monkeypatch.setattr(cpu, "unavailable_reason", lambda: "Install a compiler.")
     report = examine()
@@ -97,8 +97,15 @@ def test_a_daemon_of_another_version_needs_a_restart(examine, home, monkeypatch)
 def test_the_self_test_is_reported_and_decides_the_status(examine, home, monkeypatch, capsys):
     flags = ["--self-test", "--model", str(tiny_model(home).folder)]
     report = examine(*flags)
-    assert (report["ok"], report["self_test"]["model"]["backend"]) == (True, backend())
+    assert (report["ok"], report["self_test"]["model"]["backend"]) == (True, current_backend().name)
 
     monkeypatch.setattr(SelfTest, "passed", False)
     assert main(["doctor", *flags]) == 1
     assert "self-test: FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not current_backend().native, reason="needs the native CPU kernels")
+def test_a_models_slow_parts_are_named(tmp_path, capsys):
+    main(["doctor", "--model", str(tiny_model(tmp_path, model_type="olmo2").folder)])
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if line.split()[1] == "model")
+    assert line.startswith("warning") and "attention layers run on MLX's slow" in line

@@ -139,10 +139,16 @@ def test_a_request_gets_what_it_gets_alone_at_depth_0(family, native, tmp_path, 
     requests = random_requests(chance, opening, count, longest)
 
     with engine_for(
-        settings, trunk.install, {"remembered_tokens": 999}, prefix_cache_bytes=0
+        settings,
+        trunk.install,
+        {"remembered_tokens": 999},
+        prefix_cache_bytes=0,
+        context_drafts=False,
     ) as engine:
         expected = {request.id: run_alone(engine, request) for request in requests}
-        engine.update(engine.settings.model_copy(update={"prefix_cache_bytes": None}))
+        engine.update(
+            engine.settings.model_copy(update={"prefix_cache_bytes": None, "context_drafts": True})
+        )
         sent, outcomes = run_crowded(engine, requests, chance)
 
     for name, tokens in sent.items():

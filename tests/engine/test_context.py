@@ -75,10 +75,10 @@ def test_a_reply_is_copied_from_an_earlier_one_to_its_end_and_no_further():
     replies.add([1, 2, 3, 4, 5, 10, 11, 12, 13, 14], prompt_length=5)
     replies.add([6, 7, 8, 9, 20, 21, 22, 23], prompt_length=4)
     text = [99, 2, 3, 4, 5]
-    index = ContextIndex(text, replies)
-    assert continuation(index.match(), 15) == [10, 11, 12, 13, 14]
+    index = ContextIndex(text)
+    assert continuation(index.match(replies), 15) == [10, 11, 12, 13, 14]
     text += [10, 11, 12, 13, 14]
-    assert index.match() is None
+    assert index.match(replies) is None
 
 
 def test_only_the_latest_replies_are_remembered():
@@ -86,15 +86,16 @@ def test_only_the_latest_replies_are_remembered():
     for first in range(0, 1000, 20):
         replies.add(list(range(first, first + 20)), prompt_length=1)
     starts = range(0, 1000, 20)
-    found = [n for n in starts if ContextIndex(list(range(n, n + 5)), replies).match()]
+    found = [n for n in starts if ContextIndex(list(range(n, n + 5))).match(replies)]
     assert found == [920, 940, 960, 980]
 
 
-@pytest.mark.parametrize("on", [True, False])
-def test_a_new_conversation_copies_what_an_earlier_one_was_told(on):
+@pytest.mark.parametrize("settings", [{}, {"context_drafts": False}, {"draft_block_size": 8}])
+def test_a_new_conversation_copies_what_an_earlier_one_was_told(settings):
     model = ScriptedModel(UNREPEATED, head=None)
-    with running(model, context_drafts=on, draft_block_size=8) as engine:
+    model.delay = 0.001
+    with running(model, **settings) as engine:
         first, second = (engine.run(Request("ask", list(each))) for each in (b"one", b"two"))
     assert first.tokens == second.tokens == UNREPEATED
     assert first.outcome.usage.context_drafts.drafted == 0
-    assert (second.outcome.usage.context_drafts.accepted > 0.8 * len(UNREPEATED)) == on
+    assert (second.outcome.usage.context_drafts.accepted > 0.8 * len(UNREPEATED)) == (not settings)

@@ -107,3 +107,9 @@ def test_a_tight_budget_keeps_the_checkpoint_that_the_next_turn_needs(monkeypatc
     with running(ScriptedModel(), prefix_cache_bytes=150 * BYTES_PER_TOKEN) as engine:
         engine.run(request(history + b"<think>", boundaries=[10, 100]))
         assert cached(engine.run(request(history + b"<reply><user>", boundaries=[10, 107]))) == 100
+
+
+def test_a_fully_cached_prompt_has_no_prefill_speed():
+    with running(ScriptedModel()) as engine:
+        first, again = (engine.run(request(b"the same")).outcome.timings for _ in range(2))
+    assert first.prefill_tokens_per_second > again.prefill_tokens_per_second == 0

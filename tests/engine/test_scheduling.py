@@ -4,13 +4,15 @@ from dataclasses import replace
 
 import pytest
 
+from mtplxd import cpu
 from mtplxd.engine import admission, scheduler
 from mtplxd.engine.collect import Collector
 from mtplxd.engine.messages import Request, Sampling
 from mtplxd.engine.worker import Engine
+from mtplxd.schema.stats import Stats
 from mtplxd.settings import Settings
 from mtplxd.telemetry import Telemetry
-from tests.support.clock import UNREPEATED
+from tests.support.clock import UNREPEATED, clocked_model
 from tests.support.engines import WatchedTrunk, engine_for, together
 from tests.support.scripted import ScriptedModel, fresh_controller, running
 
@@ -119,6 +121,22 @@ def test_the_stats_show_the_batch_and_each_requests_depth_with_its_reason():
 
 
 def blank_stats():
-    from mtplxd.schema.stats import Stats
-
     return Stats(version="", status="ready", time=0, uptime_seconds=0)
+
+
+@pytest.mark.skipif(not cpu.active(), reason="margins come from the native sampler")
+def test_a_round_stops_at_a_doubtful_draft_and_leaves_it_unverified(monkeypatch):
+    model = clocked_model(monkeypatch, (1, 1.2, 1.4, 1.6, 1.8))
+
+    def doubtful_when_wrong(self, state, cache, index, last_token):
+        position = cache.offset + 1 + index
+        logits = model.certain([cache.scripted(position)])
+        return logits if position % 7 not in (0, 3) else logits + 1.002 * model.certain([0])
+
+    monkeypatch.setattr("tests.support.scripted._Head.guess", doubtful_when_wrong)
+    with running(model, context_drafts=False) as engine:
+        *_, (tokens, rounds, outcome) = (engine.run(request("a", tokens=None)) for _ in range(3))
+    assert tokens == UNREPEATED
+    assert outcome.usage.accepted_draft_tokens > 0.5 * len(tokens)
+    # The few that are verified and rejected are those of probes.
+    assert outcome.usage.rejected_draft_tokens < 0.15 * len(rounds)

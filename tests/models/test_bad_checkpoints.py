@@ -8,7 +8,7 @@ from structlog.testing import capture_logs
 
 from mtplxd.errors import ModelError
 from mtplxd.models import stock
-from mtplxd.models.discovery import StoredTrunk
+from mtplxd.models.discovery import read_trunk
 from mtplxd.models.loading import load_model
 from mtplxd.settings import Settings
 from tests.support.models import (
@@ -180,7 +180,7 @@ def test_head_tensors_do_not_shift_a_converted_trunks_norms(tmp_path, where):
     found = Sequence(load_model(settings), [1, 2, 3])
     assert mx.array_equal(found.logits, expected.logits)
     assert mx.array_equal(found.draft(2)[1], expected.draft(2)[1])
-    opened = stock.open_model(StoredTrunk.read("pack", pack), trust_remote_code=False)
+    opened = stock.open_model(read_trunk("pack", pack), trust_remote_code=False)
     on_disk = mx.load(str(pack / "model.safetensors"))["language_model.model.norm.weight"]
     assert mx.array_equal(opened.model.norm.weight, on_disk)
 

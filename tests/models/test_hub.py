@@ -7,9 +7,9 @@ from structlog.testing import capture_logs
 
 from mtplxd.errors import ModelError
 from mtplxd.models import hub as hub_module
+from mtplxd.models.backend import METAL
 from mtplxd.models.discovery import known_head
 from mtplxd.models.hub import GPU_MODEL
-from mtplxd.models.backend import METAL
 from mtplxd.models.loading import load_model
 from mtplxd.settings import Settings
 from tests.support.models import GOLDEN, edit_json, golden, golden_case, golden_copy
@@ -68,7 +68,7 @@ def test_a_gpu_defaults_to_qwen_and_survives_the_loss_of_its_head(hub, monkeypat
     monkeypatch.setattr(hub_module, "current_backend", lambda: METAL)
     hub.repositories[GPU_MODEL] = GOLDEN / "qwen3_5_split_4bit/target"
     with capture_logs() as logs:
-        assert load_model(Settings()).head is None
+        assert load_model(Settings()).drafter is None
     assert any(GPU_HEAD in line.get("reason", "") for line in logs if "plainly" in line["event"])
     hub.repositories[GPU_HEAD] = GOLDEN / "qwen3_5_split_4bit/head"
     info = load_model(Settings()).info

@@ -1,7 +1,9 @@
 """Models of any type, and the settings that change how one is loaded."""
 
 import gc
+import io
 import json
+import re
 
 import mlx.core as mx
 import mlx_lm
@@ -12,10 +14,11 @@ from mtplxd import cpu
 from mtplxd.errors import ModelError
 from mtplxd.models import discovery, hub, trained
 from mtplxd.models.backend import current_backend
+from mtplxd.models.inspection import inspect
 from mtplxd.models.loading import load_model
 from mtplxd.settings import Settings
 from tests.support.models import EOS, edit_json, golden, golden_copy, rewrite, tiny_head, tiny_model
-from tests.support.rounds import Sequence, assert_close
+from tests.support.rounds import Sequence, assert_close, forward
 
 on_cpu = pytest.mark.skipif(current_backend().on_gpu, reason="a CPU's behaviour")
 PROMPT = list(range(40, 60))
@@ -205,3 +208,33 @@ def test_the_default_model_knows_a_fact():
     sequence = Sequence(model, model.tokenizer.encode("The capital of France is"))
     assert model.tokenizer.decode(sequence.tokens) == " Paris"
     assert model.info.id == hub.CPU_MODEL
+
+
+@pytest.mark.skipif(not cpu.active(), reason="needs the native CPU kernels")
+def test_loading_and_running_leave_mlx_as_it_was_for_the_rest_of_the_process():
+    before, traced = (mx.fast.rms_norm, mx.sigmoid, mx.quantize), []
+    Sequence(load_model(golden("qwen3_5_moe")), PROMPT).draft(2)
+    assert before == (mx.fast.rms_norm, mx.sigmoid, mx.quantize)
+    double = mx.compile(lambda x: traced.append(x) or x + x)
+    double(mx.ones(1)), double(mx.ones(1))
+    assert len(traced) == 1
+
+
+@pytest.mark.skipif(not cpu.active(), reason="needs the native CPU kernels")
+def test_what_the_kernels_leave_to_mlx_is_named(tmp_path):
+    settings = tiny_model(tmp_path, model_type="olmo2").settings()
+    with capture_logs() as logs:
+        load_model(settings)
+    assert sum("attention layers run on MLX's slow" in line["event"] for line in logs) == 1
+    assert inspect(settings.model, settings).left_to_mlx == ["attention layers"]
+    assert inspect(golden("deepseek_v3").model, golden("deepseek_v3")).left_to_mlx == []
+
+
+@pytest.mark.skipif(not cpu.active(), reason="needs the native CPU kernels")
+@pytest.mark.parametrize("case", ["deepseek_v3", "gemma4_dense", "glm4_moe", "qwen3_next"])
+def test_no_product_of_a_prompt_is_left_to_mlx(case):
+    """MLX's own made DeepSeek's long prompts 34 times as slow as GLM's."""
+    model, graph = load_model(golden(case)), io.StringIO()
+    mx.export_to_dot(graph, forward(model, PROMPT * 3, model.trunk.new_cache()))
+    assert "Native" in graph.getvalue()
+    assert not re.search(r'label ="\w*(Matmul|MM)"', graph.getvalue())

@@ -90,3 +90,21 @@ def test_finished_requests_leave_a_bounded_history():
     stats = snapshot(telemetry)
     assert (stats.running_requests, stats.totals.requests) == ([], {"cancelled": 100})
     assert (len(stats.recent_requests), stats.recent_requests[-1].id) == (recorder.HISTORY, "99")
+
+
+def test_no_gain_is_shown_beyond_what_acceptance_explains():
+    telemetry = Telemetry()
+    run(telemetry, 49, "none", 0, 0, seconds=0.02)
+    run(telemetry, 50, "context", 1, 0, seconds=0.01)  # The machine's load has changed.
+    run(telemetry, 1, "context", 2, 2, seconds=0.01)
+    speed = snapshot(telemetry).speed
+    assert (speed.speedup, speed.plain_is_estimate) == (pytest.approx(1.02), True)
+
+
+def test_speed_is_that_of_batches_like_the_latest():
+    telemetry = Telemetry()
+    run(telemetry, 50, "head", 2, 1, seconds=0.01)
+    for _ in range(24):
+        telemetry.round("r", "none", 0, 0, 0.002, batch=8)
+    speed = snapshot(telemetry).speed
+    assert (speed.decode_tokens_per_second, speed.speedup) == pytest.approx((500, 1))

@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 
 from mtplxd.cli import main
 from mtplxd.errors import ModelError, UsageError
-from mtplxd.models.discovery import StoredTrunk
+from mtplxd.models.discovery import read_trunk
 from mtplxd.models.loading import load_model
 from mtplxd.models.trained import save_head, trunk_fingerprint
 from mtplxd.training import gathering, pace, run
@@ -23,6 +23,7 @@ from mtplxd.training.unroll import unroll
 from mtplxd.training.workspace import Workspace
 from mtplxd.training.writing import write_rows
 from tests.support.models import GOLDEN, Tiny, tiny_model
+from tests.support.rounds import forward
 
 SMALL = Recipe(tokens=1536, steps=4, batch_size=1, row_length=192, rows_at_once=4, unrolled=2)
 
@@ -35,7 +36,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def teacher(tiny):
-    return Teacher(StoredTrunk.read("tiny", tiny.folder))
+    return Teacher(read_trunk("tiny", tiny.folder))
 
 
 @pytest.fixture(scope="module")
@@ -104,17 +105,17 @@ def test_training_raises_acceptance_and_the_saved_head_drafts_as_predicted(
     model = load_model(Tiny(tiny.folder, tmp_path).settings())
     tokens = mx.array(held_out.tokens[:1])
     predicted = mx.stack(learner.drafts(tokens, teacher.states(tokens), 3), axis=-1)[0].tolist()
-    text, cache, state = tokens[0], model.trunk.new_cache(), model.head.new_state()
+    text, cache, state = tokens[0].tolist(), model.trunk.new_cache(), model.drafter.new_state()
     drafted = []
 
-    def follow_the_text(index, logits):
+    def follow_the_text(logits):
         drafted.append(logits.argmax().item())
-        return text[position + index + 2, None]
+        made = len(drafted) - 3 * position
+        return [0] * (made < 3), mx.array([text[position + made + 1]])
 
     for position in range(60):
-        state.observe(text[position, None], model.trunk.forward(text[position, None], cache))
-        state.draft(text[position + 1, None], 3, follow_the_text, cache)
-    # The file has 8 bits, which may turn a near tie.
+        state.observe([text[position]], forward(model, [text[position]], cache))
+        model.drafter.draft([state], [text[position + 1]], [cache], follow_the_text)
     assert np.mean(np.ravel(predicted[:60]) == drafted) > 0.9
 
 
@@ -205,7 +206,7 @@ def test_a_damaged_checkpoint_is_named(tmp_path):
 @pytest.mark.parametrize("case", ["qwen3_5_hf", "glm4_moe"])
 def test_recurrent_and_expert_models_are_refused(case):
     with pytest.raises(ModelError, match="dense attention model"):
-        Teacher(StoredTrunk.read(case, GOLDEN / case / "target"))
+        Teacher(read_trunk(case, GOLDEN / case / "target"))
 
 
 def test_the_command_trains_a_quantized_model_on_a_file(tmp_path, capsys):
@@ -221,4 +222,4 @@ def test_the_command_trains_a_quantized_model_on_a_file(tmp_path, capsys):
     config = json.loads((out / "config.json").read_text())
     assert json.loads(printed.out)["acceptance"] == config["acceptance"]
     assert config["recipe"]["trained_steps"] == 1
-    assert load_model(Tiny(model, out).settings()).head is not None
+    assert load_model(Tiny(model, out).settings()).drafter is not None

@@ -140,6 +140,47 @@ INLINE float bfloat_outwards(float x) {
   return load<float>(&bits);
 }
 
+INLINE float bfloat_nearest(float x) {
+  uint32_t bits = (load<uint32_t>(&x) + 0x8000) & 0xffff0000;
+  return load<float>(&bits);
+}
+
+INLINE Floats levels_of(const float* weights, float scale, float bias, float steps) {
+  return smaller(larger(rounded((load<Floats>(weights) - bias) / scale), Floats{}), splat(steps));
+}
+
+// With 16 levels, spanning the extremes is not the best use of them. This tries grids that are a
+// little wider and narrower, fits a line through the levels that each gives, and keeps the best.
+void fit_grid(const float* group, int size, bool wide_scales, float* scale, float* bias) {
+  const float low = *bias, range = 15 * *scale;
+  auto error_of = [&](float scale, float bias) {
+    Floats squares{};
+    for (int i = 0; i < size; i += LANES) {
+      Floats error = levels_of(group + i, scale, bias, 15) * scale + bias - load<Floats>(group + i);
+      squares += error * error;
+    }
+    return sum(squares);
+  };
+  float least = error_of(*scale, *bias);
+  for (int trial = 0; trial < 18; trial++) {
+    const float step = range / (14.6f + trial / 3 * 0.4f);
+    const float start = low + (range - 15 * step) * (trial % 3) / 2;
+    Floats levels{}, squares{}, weights{}, products{};
+    for (int i = 0; i < size; i += LANES) {
+      const Floats level = levels_of(group + i, step, start, 15), weight = load<Floats>(group + i);
+      levels += level, squares += level * level, weights += weight, products += level * weight;
+    }
+    const float spread = size * sum(squares) - sum(levels) * sum(levels);
+    float slope = (size * sum(products) - sum(levels) * sum(weights)) / spread;
+    if (!(spread > 0 && slope > 1e-20f)) continue;
+    if (!wide_scales) slope = bfloat_nearest(slope);
+    float intercept = (sum(weights) - slope * sum(levels)) / size;
+    if (!wide_scales) intercept = bfloat_nearest(intercept);
+    const float error = error_of(slope, intercept);
+    if (error < least) least = error, *scale = slope, *bias = intercept;
+  }
+}
+
 // Levels are chosen after the scale and bias are rounded for storage, so that adds no error.
 void quantize(const float* group, int size, int bits, bool wide_scales, uint32_t* words,
               float* scale, float* bias) {
@@ -152,10 +193,11 @@ void quantize(const float* group, int size, int bits, bool wide_scales, uint32_t
   *bias = wide_scales ? -maximum(-bottom) : bfloat_outwards(-maximum(-bottom));
   *scale = larger((maximum(top) - *bias) / steps, 1e-20f);
   if (!wide_scales) *scale = bfloat_outwards(*scale);
+  if (bits == 4) fit_grid(group, size, wide_scales, scale, bias);
   uint8_t levels[128];
   typedef uint8_t Bytes __attribute__((vector_size(LANES)));
   for (int i = 0; i < size; i += LANES) {
-    Floats level = smaller(rounded((load<Floats>(group + i) - *bias) / *scale), splat(steps));
+    Floats level = levels_of(group + i, *scale, *bias, steps);
     store(levels + i, __builtin_convertvector(__builtin_convertvector(level, Ints), Bytes));
   }
   if (bits == 4) {

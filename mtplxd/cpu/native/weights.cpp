@@ -80,24 +80,32 @@ Weights::Weights(mx::array weight, std::optional<mx::array> scales, std::optiona
   nbytes = experts * tiles * matrix.tile_words * 4;
   memory_ = allocate(nbytes);
   for (size_t expert = 0; expert < experts; expert++) {
-    uint32_t* packed = (uint32_t*)memory_.get() + expert * tiles * matrix.tile_words;
-    std::fill_n(packed + (tiles - 1) * matrix.tile_words, matrix.tile_words, 0);
-    for (int row = 0; row < matrix.outputs; row++) {
-      uint32_t* to = packed + row / TILE * matrix.tile_words + row % TILE;
-      for (int group = 0; group < groups; group++, to += scale_lines * TILE) {
-        for (int line = 0; line < lines; line++, to += TILE, words += 4) std::memcpy(to, words, 4);
-        if (scale_lines == 1) {
-          std::memcpy(to, scale, 2), std::memcpy((char*)to + 2, offset, 2);
-        } else if (scale_lines == 2) {
-          std::memcpy(to, scale, 4), std::memcpy(to + TILE, offset, 4);
-        }
-        scale += 2 * scale_lines, offset += 2 * scale_lines;
-      }
-    }
-    matrix.words = packed;
+    matrix.words = (uint32_t*)memory_.get() + expert * tiles * matrix.tile_words;
     matrix.bias = bias ? &bias_[expert * matrix.outputs] : nullptr;
     matrices.push_back(matrix);
   }
+  Runtime& runtime = Runtime::get();
+  std::lock_guard lock(runtime.mutex);
+  runtime.pool->run(experts * tiles, [&](size_t tile) {
+    const size_t first = tile / tiles * matrix.outputs + tile % tiles * TILE;
+    const int rows = std::min<int>(TILE, matrix.outputs - tile % tiles * TILE);
+    uint32_t* to = (uint32_t*)memory_.get() + tile * matrix.tile_words;
+    if (rows < TILE) std::fill_n(to, matrix.tile_words, 0);
+    for (int group = 0; group < groups; group++, to += (lines + scale_lines) * TILE) {
+      for (int row = 0; row < rows; row++) {
+        const size_t index = (first + row) * groups + group;
+        const char* from = words + index * lines * 4;
+        uint32_t* word = to + row;
+        for (int line = 0; line < lines; line++, word += TILE) std::memcpy(word, from + line * 4, 4);
+        if (scale_lines == 1) {
+          std::memcpy(word, scale + index * 2, 2);
+          std::memcpy((char*)word + 2, offset + index * 2, 2);
+        } else if (scale_lines == 2) {
+          std::memcpy(word, scale + index * 4, 4), std::memcpy(word + TILE, offset + index * 4, 4);
+        }
+      }
+    }
+  });
 }
 
 mx::array Weights::matmul(const mx::array& x) const {

@@ -13,9 +13,9 @@ KEEP_ALIVE_SECONDS = 2.0
 # For the model to load. Clients give up their retries in seconds, and the SDK waits for 30.
 LOAD_SECONDS = 25.0
 
-# CPU time to parse, render and tokenize a request, and more for each token that the model can take.
-PREPARE_SECONDS = 1.25
-PREPARE_SECONDS_A_TOKEN = 1e-5
+# CPU time to parse, render, tokenize and compile, and more for each token of the model's context.
+PREPARE_SECONDS = 1.0
+PREPARE_SECONDS_A_TOKEN = 2e-5
 # Parsed, a body takes many times its size. Small ones never wait for large ones.
 LARGE_BODY_BYTES = 256 * 2**10
 LARGE_BODIES_AT_ONCE = 2

@@ -19,6 +19,7 @@ from typing import Any, Generic, TypeVar
 
 from mtplxd.api import limits
 from mtplxd.errors import RequestError
+from mtplxd.sandbox.budget import BUDGET, Budget
 
 T = TypeVar("T")
 
@@ -41,8 +42,8 @@ class Preparer:
 
     async def run(self, work: Callable[[], T], body_bytes: int, cpu_seconds: float) -> T:
         async with self._large if body_bytes > limits.LARGE_BODY_BYTES else nullcontext():
-            with self._short_turns(), _Job(work) as job:
-                return await job.result(cpu_seconds)
+            with self._short_turns(), _Job(work, Budget(cpu_seconds)) as job:
+                return await job.result()
 
     @contextmanager
     def _short_turns(self) -> Iterator[None]:
@@ -57,12 +58,13 @@ class Preparer:
 
 
 class _Job(Generic[T]):
-    def __init__(self, work: Callable[[], T]) -> None:
+    def __init__(self, work: Callable[[], T], budget: Budget) -> None:
         self._work, self._context = work, contextvars.copy_context()
         self._future: Future[T] = Future()
         self._future.set_running_or_notify_cancel()
         self._thread = threading.Thread(target=self._run, name="mtplxd-prepare", daemon=True)
-        self._cpu_time: Callable[[], float] = lambda: 0.0
+        self._budget = budget
+        self._context.run(BUDGET.set, budget)
         self._changing = threading.Lock()
         self._working = self._abandoned = False
 
@@ -83,15 +85,15 @@ class _Job(Generic[T]):
                 # Again, since one that lands in a finalizer is swallowed.
                 asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._stop)
 
-    async def result(self, cpu_seconds: float) -> T:
+    async def result(self) -> T:
         waiting = asyncio.wrap_future(self._future)
         try:
             while not (await asyncio.wait([waiting], timeout=_LOOK_SECONDS))[0]:
                 with suppress(OSError):  # The thread has just ended.
-                    if self._cpu_time() > cpu_seconds:
+                    if self._budget.left < 0:
                         raise RequestError(
-                            f"Reading this request takes over {cpu_seconds:.1f} s. Send fewer or "
-                            "simpler messages, tools and schemas.",
+                            f"Reading this request takes over {self._budget.seconds:.1f} s. Send "
+                            "fewer or simpler messages, tools and schemas.",
                             code="request_too_complex",
                         )
             return waiting.result()
@@ -104,7 +106,8 @@ class _Job(Generic[T]):
             with self._changing:
                 if self._abandoned:
                     return
-                future, self._cpu_time, self._working = self._future, _own_clock(), True
+                self._budget.thread_seconds = _own_clock()
+                future, self._working = self._future, True
             try:
                 report = partial(future.set_result, self._context.run(self._work))
             except Exception as error:

@@ -1,5 +1,6 @@
 """A grammar's token masks, from llguidance in a sandbox. docs/limits.md states each figure."""
 
+import math
 import re
 import threading
 from collections.abc import Callable, Collection, Sequence
@@ -11,9 +12,11 @@ from numpy.typing import NDArray
 
 from mtplxd.chat.vocabulary import Vocabulary
 from mtplxd.errors import RequestError
+from mtplxd.sandbox.budget import BUDGET, Budget
 from mtplxd.sandbox.process import OverLimitError, Sandbox, Zygote
 
 COMPILE_SECONDS = 1.0
+COMPILE_SECONDS_A_SCHEMA = 0.01
 # The engine waits for masks. Each row earns CPU time, and a little can be saved for a hard one.
 ROW_SECONDS = 0.02
 SAVED_SECONDS = 0.25
@@ -28,6 +31,7 @@ class Masks:
         self._fork = fork
         self._sandbox = fork()
         self._source = ""
+        self._compile_seconds = COMPILE_SECONDS
         self._size = size
         self._eos_tokens = eos_tokens
         self._param = param
@@ -38,6 +42,7 @@ class Masks:
 
     def problems(self, sources: Sequence[str]) -> list[str | None]:
         """What is wrong with each of these grammars, if anything is."""
+        self._compile_seconds += COMPILE_SECONDS_A_SCHEMA * len(sources)
         return [problem and _summary(problem) for problem in self._compile("problems", sources)]
 
     def follow(self, source: str) -> None:
@@ -48,6 +53,7 @@ class Masks:
     def copy(self) -> "Masks":
         """The same grammar from its start, for another reply. It compiles again."""
         other = Masks(self._fork, self._size, self._eos_tokens, self._param)
+        other._compile_seconds = self._compile_seconds
         other.follow(self._source)
         return other
 
@@ -76,8 +82,11 @@ class Masks:
             self._in_use.release()
 
     def _compile(self, method: str, source: object) -> Any:
-        left = COMPILE_SECONDS - self._sandbox.cpu_seconds
-        return self._call(method, source, seconds=left, patient=True)
+        budget, before = BUDGET.get(Budget(math.inf)), self._sandbox.cpu_seconds
+        left = min(self._compile_seconds - before, budget.left)
+        result = self._call(method, source, seconds=left, patient=True)
+        budget.sandbox_seconds += self._sandbox.cpu_seconds - before
+        return result
 
     def _call(self, method: str, *arguments: object, seconds: float, patient: bool = False) -> Any:
         try:

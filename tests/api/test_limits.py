@@ -81,6 +81,14 @@ def test_a_pattern_that_takes_long_is_refused(daemon, monkeypatch):
     assert (status, code, "takes too long" in message) == (400, "invalid_schema", True)
 
 
+def test_all_of_a_requests_sandboxes_share_its_time(daemon, monkeypatch):
+    monkeypatch.setattr(limits, "PREPARE_SECONDS", 0.3)
+    monkeypatch.setattr(limits, "PREPARE_SECONDS_A_TOKEN", 0)
+    monkeypatch.setattr(masks, "COMPILE_SECONDS", 3600)
+    fields = following(optional_letters(10_000))
+    assert refusal(daemon, n=16, **fields)[1] in ("invalid_schema", "request_too_complex")
+
+
 def test_slow_schemas_take_one_core_hold_up_nobody_and_stop_with_their_clients(
     daemon, unhurried, monkeypatch
 ):

@@ -7,27 +7,36 @@ import json
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import chain
 
 import mlx.core as mx
 
 from mtplx_tui.recording import Recording
 from mtplxd import paths
 from mtplxd.api.guards import parse_object
+from mtplxd.chat import collect
+from mtplxd.chat.parser import Ending, Parser
+from mtplxd.chat.vocabulary import Vocabulary
+from mtplxd.engine.messages import Outcome, Token
 from mtplxd.errors import MtplxError
 from mtplxd.host.hardware import detect
 from mtplxd.models import checkpoint
-from mtplxd.schema.requests import ChatRequest
+from mtplxd.schema.messages import MessagesRequest
+from mtplxd.schema.requests import ChatRequest, CompletionRequest
+from mtplxd.schema.responses import ResponsesRequest
+from mtplxd.schema.usage import Timings, Usage
 from mtplxd.settings import Settings, load_settings
 from mtplxd.training.user_text import read_documents
 from mtplxd.tuning.prompts import read_prompts
 from mtplxd.tuning.startup import make_controller
 from mtplxd.tuning.store import Store
+from tests.fuzz.replies import LAYOUTS, REPLIES
 from tests.released.surface import FILES, GOLDEN
 from tests.support.chat import FAMILIES, TOOLS, family_bench, tool
 from tests.support.hostile import chain_of_references
-from tests.support.scripted import ScriptedModel
+from tests.support.scripted import EOS, ScriptedModel, byte_tokenizer
 
 
 @dataclass(frozen=True)
@@ -51,24 +60,29 @@ def _json(*values):
     return [json.dumps(value).encode() for value in values]
 
 
-def _family(data):
-    """The first byte chooses it."""
-    return list(FAMILIES)[int.from_bytes(data[:1]) % len(FAMILIES)]
-
-
 def tool_calls(data):
-    bench = family_bench(_family(data))
-    tokens = bench.model.encode(data[1:].decode(errors="replace"))
+    """The first byte chooses the syntax, and the second how the reply ends."""
+    syntax, end, *text = data.ljust(2)
+    vocabulary, layout = _vocabulary(), LAYOUTS[syntax % len(LAYOUTS)]
+    layout = replace(layout, single_call=bool(end & 4))
+    outcome = Outcome("length" if end & 1 else "stop", Usage(), Timings())
+    tokens = [Token(byte) for byte in text]
 
-    def parsed(blocks):
-        reply, reason = bench.parse(
-            tokens, blocks, "length" if len(data) % 4 else "stop", tools=TOOLS
-        )
-        return reply.content, reply.reasoning, [(c.name, c.arguments) for c in reply.calls], reason
+    def parsed(size):
+        parser = Parser(vocabulary, layout, Ending(["ll"] if end & 2 else []), opens_text=True)
+        blocks = (tokens[start : start + size] for start in range(0, len(tokens), size))
+        reply = collect([*chain.from_iterable(map(parser.feed, blocks)), *parser.finish(outcome)])
+        calls = [(call.name, call.arguments) for call in reply.calls]
+        return reply.content, reply.reasoning, calls, parser.finish_reason
 
-    whole = parsed([len(tokens) + 1])
-    assert whole == parsed([1, 3]), "the reply depends on where its blocks end"
+    whole = parsed(len(tokens) + 1)
+    assert whole == parsed(1 + end // 8), "the reply depends on where its blocks end"
     json.dumps(whole, ensure_ascii=False).encode()
+
+
+@cache
+def _vocabulary():
+    return Vocabulary(byte_tokenizer(), {EOS})
 
 
 def schemas(data):
@@ -89,7 +103,9 @@ def schemas(data):
 
 
 def requests(data):
-    body = ChatRequest.parse(parse_object(data))
+    fields = parse_object(data)
+    shapes = {"input": ResponsesRequest, "system": MessagesRequest, "prompt": CompletionRequest}
+    body = next((shapes[key] for key in shapes if key in fields), ChatRequest).parse(fields)
     assert family_bench("qwen").chat.prepare(body, Settings(), "fuzz").request.prompt
 
 
@@ -158,10 +174,6 @@ def training_text(data):
     assert read_documents(_file("text.txt", data))
 
 
-_CALLS = (
-    ("read_file", {"path": 'a "b"\n<c>', "lines": [1, {"x": None}], "number": 7}),
-    ("now", {}),
-)
 _SCHEMA = {
     "type": "object",
     "properties": {
@@ -181,6 +193,34 @@ _MESSAGES = [
     {"role": "tool", "tool_call_id": "1", "content": "Noon"},
 ]
 _FIELDS = {"stop": ["x"], "seed": 1, "top_k": 3, "logit_bias": {"1": 2}, "reasoning_effort": "low"}
+_ANTHROPIC = {
+    "system": [{"type": "text", "text": "Rules"}],
+    "max_tokens": 5,
+    "tools": [{"name": "now", "input_schema": _SCHEMA}],
+    "messages": [
+        _MESSAGES[1],
+        {
+            "role": "assistant",
+            "content": [{"type": "tool_use", "id": "1", "name": "now", "input": {}}],
+        },
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "1", "content": "Noon"}],
+        },
+    ],
+}
+_RESPONSES = {
+    "tools": [
+        {"type": "function", "name": "now", "parameters": _SCHEMA},
+        {"type": "custom", "name": "c"},
+    ],
+    "input": [
+        {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+        {"type": "reasoning", "summary": [], "encrypted_content": "eA=="},
+        {"type": "function_call", "call_id": "1", "name": "now", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": "Noon"},
+    ],
+}
 _HEADER = {
     "__metadata__": {"format": "mlx"},
     "a": {"dtype": "F32", "shape": [2, 4], "data_offsets": [0, 32]},
@@ -192,8 +232,9 @@ TARGETS = {
     "tool_calls": Target(
         tool_calls,
         [
-            bytes([index]) + (family.thought("Hm") + "Sure. " + family.calls(*_CALLS)).encode()
-            for index, family in enumerate(FAMILIES.values())
+            bytes([index, end]) + text.encode()
+            for index, text in enumerate(REPLIES)
+            for end in (0, 21)
         ],
     ),
     "schemas": Target(schemas, _json(_SCHEMA, chain_of_references(3, width=2))),
@@ -202,6 +243,9 @@ TARGETS = {
         _json(
             {"messages": _MESSAGES, "tools": TOOLS[1:]},
             {"messages": _MESSAGES[1:2], "chat_template_kwargs": {"a": 1}, **_FIELDS},
+            {"prompt": ["a", "b"], "echo": True, "logprobs": 1, "n": 2},
+            _ANTHROPIC,
+            _RESPONSES,
         ),
     ),
     "config": Target(config, [(FILES / "config.toml").read_bytes()]),

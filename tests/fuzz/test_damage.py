@@ -13,7 +13,8 @@ EXAMPLES = 120
 @pytest.mark.parametrize("name", TARGETS)
 def test_any_damage_is_read_or_refused(name):
     target, random = TARGETS[name], Random(name)
-    target.read(target.samples[0])
+    for sample in target.samples:
+        target.read(sample)
     for _ in range(EXAMPLES):
         data = random.choice(target.samples)
         for _ in range(random.randint(1, 3)):

@@ -3,6 +3,7 @@
 import gzip
 import json
 import resource
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from mtplxd.api import limits, server
+from mtplxd.client import APIError
 from mtplxd.host.descriptors import descriptor_limit
 from mtplxd.host.socket import claim_socket, is_listening
 from mtplxd.schema.routes import CHAT
@@ -139,6 +141,18 @@ def test_a_socket_that_another_has_taken_is_reported_once_and_awaited(model, hom
 
 def test_the_settings_show_the_port_that_was_bound(daemon):
     assert daemon.url.endswith(f":{daemon.client.settings().values()['port']}")
+
+
+def test_a_folder_that_is_away_for_one_request_fails_that_request(tmp_path):
+    tiny = tiny_model(tmp_path)
+    with running_daemon(model=tiny.folder, idle_unload_seconds=0.01) as daemon:
+        wait_until(lambda: daemon.client.health().status == "unloaded")
+        shutil.move(tiny.folder, tmp_path / "away")
+        with pytest.raises(APIError, match="There is no folder"):
+            daemon.client.completion("Hi", max_tokens=2)
+        shutil.move(tmp_path / "away", tiny.folder)
+        reply = daemon.client.completion("Hi", max_tokens=2, ignore_eos=True)
+        assert (reply["usage"]["completion_tokens"], daemon.error) == (2, None)
 
 
 def test_a_low_limit_on_open_files_is_enough(tmp_path):

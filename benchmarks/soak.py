@@ -21,6 +21,7 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
+from typing import NamedTuple
 
 import psutil
 
@@ -51,11 +52,17 @@ MISTAKES = [
 ]
 TINY = Path(__file__).parents[1] / "tests/released/files"
 DISTINCT_REQUESTS = 48
-# The model is unloaded this many times in a run.
+# The model is unloaded up to this many times in a run.
 WAVES = 20
 HANG_SECONDS = 120
 # Small enough to be full after the warm-up, and to be evicting all the time.
 PREFIX_CACHE = "32MB"
+
+
+class Scale(NamedTuple):
+    lengths: list[int]
+    endless_tokens: int  # of a reply whose client will hang up
+    patience: float  # the most seconds before it does
 
 
 @contextmanager
@@ -104,12 +111,12 @@ def repeating(action, seconds):
         future.result()
 
 
-def make_request(rng, lengths):
+def make_request(rng, lengths, with_schema):
     question = rng.choice(QUESTIONS)
     request = {"messages": [{"role": "user", "content": question}]}
-    if rng.random() < 0.08:
+    if with_schema:
         request["response_format"] = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
-    return (request if rng.random() < 0.75 else {"prompt": question}) | {
+    return (request if with_schema or rng.random() < 0.75 else {"prompt": question}) | {
         "max_tokens": rng.choice(lengths),
         "temperature": rng.choice([0, 0.7, 1]),
         "seed": rng.randrange(1000),
@@ -134,7 +141,7 @@ def ask_streamed(client, request, chunks=None, **fields):
         return "".join(text_of(c) for _, c in zip(range(chunks or 10**9), stream, strict=False))
 
 
-def attempt(client, cases, patience, number):
+def attempt(client, cases, scale, number):
     """Send one request in one of five ways, and say how it went."""
     rng = random.Random(number)
     request, expected = rng.choice(cases)
@@ -149,14 +156,14 @@ def attempt(client, cases, patience, number):
         text = rng.choice([ask, ask_streamed])(client, request, **depth)
         return "right" if text == expected else "wrong"
     # Long enough that the hang-up comes while there is still work to do.
-    endless = request | {"max_tokens": 2000, "stop": []}
+    endless = request | {"max_tokens": scale.endless_tokens, "stop": []}
     if number % 10:
         text = ask_streamed(client, endless, chunks=rng.randint(1, 3), **depth)
         expected = expected.rstrip("\ufffd")  # max_tokens may have cut a character
         return "cancelled" if text.startswith(expected) or expected.startswith(text) else "wrong"
     free = "response_format" not in request
     with suppress(NotRunningError):
-        ask(MTPLXClient(timeout=rng.uniform(0.03, 1) * patience), endless, ignore_eos=free)
+        ask(MTPLXClient(timeout=rng.uniform(0.03, 1) * scale.patience), endless, ignore_eos=free)
     return "cancelled"
 
 
@@ -189,7 +196,9 @@ def unload(client):
 
 def measure_load(args, flags):
     rng, latencies, running = random.Random(0), [], []
-    lengths, patience = ([1, 2, 3, 4, 6, 8], 0.03) if args.tiny else ([1, 4, 8, 16, 32, 48], 0.3)
+    scale = (
+        Scale([1, 2, 3, 4, 6], 24, 0.05) if args.tiny else Scale([1, 4, 8, 16, 32, 48], 2000, 0.3)
+    )
 
     def probe():
         started = time.perf_counter()
@@ -201,7 +210,7 @@ def measure_load(args, flags):
         client.update_settings(**{name: rng.choice(values) for name, values in CHANGES.items()})
 
     def run(numbers, waves):
-        results, send = Counter(), partial(attempt, client, cases, patience)
+        results, send = Counter(), partial(attempt, client, cases, scale)
         size = -(-len(numbers) // waves)
         with repeating(change, 0.3), repeating(probe, 0.05), ThreadPoolExecutor(args.clients) as p:
             for start in range(0, len(numbers), size):
@@ -213,15 +222,15 @@ def measure_load(args, flags):
     with daemon(*flags, "--prefix-cache-bytes", PREFIX_CACHE) as (_, process):
         # A request that hangs raises, and ends the run.
         client = MTPLXClient(timeout=HANG_SECONDS)
-        requests = [make_request(rng, lengths) for _ in range(DISTINCT_REQUESTS)]
+        requests = [make_request(rng, scale.lengths, n < 2) for n in range(DISTINCT_REQUESTS)]
         cases = [(request, ask(client, request, draft_block_size=0)) for request in requests]
         warm_up = run(range(-min(max(50, args.requests // 10), 5000), 0), waves=2)
         before = settled(client, process)
         started = time.perf_counter()
-        results = run(range(args.requests), WAVES)
+        results = run(range(args.requests), min(WAVES, -(-args.requests // 500)))
         seconds = time.perf_counter() - started
         after = settled(client, process)
-        totals = client.stats().totals
+        totals, cpu_seconds = client.stats().totals, sum(process.cpu_times()[:2])
     wrong = warm_up["wrong"] + results["wrong"] + totals.requests.get("error", 0)
     slowest_percent = quantiles(latencies, n=100)[-1]
     memory_ratio = after["memory_mb"] / before["memory_mb"]
@@ -229,6 +238,7 @@ def measure_load(args, flags):
         "results": results,
         "wrong_or_failed": wrong,
         "seconds": round(seconds),
+        "daemon_cpu_seconds": round(cpu_seconds),
         "daemon_saw": totals.requests,
         "most_running_at_once": max(running),
         **{name: [before[name], after[name]] for name in before},

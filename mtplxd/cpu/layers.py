@@ -42,8 +42,11 @@ class PackedLinear(nn.Module):
     def weight(self) -> mx.array:
         """The matrix in float32, made once, for the few models that read it themselves."""
         if "_unpacked" not in self:
-            self._unpacked: mx.array = self._packed.lookup(mx.arange(self._outputs))
+            self._unpacked: mx.array = self.rows(mx.arange(self._outputs))
         return self._unpacked
+
+    def rows(self, indices: mx.array) -> Any:
+        return self._packed.lookup(indices)
 
     def __call__(self, x: mx.array) -> Any:
         return self._packed.matmul(x)
@@ -51,7 +54,7 @@ class PackedLinear(nn.Module):
 
 class PackedEmbedding(PackedLinear):
     def __call__(self, x: mx.array) -> Any:
-        return self._packed.lookup(x)
+        return self.rows(x)
 
     def as_linear(self, x: mx.array) -> Any:
         return self._packed.matmul(x)

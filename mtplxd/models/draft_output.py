@@ -61,18 +61,21 @@ def draft_output(target: Target, vocabulary: mx.array | None) -> DraftOutput:
         return DraftOutput(whole, whole)
     if vocabulary is None and target.backend.native:
         vocabulary = mx.arange(size)  # A list of all, so that the best are scored again.
-    rows = _Rows(matrix, vocabulary, requantize)
+    output = part(target.model, target.anatomy.projection or "")
+    rows = _Rows(matrix, output, vocabulary, requantize)
     nbytes = weights.materialize(rows)
     adapters.adapt_weights(rows, target.backend)
     if vocabulary is None:
         return DraftOutput(rows, whole, rare, nbytes)
-    output = part(target.model, target.anatomy.projection or "")
     usual = cpu.shortlist(rows.linear, vocabulary, output) or _spread(rows, vocabulary, size)
     return DraftOutput(usual, whole, rare, nbytes)
 
 
 class _Rows(nn.Module):
-    def __init__(self, matrix: nn.Module, vocabulary: mx.array | None, requantize: bool) -> None:
+    def __init__(
+        self, matrix: nn.Module, output: nn.Module, vocabulary: mx.array | None, requantize: bool
+    ) -> None:
+        """`matrix` is as it was stored, and `output` the same as the back end runs it."""
         super().__init__()
         rows = {
             name: array if vocabulary is None else array[vocabulary]
@@ -82,6 +85,8 @@ class _Rows(nn.Module):
         if "scales" in rows:
             packing = {"group_size": matrix.group_size, "bits": matrix.bits, "mode": matrix.mode}
             dense = mx.dequantize(dense, rows["scales"], rows.get("biases"), **packing)
+        if packing and hasattr(output, "rows"):  # MLX unpacks slowly on a CPU.
+            dense = output.rows(vocabulary).astype(dense.dtype)
         self.linear = nn.Linear(dense.shape[1], dense.shape[0], bias="bias" in rows)
         self.linear.weight = dense
         if "bias" in rows:

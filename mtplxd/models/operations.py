@@ -60,8 +60,10 @@ class Operations:
         """Queries, keys, values, decays and write gates to the outputs and the last state."""
         return gated_delta.gated_delta_ops(*inputs, state, None)
 
-    def quantize(self, weight: mx.array, group_size: int, bits: int) -> Sequence[mx.array]:
-        """Words, scales and biases in MLX's affine format."""
+    def quantize(
+        self, weight: mx.array, group_size: int, bits: int, fit: bool
+    ) -> Sequence[mx.array]:
+        """Words, scales and biases in MLX's affine format. `fit` allows a slow search."""
         return mx.quantize(weight, group_size, bits)
 
     def sample(self, logits: mx.array, draws: Sequence[Draw]) -> tuple[mx.array, mx.array | None]:
@@ -119,10 +121,10 @@ class NativeOperations(Operations):
     def gated_delta(self, inputs: Sequence[mx.array], state: mx.array) -> Any:
         return cpu.native().gated_delta(*inputs, state)
 
-    def quantize(self, weight: mx.array, group_size: int, bits: int) -> Any:
+    def quantize(self, weight: mx.array, group_size: int, bits: int, fit: bool) -> Any:
         if weight.dtype == mx.float16:
             weight = weight.astype(mx.float32)
-        return cpu.native().quantize(weight, group_size, bits)
+        return cpu.native().quantize(weight, group_size, bits, fit)
 
     def sample(self, logits: mx.array, draws: Sequence[Draw]) -> Any:
         return tuple(cpu.native().sample(logits, draws))

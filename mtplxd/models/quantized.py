@@ -5,10 +5,10 @@ and the way of quantizing, so an entry is never out of date. Any of them may be 
 """
 
 import hashlib
-import mmap
 import os
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ MOST_BYTES = 32 * 10**9
 LEAST_BYTES = 50 * 10**6  # Less is quantized about as fast as it is read.
 _FREE_AFTER_WRITING = 2 * 10**9
 _ABANDONED_SECONDS = 3600
+_PIECE_BYTES = 2**22
 
 log = structlog.get_logger()
 
@@ -100,5 +101,11 @@ class Entry:
 
 
 def _checksum(path: Path) -> str:
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return xxhash.xxh3_64_hexdigest(content)
+    """Of the checksums of its pieces, which threads can share."""
+    with path.open("rb") as file, ThreadPoolExecutor(4) as pool:
+
+        def of_piece(start: int) -> bytes:
+            return xxhash.xxh3_64_digest(os.pread(file.fileno(), _PIECE_BYTES, start))
+
+        pieces = pool.map(of_piece, range(0, path.stat().st_size, _PIECE_BYTES))
+        return xxhash.xxh3_64_hexdigest(b"".join(pieces))

@@ -62,7 +62,7 @@ def _wrong_shape(name: str, found: mx.array, expected: mx.array) -> ModelError:
 def quantize_trunk(model: nn.Module, bits: int) -> None:
     """A trunk's errors reach the text, so at 4 bits it has finer groups and an 8-bit output."""
     if bits < 8:
-        quantize(model, bits, group_sizes=(32,), sensitive=(*_SENSITIVE, *_VOCABULARY))
+        quantize(model, bits, group_sizes=(32,), sensitive=(*_SENSITIVE, *_VOCABULARY), fit=True)
     else:
         quantize(model, bits)
 
@@ -73,6 +73,7 @@ def quantize(
     *,
     group_sizes: Sequence[int] = (64, 32),
     sensitive: Sequence[str] = _SENSITIVE,
+    fit: bool = False,
 ) -> None:
     """Quantize, lazily, every matrix that is not quantized yet and whose width allows it."""
     allowed = getattr(module, "quant_predicate", None) or (lambda path, leaf: True)
@@ -90,7 +91,7 @@ def quantize(
     operations = current_backend().operations
     for path, leaf in module.named_modules():
         if leaf is not dense[path]:
-            packed = operations.quantize(dense[path].weight, leaf.group_size, leaf.bits)
+            packed = operations.quantize(dense[path].weight, leaf.group_size, leaf.bits, fit)
             leaf.weight, leaf.scales, leaf.biases = packed
 
 

@@ -10,7 +10,7 @@ def needs_kernels():
         pytest.skip("the native CPU kernels are not in use")
 
 
-@pytest.fixture(scope="module", params=["avx512", "avx2", "portable"])
+@pytest.fixture(scope="module", params=["avx512", "avx2", "neon", "portable"])
 def kernels(request):
     """The extension, set in turn to each variant that this processor runs."""
     if not cpu.active() or request.param not in native().variants():

@@ -81,6 +81,26 @@ def test_a_rows_bits_do_not_depend_on_the_other_rows(kernels, packing):
         assert mx.array_equal(packed(x[:rows]), alone[:rows])
 
 
+@pytest.mark.parametrize("packing", [(64, 8), (32, 8), (64, 4), (32, 4), (128, 4)])
+def test_wide_matrices_round_their_inputs_little_and_row_by_row(kernels, packing):
+    layer = stored(nn.Linear(640, 50), mx.bfloat16, packing)
+    packed, x = PackedLinear(layer), normal(20, 640)
+    layer.set_dtype(mx.float32)
+    whole, expected = packed(x), layer(x)
+    assert (whole - expected).square().mean().sqrt() < 0.01 * expected.square().mean().sqrt()
+    for rows in range(1, 14):
+        assert mx.array_equal(packed(x[-rows:]), whole[-rows:])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("pattern", [[1.0], [-1.0], [1.0, 0.0], [1.0, 1.0, 0.0, 0.0], [1.0, -1.0]])
+def test_the_largest_weights_and_inputs_saturate_no_sum(kernels, bits, pattern):
+    layer = nn.Linear(512, 16, bias=False)
+    layer.weight = mx.tile(mx.ones(64).at[63].add(-1), (16, 8))
+    layer, x = layer.to_quantized(64, bits), mx.tile(mx.array(pattern), (1, 512 // len(pattern)))
+    assert mx.allclose(PackedLinear(layer)(x), layer(x), rtol=0.01)
+
+
 def test_a_shortlist_is_exact_at_the_top_and_rough_below(kernels):
     exact, rough, rows = nn.Linear(64, 90), nn.Linear(64, 30), mx.arange(0, 90, 3)
     rough.update({"weight": exact.weight[rows], "bias": exact.bias[rows]})
@@ -184,7 +204,12 @@ def test_quantize_is_as_accurate_as_mlx(kernels, packing, dtype):
         found = mx.dequantize(words, scales.astype(mx.float32), biases.astype(mx.float32), *packing)
         return mx.square(found - weight).mean().item()
 
-    assert error(*kernels.quantize(weight, *packing)) < 1.05 * error(*mx.quantize(weight, *packing))
+    usual = error(*mx.quantize(weight, *packing))
+    assert error(*kernels.quantize(weight, *packing, False)) < 1.05 * usual
+    assert (
+        error(*kernels.quantize(weight, *packing, True))
+        < (0.9 if packing[1] == 4 else 1.05) * usual
+    )
 
 
 def test_wrong_shapes_never_reach_a_kernel(kernels):

@@ -27,7 +27,8 @@ INLINE void score_tiles(const Attention& job, int length, size_t stride) {
     }
     const Stored* keys = in_page<Stored>(job, job.key_offset, first);
     // The processor foresees neither the jump to the next page nor the order of the values.
-    const Stored* later = in_page<Stored>(job, job.key_offset, smaller(first + 2 * TILE, length - 1) / TILE * TILE);
+    const Stored* later =
+        in_page<Stored>(job, job.key_offset, smaller(first + 2 * TILE, length - 1) / TILE * TILE);
     const Stored* values = in_page<Stored>(job, job.value_offset, first);
     for (int channel = 0; channel < job.key_size; channel++, keys += TILE) {
       __builtin_prefetch(later + channel * TILE);
@@ -126,7 +127,8 @@ __attribute__((noinline)) void attend_queries(const Attention job) {
   }
   float totals[COUNT];
   for (int q = 0; q < COUNT; q++) {
-    totals[q] = exponentiate(job.scores + size_t(q) * padded, job.hidden[q], job.visible[q], padded);
+    totals[q] =
+        exponentiate(job.scores + size_t(q) * padded, job.hidden[q], job.visible[q], padded);
   }
   mix_values<COUNT, Stored>(job, length, padded);
   for (int q = 0; q < COUNT; q++) {

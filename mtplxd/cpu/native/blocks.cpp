@@ -54,7 +54,8 @@ class Pass {
         if (!norm.gain.empty()) normalize(norm, head, head);
         rotation.apply(row, false, head);
       };
-      for (int head = 0; head < shape.heads; head++) place(block.query_norm, query(block, row, head));
+      for (int head = 0; head < shape.heads; head++)
+        place(block.query_norm, query(block, row, head));
       float* key = query(block, row, shape.heads);
       for (int head = 0; head < shape.key_heads; head++, key += shape.head_size) {
         place(block.key_norm, key);

@@ -20,9 +20,12 @@ LIBRARY = f"_native{sysconfig.get_config_var('EXT_SUFFIX')}"
 # Contraction is off because it could differ between kernels for different numbers of rows.
 FLAGS = "-std=c++20 -fPIC -fvisibility=hidden -fno-strict-aliasing -ffp-contract=off -DNDEBUG"
 AVX2 = "-mavx2 -mfma -mf16c"
-X86_VARIANTS = {
-    "avx2": AVX2,
-    "avx512": f"{AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni",
+VARIANTS = {
+    "x86_64": {
+        "avx2": AVX2,
+        "avx512": f"{AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni",
+    },
+    "aarch64": {"neon": "-DWITH_NEON"},
 }
 
 
@@ -35,7 +38,7 @@ def build(folder: Path) -> Path:
     includes.append(Path(sysconfig.get_path("include")))
     common = [*compiler, *FLAGS.split(), "-DNB_DOMAIN=mlx", *(f"-I{path}" for path in includes)]
 
-    variants = {"portable": ""} | (X86_VARIANTS if platform.machine() == "x86_64" else {})
+    variants = {"portable": ""} | VARIANTS.get(platform.machine(), {})
     units = {name: [SOURCES / f"{name}.cpp", "-O3"] for name in ("functions", "ops", "blocks")}
     units |= {name: [SOURCES / f"{name}.cpp", "-O2"] for name in ("weights", "stack", "module")}
     units["nanobind"] = [nanobind / "src/nb_combined.cpp", "-O1"]

@@ -29,7 +29,7 @@ array activate(Activation kind, const array& x) {
     device.for_rows(divide_up(in[0].size, SPAN), SPAN, [&](int piece) {
       const size_t first = piece * SPAN;
       device.kernels.activate(kind, x + first, nullptr, std::min(SPAN, in[0].size - first),
-                               out[0].flat() + first);
+                              out[0].flat() + first);
     });
   });
 }
@@ -43,8 +43,8 @@ std::vector<array> softmax(const array& x) {
                      const size_t size = in[0].shape.back();
                      const float* x = in[0].flat();
                      device.for_rows(out[1].size, size, [&](size_t row) {
-                       out[1].flat()[row] = device.kernels.softmax(x + row * size, size,
-                                                                    out[0].flat() + row * size);
+                       out[1].flat()[row] =
+                           device.kernels.softmax(x + row * size, size, out[0].flat() + row * size);
                      });
                    });
 }
@@ -155,16 +155,16 @@ std::vector<array> gated_delta(const array& queries, const array& keys, const ar
             const size_t key = (step * key_heads + head / (heads / key_heads)) * size,
                          gate = step * heads + head;
             device.kernels.delta_step((step ? out[1] : in[5]).flat() + start, in[0].flat() + key,
-                                       in[1].flat() + key, in[2].flat() + gate * rows + first,
-                                       in[3].flat()[gate], in[4].flat()[gate],
-                                       std::min<int>(SPAN, rows - first), size,
-                                       out[1].flat() + start, out[0].flat() + gate * rows + first);
+                                      in[1].flat() + key, in[2].flat() + gate * rows + first,
+                                      in[3].flat()[gate], in[4].flat()[gate],
+                                      std::min<int>(SPAN, rows - first), size,
+                                      out[1].flat() + start, out[0].flat() + gate * rows + first);
           }
         });
       });
 }
 
-std::vector<array> quantize(const array& weight, int group, int bits) {
+std::vector<array> quantize(const array& weight, int group, int bits, bool fit) {
   const bool wide = weight.dtype() == mx::float32;
   require((wide || weight.dtype() == mx::bfloat16) && weight.ndim() >= 2 &&
               (bits == 4 || bits == 8) && (group == 32 || group == 64 || group == 128) &&
@@ -184,7 +184,7 @@ std::vector<array> quantize(const array& weight, int group, int bits) {
                 std::bit_cast<float>(uint32_t(((const uint16_t*)weights)[index * group + i]) << 16);
           }
           device.kernels.quantize(
-              wide ? (const float*)weights + index * group : widened, group, bits, wide,
+              wide ? (const float*)weights + index * group : widened, group, bits, wide, fit,
               out[0].flat<uint32_t>() + index * (group * bits / 32), results, results + 1);
           for (int i = 0; i < 2; i++) {
             if (wide)

@@ -25,8 +25,8 @@ array depthwise_conv(const array& x, const array& taps);
 // The shapes of mlx-lm's gated_delta_ops, for one sequence with one decay for each head.
 std::vector<array> gated_delta(const array& queries, const array& keys, const array& values,
                                const array& decay, const array& beta, const array& state);
-// Words, scales and biases in MLX's affine format.
-std::vector<array> quantize(const array& weight, int group, int bits);
+// Words, scales and biases in MLX's affine format. `fit` searches for the best 4-bit levels.
+std::vector<array> quantize(const array& weight, int group, int bits, bool fit);
 // The fields of Sampling.
 using SamplingArguments = std::tuple<uint32_t, float, int, float, float>;
 // Each row's token and margin.

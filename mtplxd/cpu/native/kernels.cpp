@@ -92,7 +92,8 @@ FLATTENED void delta_step(const float* state, const float* query, const float* k
 
 #define QUOTE(name) #name
 #define NAME(name) QUOTE(name)
-const Kernels VARIANT = {NAME(VARIANT), MAX_QUERIES, prepare, multiply, quantize,   rms_norm, activate,
-                         multiply_add,  softmax,     to_half, attend,   delta_step, sample};
+const Kernels VARIANT = {NAME(VARIANT), MAX_QUERIES, prepare,      multiply, quantize,
+                         rms_norm,      activate,    multiply_add, softmax,  to_half,
+                         attend,        delta_step,  sample};
 
 }  // namespace mtplx

@@ -64,8 +64,8 @@ struct Kernels {
   void (*prepare)(const Matrix&, const float* row, uint32_t* prepared);
   void (*multiply)(const Matrix&, int tile, const uint32_t* prepared, int rows, float* out,
                    bool accumulate);
-  void (*quantize)(const float* group, int size, int bits, bool wide_scales, uint32_t* words,
-                   float* scale, float* bias);
+  void (*quantize)(const float* group, int size, int bits, bool wide_scales, bool fit,
+                   uint32_t* words, float* scale, float* bias);
   void (*rms_norm)(const float* row, const float* gain, int size, float eps, float* out);
   // out = activation(x) * factor, where factor may be null.
   void (*activate)(Activation, const float* x, const float* factor, int size, float* out);
@@ -82,6 +82,6 @@ struct Kernels {
   Pick (*sample)(const float* logits, int size, const Sampling&, float floor);
 };
 
-extern const Kernels portable, avx2, avx512;
+extern const Kernels portable, avx2, avx512, neon;
 
 }  // namespace mtplx

@@ -1,10 +1,10 @@
 // The multi-row matmul: each weight is unpacked once and applied to several rows.
 //
-// Against quantized weights, inputs become int16 with a scale for each group. That keeps about
-// five digits. int8 would be faster beside 4-bit weights, but moves logits enough to change tokens.
+// Against quantized weights, inputs become integers with a scale for each group: int16, which keeps
+// about five digits, or int8 where that is faster (see byte_sums.h).
 #pragma once
 
-#include "integer_sums.h"
+#include "byte_sums.h"
 
 namespace mtplx {
 namespace {
@@ -37,18 +37,25 @@ void prepare_groups(const Matrix& matrix, const float* row, uint32_t* prepared) 
 }
 
 void prepare(const Matrix& matrix, const float* row, uint32_t* prepared) {
+  if (takes_bytes(matrix)) {
+    return (matrix.bits == 4 ? prepare_bytes<4> : prepare_bytes<8>)(matrix, row, prepared);
+  }
   if (matrix.bits == 4) return prepare_groups<4>(matrix, row, prepared);
   if (matrix.bits == 8) return prepare_groups<8>(matrix, row, prepared);
   __builtin_memcpy(prepared, row, matrix.inputs * sizeof(float));
 }
 
-template <int BITS, int ROWS>
+template <int BITS, bool BYTES, int ROWS>
 INLINE void sum_quantized(const Matrix matrix, const uint32_t* line, const uint32_t* x,
                           Prefetcher& prefetch, Floats (&totals)[ROWS][PER_TILE]) {
   const size_t stride = matrix.inputs;
   for (int done = 0; done < matrix.inputs; done += matrix.group, x += 2) {
     Ints sums[ROWS][PER_TILE];
-    sum_group<BITS>(line, matrix.group * BITS / 32, x, stride, prefetch, sums);
+    if constexpr (BYTES) {
+      sum_byte_group<BITS>(line, matrix.group * BITS / 32, x, stride, prefetch, sums);
+    } else {
+      sum_group<BITS>(line, matrix.group * BITS / 32, x, stride, prefetch, sums);
+    }
     prefetch();
     Floats scales[PER_TILE], biases[PER_TILE];
     UNROLLED for (int v = 0; v < PER_TILE; v++) {
@@ -96,7 +103,8 @@ __attribute__((noinline)) void multiply_rows(const Matrix& matrix, int tile, con
   }
   const uint32_t* line = matrix.words + tile * matrix.tile_words;
   if constexpr (BITS <= 8) {
-    sum_quantized<BITS>(matrix, line, x, prefetch, totals);
+    takes_bytes(matrix) ? sum_quantized<BITS, HAS_BYTE_SUMS>(matrix, line, x, prefetch, totals)
+                        : sum_quantized<BITS, false>(matrix, line, x, prefetch, totals);
   } else {
     sum_floats<BITS>(matrix, line, x, prefetch, totals);
   }
@@ -182,7 +190,7 @@ void fit_grid(const float* group, int size, bool wide_scales, float* scale, floa
 }
 
 // Levels are chosen after the scale and bias are rounded for storage, so that adds no error.
-void quantize(const float* group, int size, int bits, bool wide_scales, uint32_t* words,
+void quantize(const float* group, int size, int bits, bool wide_scales, bool fit, uint32_t* words,
               float* scale, float* bias) {
   Floats top = splat(-INF), bottom{};
   for (int i = 0; i < size; i += LANES) {
@@ -193,7 +201,7 @@ void quantize(const float* group, int size, int bits, bool wide_scales, uint32_t
   *bias = wide_scales ? -maximum(-bottom) : bfloat_outwards(-maximum(-bottom));
   *scale = larger((maximum(top) - *bias) / steps, 1e-20f);
   if (!wide_scales) *scale = bfloat_outwards(*scale);
-  if (bits == 4) fit_grid(group, size, wide_scales, scale, bias);
+  if (fit && bits == 4) fit_grid(group, size, wide_scales, scale, bias);
   uint8_t levels[128];
   typedef uint8_t Bytes __attribute__((vector_size(LANES)));
   for (int i = 0; i < size; i += LANES) {

@@ -23,6 +23,8 @@ std::vector<const Kernels*> runnable() {
     found.push_back(&avx512);
   }
   if (has_avx2) found.push_back(&avx2);
+#elif defined(__aarch64__)
+  found.push_back(&neon);
 #endif
   found.push_back(&portable);
   return found;
@@ -57,7 +59,8 @@ NB_MODULE(_native, module) {
   module.def("variants", variants);
   module.def("configure", configure, nb::call_guard<nb::gil_scoped_release>());
   module.def("rms_norm", rms_norm, "x"_a, "weight"_a.none(), "eps"_a);
-  for (auto [name, kind] : {std::pair{"silu", Activation::silu}, {"gelu", Activation::gelu},
+  for (auto [name, kind] : {std::pair{"silu", Activation::silu},
+                            {"gelu", Activation::gelu},
                             {"sigmoid", Activation::sigmoid}}) {
     module.def(name, [kind](const array& x) { return activate(kind, x); });
   }
@@ -94,7 +97,8 @@ NB_MODULE(_native, module) {
                        AttentionShape attention, DeltaShape delta, bool half) {
         return std::make_shared<FusedStack>(blocks, final_norm, attention, delta, half);
       }))
-      .def("new_cache", [](const FusedStack& stack) { return StackCache(stack.shared_from_this()); })
+      .def("new_cache",
+           [](const FusedStack& stack) { return StackCache(stack.shared_from_this()); })
       .def("cache_bytes", &FusedStack::cache_bytes)
       .def("run", &FusedStack::run);
 }

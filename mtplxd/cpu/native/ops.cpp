@@ -30,7 +30,7 @@ void multiply_bands(const Device& device, const std::vector<Band>& bands, const 
   device.pool.run(bands.size() * tiles, [&](int piece) {
     const auto& [matrix, first, rows] = bands[piece / tiles];
     device.kernels.multiply(*matrix, piece % tiles, x + size_t(first) * matrix->inputs, rows,
-                             out + size_t(first) * matrix->outputs, accumulate);
+                            out + size_t(first) * matrix->outputs, accumulate);
   });
 }
 

@@ -68,6 +68,8 @@ class Pool {
         if (value.load(std::memory_order_acquire) != old) return;
 #ifdef __x86_64__
         __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        asm volatile("yield");
 #endif
       }
       const auto waited = std::chrono::steady_clock::now() - start;

@@ -8,10 +8,13 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(WITH_NEON)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
-#define FLATTENED __attribute__((flatten))  // inlines the lambdas too
+#define INLINED __attribute__((always_inline))  // for a lambda
+#define FLATTENED __attribute__((flatten))      // inlines the lambdas too
 #define UNROLLED _Pragma("GCC unroll 16")
 
 namespace mtplx {
@@ -21,6 +24,8 @@ namespace {
 constexpr int LANES = 16, MAX_ROWS = 8, MAX_QUERIES = 8;
 #elif defined(__AVX2__)
 constexpr int LANES = 8, MAX_ROWS = 6, MAX_QUERIES = 6;
+#elif defined(WITH_NEON)
+constexpr int LANES = 4, MAX_ROWS = 5, MAX_QUERIES = 5;  // of 32 registers
 #else
 constexpr int LANES = 4, MAX_ROWS = 3, MAX_QUERIES = 3;
 #endif
@@ -117,6 +122,16 @@ INLINE Floats madd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, 
 INLINE bool any_above(Floats x, float bar) { return _mm256_movemask_ps((Floats)(x > bar)); }
 INLINE Floats widen(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE Halves narrow(Floats x) { return (Halves)_mm256_cvtps_ph(x, 0); }
+#elif defined(WITH_NEON)
+INLINE Floats madd(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+// `b` holds the same pair in every lane.
+INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
+  const int16x4_t pair = vget_low_s16((int16x8_t)b);
+  return vmlal_lane_s16(vmlal_lane_s16(c, vmovn_s32(a), pair, 0), vshrn_n_s32(a, 16), pair, 1);
+}
+INLINE bool any_above(Floats x, float bar) { return vmaxvq_u32(vcgtq_f32(x, splat(bar))); }
+INLINE Floats widen(Halves x) { return vcvt_f32_f16((float16x4_t)x); }
+INLINE Halves narrow(Floats x) { return (Halves)vcvt_f16_f32(x); }
 #else
 INLINE Floats madd(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {

@@ -96,7 +96,8 @@ Weights::Weights(mx::array weight, std::optional<mx::array> scales, std::optiona
         const size_t index = (first + row) * groups + group;
         const char* from = words + index * lines * 4;
         uint32_t* word = to + row;
-        for (int line = 0; line < lines; line++, word += TILE) std::memcpy(word, from + line * 4, 4);
+        for (int line = 0; line < lines; line++, word += TILE)
+          std::memcpy(word, from + line * 4, 4);
         if (scale_lines == 1) {
           std::memcpy(word, scale + index * 2, 2);
           std::memcpy((char*)word + 2, offset + index * 2, 2);

@@ -23,7 +23,7 @@ from mtplxd.training.prompts import GAP, Prompts
 from mtplxd.training.teacher import Teacher
 
 _GREEDY = 1e-7
-_REPLY_TEMPERATURES = (_GREEDY, _GREEDY, _GREEDY, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
+_REPLY_TEMPERATURES = (_GREEDY, _GREEDY, 0.3, 0.5, 0.7, 0.7, 0.8, 0.9, 1.0, 1.0)
 _PROMPT_TEMPERATURE = 0.8
 _PROMPT_TOKENS = 64
 _REPLY_TOKENS = 400

@@ -7,7 +7,7 @@ from mlx_lm.utils import load_tokenizer
 
 from mtplxd.errors import UsageError
 from mtplxd.training.corpus import Corpus
-from mtplxd.training.prompts import Prompts
+from mtplxd.training.prompts import GAP, Prompts
 from mtplxd.training.recipe import Recipe
 from mtplxd.training.run import batch_at
 from mtplxd.training.user_text import read_documents, to_rows
@@ -23,14 +23,15 @@ def corpus_of(rows):
 def test_prompts_vary_and_the_sides_share_none():
     prompts = Prompts(random.Random(0))
     held, kept = (
-        {
+        [
             next(m["content"] for m in prompts.conversation(side) if m["role"] == "user")
             for _ in range(1000)
-        }
+        ]
         for side in (True, False)
     )
-    assert len(kept) > 850
-    assert not held & kept
+    whole = [prompt for prompt in kept if GAP not in prompt]  # The model makes the others differ.
+    assert len(set(whole)) > 0.85 * len(whole) > 300
+    assert not set(held) & set(kept)
     assert not any("$" in prompt for prompt in kept)
 
 

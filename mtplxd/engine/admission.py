@@ -3,6 +3,7 @@
 from bisect import insort
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from math import inf
 from time import perf_counter
 
 import numpy as np
@@ -36,12 +37,12 @@ class Admission:
         self._plan = plan
         self._size = lru_cache(maxsize=256)(cache_bytes)
         self._numbers = numbers
-        self._shortage = 0
+        self._prefix_ceiling = plan.cache_bytes  # lower while the machine is short of memory
 
     def admit(self, settings: Settings) -> Iterator[tuple[Sequence, Hit]]:
         """The sequences that may start now. Each must be passed to `start` before the next."""
         now = perf_counter()
-        for sequence in sorted(self.waiting, key=lambda each: _urgency(each, now)):
+        for sequence in sorted(self.waiting, key=lambda each: _place_in_queue(each, now)):
             if len(self.running) >= (settings.max_running_requests or RUNNING_REQUESTS):
                 return
             if (
@@ -81,8 +82,7 @@ class Admission:
             if sequence in self.running:
                 self._reserve(sequence)
             while len(self.running) > 1 and self._held() > self._plan.cache_bytes:
-                now = perf_counter()
-                self.preempt(max(self.running, key=lambda each: _urgency(each, now)))
+                self.preempt(max(self.running, key=_urgency))
             self.fit_prefixes(settings)
 
     def is_cramped(self, sequence: Sequence) -> bool:
@@ -94,7 +94,7 @@ class Admission:
         self.running.remove(sequence)
         self.waiting.append(sequence)
         self._states.free(sequence.number)
-        sequence.num_computed_tokens = 0
+        sequence.num_computed_tokens, sequence.waiting_since = 0, perf_counter()
 
     def checkpoint(self, sequence: Sequence) -> None:
         """Copy a sequence's state to the prefix cache, if it has reached a length for that."""
@@ -122,21 +122,19 @@ class Admission:
 
     def check_machine(self, settings: Settings) -> None:
         """Running sequences come first, then the rest of the machine, then the prefix cache."""
-        self._shortage = memory.shortage()
+        shortage = memory.shortage()
+        self._prefix_ceiling = (
+            self.prefixes.nbytes - shortage if shortage else self._plan.cache_bytes
+        )
         self.fit_prefixes(settings)
-        if self._shortage:
+        if shortage:
             memory.release_pool()
 
     def fit_prefixes(self, settings: Settings, spare: Entry | None = None) -> None:
         budget = settings.prefix_cache_bytes
         budget = self._plan.prefix_cache_bytes if budget is None else budget
-        budget = min(budget, self._plan.cache_bytes - self._held())
-        before = self.prefixes.nbytes
-        self.prefixes.resize(
-            min(budget, before - self._shortage) if self._shortage else budget, spare
-        )
-        if self._shortage:  # What has been given back is not owed again.
-            self._shortage = max(1, self._shortage - (before - self.prefixes.nbytes))
+        left = self._plan.cache_bytes - self._held()
+        self.prefixes.resize(min(budget, left, self._prefix_ceiling), spare)
 
     def _held(self) -> int:
         return sum(sequence.reserved_bytes for sequence in self.running)
@@ -210,7 +208,11 @@ def _reach(sequence: Sequence) -> int:
     return len(sequence.token_ids) + min(sequence.remaining, _RESERVED_TOKENS)
 
 
-def _urgency(sequence: Sequence, now: float) -> tuple[float, int]:
+def _urgency(sequence: Sequence) -> tuple[float, int]:
     """Lower goes first."""
-    overdue = now - sequence.ticket.submitted > _PATIENCE_SECONDS and not sequence.has_started
-    return (-float("inf") if overdue else sequence.request.priority), sequence.number
+    return sequence.request.priority, sequence.number
+
+
+def _place_in_queue(sequence: Sequence, now: float) -> tuple[float, int]:
+    is_overdue = now - sequence.waiting_since > _PATIENCE_SECONDS
+    return (-inf, sequence.number) if is_overdue else _urgency(sequence)

@@ -38,6 +38,7 @@ class Sequence:
         self.checkpoints: list[int] = []  # lengths at which to copy its state, in rising order
         self.leaves_state = True  # to the prefix cache, when it ends
         self.reserved_tokens = self.reserved_bytes = 0
+        self.waiting_since = ticket.submitted
         self.has_started = False
         self.is_isolated = False  # it shares no pass, as one that it shared has failed
         self.passed_over = 0  # steps in a row in which other prompts were read instead

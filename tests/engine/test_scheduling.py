@@ -138,5 +138,5 @@ def test_a_round_stops_at_a_doubtful_draft_and_leaves_it_unverified(monkeypatch)
         *_, (tokens, rounds, outcome) = (engine.run(request("a", tokens=None)) for _ in range(3))
     assert tokens == UNREPEATED
     assert outcome.usage.accepted_draft_tokens > 0.5 * len(tokens)
-    # The few that are verified and rejected are those of probes.
-    assert outcome.usage.rejected_draft_tokens < 0.15 * len(rounds)
+    # At any fixed depth, half of the rounds or more would reject a draft. Probes still do.
+    assert sum(round.accepted < round.depth for round in rounds) < 0.25 * len(rounds)

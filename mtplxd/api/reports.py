@@ -100,6 +100,7 @@ async def _model_card(request: web.Request) -> ModelCard:
     )
     if _is_anthropic(request):
         card["type"], card["display_name"] = "model", info.id
+        card["lifecycle"], card["max_input_tokens"] = "active", info.context_length
         card["created_at"] = datetime.fromtimestamp(card["created"], UTC).isoformat()
     return card
 

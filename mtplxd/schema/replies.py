@@ -134,6 +134,8 @@ class ModelCard(TypedDict):
     type: NotRequired[Literal["model"]]
     display_name: NotRequired[str]
     created_at: NotRequired[str]
+    lifecycle: NotRequired[Literal["active"]]
+    max_input_tokens: NotRequired[int]
 
 
 class ModelList(TypedDict):

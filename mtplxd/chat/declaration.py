@@ -21,7 +21,7 @@ def declare(tool: Tool, *, typed: bool = False, flat: bool = False) -> dict[str,
     """
     parameters: Schema = tool.parameters
     if typed:
-        parameters = _typed({**parameters, "type": "object"})
+        parameters = _typed(_without_references({**parameters, "type": "object"}))
         for shown in parameters.get("properties", {}).values() if flat else ():
             if inside := {key: shown[key] for key in _INSIDE if shown.get(key)}:
                 schema = json.dumps(inside, ensure_ascii=False)
@@ -30,11 +30,19 @@ def declare(tool: Tool, *, typed: bool = False, flat: bool = False) -> dict[str,
     return {"type": "function", "function": function}
 
 
+def _without_references(schema: Any) -> Any:
+    """The normal form keeps only those that recur, or that would make it too large."""
+    if not isinstance(schema, dict):
+        return schema
+    own = {key: value for key, value in schema.items() if key not in ("$ref", "$defs")}
+    own = {"type": "object", **own} if "$ref" in schema else own
+    return schemas.map_children(own, _without_references)
+
+
 def _typed(schema: object) -> dict[str, Any]:
     if not isinstance(schema, dict):
         return {"type": "any"}
-    # In the normal form, only a recursive reference is left.
-    options = schemas.alternatives(schema, {}) if "$ref" not in schema else [{"type": "object"}]
+    options = schemas.alternatives(schema, {})
     real = [option for option in options if schemas.types(option) != {"null"}] or options
     shown: dict[str, Any] = dict(real[0]) if len(real) == 1 else {}
     shown |= {key: schema[key] for key in ("description", "default") if key in schema}
@@ -60,7 +68,6 @@ def _typed(schema: object) -> dict[str, Any]:
         ]
         if items:
             shown["items"] = _typed(items[0] if len(items) == 1 else {"anyOf": items})
-    shown.pop("$defs", None)
     return shown
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
+from mtplxd.chat.calls.prompted import Prompted
 from mtplxd.chat.calls.syntax import Written
 from mtplxd.chat.shield import MARK
 from mtplxd.errors import RequestError
@@ -79,17 +80,21 @@ def join_replies(turns: Sequence[Turn]) -> list[Turn]:
     return joined
 
 
-def fit(turns: Sequence[Turn], can: Abilities, write: Callable[[Written], str]) -> Fitted:
-    """`write` writes the calls for a template that has no place for them."""
-    fitted, numbers = Fitted(), count()
+def fit(
+    turns: Sequence[Turn], can: Abilities, write: Callable[[Written], str], prompted: Prompted
+) -> Fitted:
+    """Where the template has no place for them, `write` words calls and `prompted` results."""
+    fitted, numbers, made = Fitted(), count(), 0
     messages = fitted.messages
     for turn, results in _with_results(turns):
+        made = 0 if turn.role == "user" else made + len(turn.calls)
         if turn.calls and can.calls:
             _add_calls(fitted, turn, results, can, numbers)
         elif turn.calls:
-            written = write([(call.name, call.arguments) for call in turn.calls])
-            text = "\n".join(filter(None, [turn.text, written]))
-            messages += [_assistant(replace(turn, text=text)), _as_user(results)]
+            calls = [(call.name, call.arguments) for call in turn.calls]
+            text = "\n".join(filter(None, [turn.text, write(calls)]))
+            messages.append(_assistant(replace(turn, text=text)))
+            messages.append({"role": "user", "content": prompted.report(calls, results, made)})
         elif turn.role == "assistant":
             messages.append(_assistant(turn))
         elif turn.role == "system" and [m["role"] for m in messages[:2]] == ["system"]:

@@ -87,7 +87,9 @@ class Template:
                 place, Turn("system", describe_tools(declared, self._writer.write([_EXAMPLE])))
             )
             declared = []
-        fitted = fit(turns, self._can if tools else self._habits.can, self._writer.write)
+        fitted = fit(
+            turns, self._can if tools else self._habits.can, self._writer.write, self._prompted
+        )
         variables = self._variables(conversation, thinks)
         text = self._apply(fitted.messages, declared or None, variables, conversation.param)
         text = self._with_preambles(text, fitted.preambles)

@@ -7,6 +7,7 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -49,6 +50,7 @@ MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_CHOICES = 128
+MAX_BIASES = 300_000  # more than any vocabulary
 
 
 def _stop_list(value: object) -> object:
@@ -56,11 +58,17 @@ def _stop_list(value: object) -> object:
     return [string for string in strings if string != ""] if isinstance(strings, list) else value
 
 
-def _entry_by_entry(value: object, validate: ValidatorFunctionWrapHandler) -> object:
-    """A dict has no `fail_fast`."""
+def _in_slices(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    """A dict has no `fail_fast`, and validating a large one whole would hold the GIL."""
     if not isinstance(value, dict):
         return validate(value)
-    return dict(validate({key: item}).popitem() for key, item in value.items())
+    if len(value) > MAX_BIASES:
+        raise ValueError(f"give at most {MAX_BIASES:,} entries")
+    valid: dict[object, object] = {}
+    entries = iter(value.items())
+    while some := dict(islice(entries, min(4096, 1 + len(valid)))):
+        valid |= validate(some)
+    return valid
 
 
 def _decoded(value: object) -> object:
@@ -108,7 +116,7 @@ class GenerationRequest(Shape):
     presence_penalty: StrictFloat | None = Field(None, ge=-2, le=2)
     frequency_penalty: StrictFloat | None = Field(None, ge=-2, le=2)
     logit_bias: Annotated[
-        dict[int, Annotated[StrictFloat, Field(ge=-100, le=100)]], WrapValidator(_entry_by_entry)
+        dict[int, Annotated[StrictFloat, Field(ge=-100, le=100)]], WrapValidator(_in_slices)
     ] = {}
     seed: StrictInt | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Annotated[

@@ -14,6 +14,7 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
+from pydantic_core import PydanticSerializationError, to_json
 
 from mtplxd.errors import RequestError
 from mtplxd.schema.conversation import FREEFORM_KEY, Attachment, Effort, ThinkingMode, Tool, Turn
@@ -137,10 +138,10 @@ def replace_lone_surrogates(text: str) -> str:
 
 
 def encodable(data: dict[str, Any]) -> dict[str, Any]:
-    text = json.dumps(data, ensure_ascii=False, default=str)
     try:
-        text.encode()
-    except UnicodeEncodeError:
+        to_json(data, fallback=str)  # Many times faster than json.dumps, which holds the GIL.
+    except PydanticSerializationError:
+        text = json.dumps(data, ensure_ascii=False, default=str)
         return dict(json.loads(replace_lone_surrogates(text)))
     return data
 

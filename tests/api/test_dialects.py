@@ -37,7 +37,9 @@ def in_each_dialect(turns):
         blocks = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": text}]
         chat.append(said)
         messages.append({"role": role, "content": blocks})
-        items.append({"type": "reasoning", "content": [{"type": "reasoning_text", "text": thought}]})
+        items.append(
+            {"type": "reasoning", "content": [{"type": "reasoning_text", "text": thought}]}
+        )
         items.append({"role": role, "content": [{"type": "output_text", "text": text}]})
         results, outputs = [], []
         for index, (path, result) in enumerate(calls):
@@ -109,7 +111,9 @@ def test_one_conversation_gives_the_same_prompt_and_tokens(served, turns, system
 @settings(max_examples=60)
 @given(fields_of(Block), fields_of(MessagesRequest), st.sampled_from(["tool_use", "tool_result"]))
 def test_no_messages_request_gives_a_500(served, block, fields, kind):
-    messages = [{"role": role, "content": [{"type": kind, **block}]} for role in ("assistant", "user")]
+    messages = [
+        {"role": role, "content": [{"type": kind, **block}]} for role in ("assistant", "user")
+    ]
     check(served, "POST", routes.MESSAGES, {"messages": messages, "max_tokens": 2, **fields})
 
 

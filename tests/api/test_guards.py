@@ -14,7 +14,7 @@ from mtplxd.client import MTPLXClient
 from mtplxd.errors import MtplxError, UsageError
 from mtplxd.host.logs import configure_logging
 from mtplxd.schema.routes import CHAT, EVENTS
-from mtplxd.settings import Settings
+from mtplxd.settings import Settings, load_settings
 from tests.support.daemon import HELLO, running_daemon, wait_until
 
 CHANGE = {"draft_block_size": 1}
@@ -48,6 +48,38 @@ def test_a_web_page_cannot_drive_the_daemon(daemon):
     for host in ("localhost", "LOCALHOST:1", "127.0.0.1:1", "[::1]:1"):
         headers = {"Host": host, "Content-Type": "application/json; charset=utf-8"}
         assert daemon.fetch("POST", "/settings", CHANGE, headers, tcp=True).status == 200
+
+
+def test_the_origins_that_are_named_may_call_and_no_others(model):
+    allowed = ["App://notes.example/", "http://localhost:*", "chrome-extension://*"]
+    asking = {
+        "Access-Control-Request-Method": "POST",
+        "Access-Control-Request-Headers": "x-api-key",
+    }
+    with running_daemon(model.load, port=0, api_key=KEY, allowed_origins=allowed) as daemon:
+
+        def call(method, origin, **headers):
+            headers |= {"Origin": origin, "Sec-Fetch-Site": "cross-site"}
+            return daemon.fetch(method, CHAT, {"messages": HELLO}, headers, tcp=True)
+
+        for origin in ("app://notes.example", "http://localhost:3000", "chrome-extension://abc"):
+            replies = [
+                call("OPTIONS", origin, **asking),
+                call("POST", origin, Authorization=f"Bearer {KEY}"),
+                call("POST", origin, **asking),
+            ]
+            assert [reply.status for reply in replies] == [204, 200, 401]
+            assert {reply.headers["Access-Control-Allow-Origin"] for reply in replies} == {origin}
+            assert replies[0].headers["Access-Control-Allow-Headers"] == "x-api-key"
+        for origin in ("app://notes.example.org", "http://localhost.example", "null", ""):
+            reply = call("OPTIONS", origin, **asking)
+            assert (reply.status, reply.headers["Access-Control-Allow-Origin"]) == (403, None)
+
+
+@pytest.mark.parametrize("origins", ["*", "https://*", "notes.example", "http://a/b", "null"])
+def test_origins_that_are_too_wide_or_are_none_are_refused(origins):
+    with pytest.raises(UsageError, match=r"allowed.origins"):
+        load_settings(allowed_origins=origins).check_listening()
 
 
 def test_tcp_needs_the_key_which_no_log_or_reply_shows(model, capsys):
@@ -128,6 +160,10 @@ def test_wrong_routes_and_methods_get_openai_errors(daemon):
     assert missing.status == 404
     assert set(missing.json["error"]) == {"message", "type", "param", "code"}
     assert "/v1" in missing.json["error"]["message"]
+    for path, advice in [("/v1/embeddings", "only generates text"), ("/v1/v1/messages", "without")]:
+        message = daemon.fetch("POST", path, {}).json["error"]["message"]
+        assert advice in message
+        assert "ending in /v1" not in message
     wrong = daemon.fetch("GET", CHAT)
     assert (wrong.status, wrong.headers["Allow"]) == (405, "POST")
 

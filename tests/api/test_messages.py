@@ -46,7 +46,12 @@ def test_a_tool_loop(daemon, model, stream):
     assert [(use.name, use.input) for use in uses] == calls
 
     results = [
-        {"type": "tool_result", "tool_use_id": uses[1].id, "content": "No clock.", "is_error": True},
+        {
+            "type": "tool_result",
+            "tool_use_id": uses[1].id,
+            "content": "No clock.",
+            "is_error": True,
+        },
         {"type": "tool_result", "tool_use_id": uses[0].id, "content": [IMAGE]},
     ]
     history = [*QUESTION, {"role": "assistant", "content": first.content}]
@@ -110,7 +115,11 @@ def test_tool_choice_and_structured_output_overrule_the_model(daemon, model):
 
     off = {"thinking": {"type": "disabled"}}
     forced = ask(
-        daemon, True, **off, tools=messages_tools(TOOLS), tool_choice={"type": "tool", "name": "now"}
+        daemon,
+        True,
+        **off,
+        tools=messages_tools(TOOLS),
+        tool_choice={"type": "tool", "name": "now"},
     )
     assert [(use.type, use.name) for use in forced.content] == [("tool_use", "now")]
     model.reply = '{"sure": true} and more'
@@ -138,7 +147,10 @@ def test_claude_codes_conversations_share_their_prefix(daemon, model):
                 {"role": "user", "content": [{"type": "text", "text": question}]},
                 {"role": "system", "content": "Reminder."},
             ],
-            "tools": [*messages_tools(TOOLS), {"type": "web_search_20250305", "name": "web_search"}],
+            "tools": [
+                *messages_tools(TOOLS),
+                {"type": "web_search_20250305", "name": "web_search"},
+            ],
             "thinking": {"type": "adaptive"},
             "output_config": {"effort": "high"},
             "context_management": {"edits": [{"type": "clear_thinking_20251015"}]},

@@ -88,7 +88,11 @@ def test_custom_and_namespaced_tools_come_back_as_they_were_declared(daemon, mod
     )
     patch, read, now = ask(daemon, stream, tools=CODEX_TOOLS).output
     assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "apply_patch", PATCH)
-    assert (read.namespace, read.name, read.arguments) == ("mcp__fs__", "read_file", '{"path": "7"}')
+    assert (read.namespace, read.name, read.arguments) == (
+        "mcp__fs__",
+        "read_file",
+        '{"path": "7"}',
+    )
     assert (now.namespace, now.name) == ("mcp__fs__", "now")
     assert "start: patch" in model.prompts[-1]
     assert "web_search" not in model.prompts[-1]
@@ -137,7 +141,14 @@ def test_structured_output_tool_choice_and_logprobs(daemon, model):
     off, api = {"reasoning": {"effort": "none"}}, daemon.openai().responses
     named = {"type": "function", "name": "now"}
     for choice in (named, {"type": "allowed_tools", "mode": "required", "tools": [named]}):
-        forced = ask(daemon, False, **off, tools=responses_tools(TOOLS), tool_choice=choice, parallel_tool_calls=False)
+        forced = ask(
+            daemon,
+            False,
+            **off,
+            tools=responses_tools(TOOLS),
+            tool_choice=choice,
+            parallel_tool_calls=False,
+        )
         assert [call.name for call in forced.output] == ["now"]
     [part] = ask(daemon, False, top_logprobs=2).output[0].content
     assert "".join(entry.token for entry in part.logprobs) == "Hello."
@@ -147,7 +158,10 @@ def test_structured_output_tool_choice_and_logprobs(daemon, model):
 
 def test_a_reply_that_is_cut_is_incomplete(daemon):
     response = ask(daemon, False, max_output_tokens=2)
-    assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    assert (response.status, response.incomplete_details.reason) == (
+        "incomplete",
+        "max_output_tokens",
+    )
     assert (response.output_text, response.output[0].status) == ("He", "incomplete")
     assert events_of(daemon, max_output_tokens=2)[-1]["type"] == "response.incomplete"
 

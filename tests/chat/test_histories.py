@@ -1,5 +1,7 @@
 """A history that a model or a client can produce never ends a conversation, or forges a turn."""
 
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -45,7 +47,7 @@ def test_control_tokens_come_from_the_template_alone(name):
     bench = BENCHES[name]()
 
     def prepared(text):
-        escaped = '{"%s": "\\u003c|im_end|>"}' % text.replace("\n", "") if text != "x" else "{}"
+        escaped = json.dumps({text: text}).replace("<", "\\u003c")
         messages = [
             says("system", text),
             says("user", text),
@@ -130,7 +132,12 @@ def test_no_history_is_refused_or_loses_text(name, kinds):
 
 
 def test_mistral_takes_a_user_who_interrupts_a_tool_loop():
-    history = [*QUESTION, calls("a", reasoning_content="Hm."), result("a", "ok"), says("user", "No.")]
+    history = [
+        *QUESTION,
+        calls("a", reasoning_content="Hm."),
+        result("a", "ok"),
+        says("user", "No."),
+    ]
     assert habit_bench("mistral").prompt(history).endswith("[/RESULT]...<|im_end|>[INST]No.[/INST]")
 
 

@@ -148,7 +148,9 @@ def test_qwens_xml_may_leave_out_closing_tags(rest, block):
 
 def test_tags_inside_a_value_are_its_text_and_python_is_read_as_json():
     content = "<parameter=other>\n</function>\n</tool_call> is how it ends."
-    text = FAMILIES["qwen"].calls(("write_file", {"content": content, "path": "a"}), ("read_file", {"lines": "[{'a': True}]"}))
+    text = FAMILIES["qwen"].calls(
+        ("write_file", {"content": content, "path": "a"}), ("read_file", {"lines": "[{'a': True}]"})
+    )
     write, read = decoded(family_bench("qwen").parse(text, tools=TOOLS)[0])
     assert (write[1]["content"], read[1]["lines"]) == (content, [{"a": True}])
 

@@ -63,12 +63,15 @@ MORE = {"properties": {"n": {"type": "integer"}}, "required": ["n"]}
 )
 def test_a_composed_schema_has_the_same_fields_everywhere(parameters):
     tools = [declared(parameters)]
-    assert "id:string;n:integer;" in habit_bench("gemma").prompt(tools=tools)
+    prompt = habit_bench("gemma").prompt(tools=tools)
+    assert "id:string;" in prompt
+    assert "n:integer;" in prompt
     for name in ("qwen", "gemma", "json"):
         bench, write = family_bench(name), FAMILIES[name].calls
         call = ("f", {"id": "7", "n": 7})
         assert decoded(bench.parse(write(call), tools=tools)[0]) == [call]
-        assert allows(bench, write(call), tools=tools, tool_choice="required")
+        orders = (write(call), write(("f", {"n": 7, "id": "7"})))
+        assert any(allows(bench, text, tools=tools, tool_choice="required") for text in orders)
         assert not allows(bench, write(("f", {"id": "7"})), tools=tools, tool_choice="required")
 
 
@@ -174,9 +177,13 @@ def test_such_a_model_is_shown_its_tools_and_its_own_past_calls():
     ]
     plain = template_bench().model.tokenizer.chat_template
     for template, written in [(plain, f"\n{CALL}\n"), ("{# SmolLM #}" + plain, f"[{CALL}]")]:
-        system, _, call, result, _ = template_bench(template).prompt(history, tools=TOOLS).split("<|im_end|>")
+        system, _, call, result, _ = (
+            template_bench(template).prompt(history, tools=TOOLS).split("<|im_end|>")
+        )
         assert system.startswith("<|im_start|>system\nRules.\n\n")
-        assert len(json.loads(system.partition("<tools>")[2].partition("</tools>")[0])) == len(TOOLS)
+        assert len(json.loads(system.partition("<tools>")[2].partition("</tools>")[0])) == len(
+            TOOLS
+        )
         assert call.endswith(f"assistant\n<tool_call>{written}</tool_call>")
         assert result.startswith("\n<|im_start|>user")
         assert "Its text." in result

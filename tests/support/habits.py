@@ -12,7 +12,9 @@ MISTRAL = (
     "{% if tools %}[TOOLS]{{ tools | tojson }}{% endif %}{% set turn = namespace(user=true) %}"
     "{% for m in messages %}"
     "{% if m.role in ['user', 'assistant'] and not m.tool_calls %}"
-    "{% if (m.role == 'user') != turn.user or (not turn.user and not m.content) %}" + REFUSE + "{% endif %}"
+    "{% if (m.role == 'user') != turn.user or (not turn.user and not m.content) %}"
+    + REFUSE
+    + "{% endif %}"
     "{% set turn.user = not turn.user %}{% endif %}"
     "{% if m.role == 'user' %}[INST]{{ m.content }}[/INST]"
     "{% elif m.role == 'tool' %}[RESULT]{{ m.content }}[/RESULT]"

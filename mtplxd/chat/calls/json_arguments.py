@@ -234,7 +234,9 @@ class Kimi:
             for name, schema in tools.items()
         )
         call = lark.rule(f"{literal(self.openers[1] + 'functions.')} {named} {literal(self._END)}")
-        return f"{literal(self.openers[0])} {call}{'' if single else '+'} {literal(self.closer)}"
+        # Without the newline, the start that both markers share would be forced letter by letter.
+        calls = call if single else rf'{call} ("\n"? {call})*'
+        return f"{literal(self.openers[0])} {calls} {literal(self.closer)}"
 
 
 _ALL_BEGIN, _ALL_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"  # noqa: RUF001

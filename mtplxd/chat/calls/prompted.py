@@ -10,6 +10,14 @@ from mtplxd.chat.calls.syntax import Tools, Written
 from mtplxd.chat.lark import Lark, any_of, literal
 
 _SPACE = r"/[ \n]{1,9}/?"
+_ARGUMENTS_SHOWN = 100  # characters
+# SmolLM2 was trained on one round of calls, and left to itself it repeats them for ever. After two
+# it follows the pattern more than the words, so those get firmer.
+_GO_ON = "Make the next call, or if you have all you need, answer in a sentence."
+_CONCLUDE = (
+    "Write the final answer as a sentence, without a tool call. "
+    "Only if a step is still missing, call the function for it."
+)
 
 
 def describe_tools(declared: Sequence[Mapping[str, Any]], example: str) -> str:
@@ -19,6 +27,7 @@ def describe_tools(declared: Sequence[Mapping[str, Any]], example: str) -> str:
         f"<tools>{json.dumps(declared, ensure_ascii=False)}</tools>\n\n"
         "To call a function, reply in exactly this format, with arguments of the right types:\n"
         f"{example}\n"
+        "If a call needs the result of another, make only the first call for now.\n"
         "You will then be given the result. When you need no more calls, answer in plain text."
     )
 
@@ -34,6 +43,19 @@ class Prompted(Hermes):
         if self.listed:
             return f"<tool_call>[{', '.join(lines)}]</tool_call>"
         return "\n".join(f"<tool_call>\n{line}\n</tool_call>" for line in lines)
+
+    def report(self, calls: Written, results: Sequence[str], made: int) -> str:
+        """Results in a user's words. `made` counts the calls since the user last spoke."""
+        lines = []
+        for (name, arguments), result in zip(calls, results, strict=True):
+            given = ", ".join(
+                f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in arguments.items()
+            )
+            given = given if len(given) <= _ARGUMENTS_SHOWN else "..."
+            lines.append(f"The result of {name}({given}) is: {result}")
+        if self.listed:
+            lines.append(_GO_ON if made == 1 else _CONCLUDE)
+        return "\n\n".join(lines)
 
     def grammar(self, lark: Lark, tools: Tools, *, single: bool) -> str:
         call = lark.rule(f'"<tool_call>" {self._inside(lark, tools, single, optional=False)}')

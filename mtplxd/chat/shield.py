@@ -35,14 +35,19 @@ class Shield:
                 or (not text.isalnum() and text in markup)
             )
         }
-        self._starts = re.compile(f"(?={_any_of(self.controls) or '(?!)'})(.)", re.DOTALL)
+        # Each match is a token's first character, since tokens may overlap.
+        firsts = "".join({re.escape(text[0]) for text in self.controls})
+        pattern = f"[{firsts}](?<=(?={_any_of(self.controls)}).)" if firsts else "(?!)"
+        self._starts = re.compile(pattern, re.DOTALL)
 
     def __call__(self, value: T) -> T:
         """A copy of a text, a turn, or anything that JSON holds."""
         shielded: Any = value
         match value:
             case str():
-                shielded = self._starts.sub(rf"\1{CUT}", value.replace(MARK, "\ufffd"))
+                shielded = self._starts.sub(
+                    lambda first: first[0] + CUT, value.replace(MARK, "\ufffd")
+                )
             case dict():
                 shielded = {self(key): self(item) for key, item in value.items()}
             case list() | tuple():

@@ -75,9 +75,9 @@ class Template:
         """`thinks` is the default for a request that does not say."""
         turns = [self._apart_from_thinking(turn) for turn in join_replies(conversation.turns)]
         last = turns[-1]
-        unfinished = last.role == "assistant" and not last.calls and len(turns) > 1
+        unfinished = last.role == "assistant" and not last.calls
         begun = turns.pop() if unfinished and conversation.continues is not False else None
-        turns = self.shield(turns)
+        turns = self.shield(turns) or [Turn("user")]
         typed = self._lists_tools and self._habits.reads_types
         flat = not self._habits.shows_nested
         declared = self.shield([declare(tool, typed=typed, flat=flat) for tool in tools])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -27,8 +28,10 @@ class Vocabulary:
         self._tokenizer = tokenizer
         self._pieces = {token: piece for piece, token in tokenizer.get_vocab().items()}
         self.added: dict[str, int] = dict(tokenizer.get_added_vocab())
-        special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self.special = {text for text, i in self.added.items() if i in special or i in eos_tokens}
+        special = {*tokenizer.all_special_ids, *eos_tokens}
+        with suppress(NotImplementedError):  # Mistral's own tokenizers
+            special |= {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.special = {text for text, token in self.added.items() if token in special}
         join = tokenizer.convert_tokens_to_string
         self._alphabet = _byte_level_alphabet() if join(["a", "Ġ", "b"]) == "a b" else None
         # Gemma 2 and 3 add their runs of spaces as tokens, in SentencePiece's spelling.

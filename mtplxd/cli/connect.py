@@ -64,11 +64,11 @@ def _codex(target: Target) -> str:
         "model_provider": "mtplxd",
         "model_context_window": target.context,
         "model_auto_compact_token_limit": target.context - target.reply,
-        "model_providers": {
-            "mtplxd": provider | ({"env_key": KEY_VARIABLE} if target.needs_key else {})
-        },
     }
-    return tomlkit.dumps(config).rstrip()
+    # With a heading, the provider would take in the user's own keys below it.
+    inline = tomlkit.inline_table()
+    inline.update(provider | ({"env_key": KEY_VARIABLE} if target.needs_key else {}))
+    return f"{tomlkit.dumps(config)}model_providers.mtplxd = {inline.as_string()}"
 
 
 def _opencode(target: Target) -> str:
@@ -94,7 +94,9 @@ def _aider(target: Target) -> str:
 
 CLIENTS = {
     "claude": Client(_claude, "Run these lines in your shell, then run `claude`.", 26_000),
-    "codex": Client(_codex, "Put this at the top of ~/.codex/config.toml.", 10_000),
+    "codex": Client(
+        _codex, "Put this at the top of ~/.codex/config.toml, in place of any model lines.", 10_000
+    ),
     "opencode": Client(_opencode, "Save this as opencode.json in your project.", 8_000),
     "aider": Client(_aider, "Run these lines in your shell, then run `aider`.", 2_000),
 }

@@ -105,7 +105,7 @@ class GenerationRequest(Shape):
     unions: ClassVar[dict[str, str]] = {}
 
     model: str | None = Field(None, description="Any name gets the loaded model.")
-    max_tokens: StrictInt | None = Field(None, ge=1)
+    max_tokens: StrictInt | None = Field(None, ge=1, description="Or max_output_tokens.")
     max_completion_tokens: StrictInt | None = Field(None, ge=1)
     n: StrictInt = Field(1, ge=1, le=MAX_CHOICES, description="Replies to each prompt.")
     temperature: StrictFloat | None = Field(None, ge=0, le=100)
@@ -121,7 +121,7 @@ class GenerationRequest(Shape):
     seed: StrictInt | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Annotated[
         list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
-        Field(max_length=MAX_STOP_STRINGS),
+        Field(max_length=MAX_STOP_STRINGS, description="Or stop_sequences."),
         BeforeValidator(_stop_list, json_schema_input_type=str | list[str] | None),
     ] = []
     stop_token_ids: Items[StrictInt] = []
@@ -144,7 +144,7 @@ class GenerationRequest(Shape):
         try:
             return cls.model_validate(respell(encodable(data), cls.refused))
         except ValidationError as error:
-            raise explain(error, cls.unions) from None
+            raise explain(error, data, cls.unions) from None
         except RecursionError:
             raise RequestError("The request body is nested too deeply.") from None
 

@@ -18,6 +18,7 @@ from pydantic_core import PydanticSerializationError, to_json
 
 from mtplxd.errors import RequestError
 from mtplxd.schema.conversation import FREEFORM_KEY, Attachment, Effort, ThinkingMode, Tool, Turn
+from mtplxd.schema.spellings import as_given
 
 # Only the first fault is reported, and listing them all can hold the GIL for seconds.
 _Item = TypeVar("_Item")
@@ -146,11 +147,12 @@ def encodable(data: dict[str, Any]) -> dict[str, Any]:
     return data
 
 
-def explain(error: ValidationError, unions: dict[str, str]) -> RequestError:
+def explain(error: ValidationError, given: dict[str, Any], unions: dict[str, str]) -> RequestError:
     """The path into a union names its members, so `unions` has what to say of each instead."""
     problem = error.errors(include_input=False, include_url=False)[0]
     path, message = problem["loc"], problem["msg"].removeprefix("Value error, ")
     if path[0] in unions:
         path, message = path[:1], unions[str(path[0])]
+    path = (as_given(str(path[0]), given), *path[1:])
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in path)[1:]
     return RequestError(f"{param}: {message}.", param=param, code="invalid_value")

@@ -53,6 +53,11 @@ def respell(given: dict[str, Any], refused: tuple[str, ...]) -> dict[str, Any]:
     return data
 
 
+def as_given(name: str, given: dict[str, Any]) -> str:
+    """A field's name in the caller's own spelling."""
+    return next((n for n in (name, *_SYNONYMS.get(name, ())) if given.get(n) is not None), name)
+
+
 def unsupported(name: str) -> RequestError:
     return RequestError(
         f"{name}: this value is not supported; leave the field out.",

@@ -7,8 +7,10 @@ import mlx.core as mx
 import openai
 import pytest
 
+from mtplxd.models.loading import load_model
 from tests.support.chat import FAMILIES, QUESTION, TOOLS
 from tests.support.daemon import running_daemon
+from tests.support.habits import GEMMA
 from tests.support.models import edit_json, golden_copy
 from tests.support.scripted import ScriptedModel
 
@@ -118,6 +120,26 @@ def test_a_hybrid_model_reuses_each_turn_though_the_template_rewrites_it(tmp_pat
     assert [r.choices[0].message for r in warm] == [r.choices[0].message for r in cold]
     cached = [reply.usage.prompt_tokens_details.cached_tokens for reply in warm[1:]]
     assert cached == [reply.usage.prompt_tokens - opener for reply in warm[:-1]]
+
+
+def test_a_tool_loop_in_one_turn_stays_cached_under_a_tight_budget(tmp_path):
+    settings = golden_copy("gemma4_dense", tmp_path, dtype=mx.float32)
+    config = tmp_path / "target" / "tokenizer_config.json"
+    edit_json(config, chat_template=GEMMA.replace("<result|>", "<|vision_end|>"))
+    history, usages = [{"role": "user", "content": "Go on. " * 45}], []
+    with running_daemon(model=settings.model, quantize="none") as daemon:
+        daemon.client.update_settings(
+            prefix_cache_bytes=int(2.2 * load_model(settings).trunk.cache_bytes(300))
+        )
+        for turn in "abcd":
+            call = {"id": turn, "function": {"name": "now"}}
+            history.append({"role": "assistant", "tool_calls": [call]})
+            history.append({"role": "tool", "tool_call_id": turn, "content": "Noon."})
+            usages.append(
+                daemon.client.chat_completion(history, tools=TOOLS[2:], max_tokens=2)["usage"]
+            )
+    cached = [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages[1:]]
+    assert cached == [usage["prompt_tokens"] - 1 for usage in usages[:-1]]
 
 
 def record(**properties):

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from mtplxd.api import limits
+from mtplxd.api import limits, store
 from tests.support.models import tiny_model
 
 MANUAL = (Path(__file__).parents[2] / "docs/api.md").read_text()
+DIALECTS = (Path(__file__).parents[2] / "docs/dialects.md").read_text()
 EXAMPLES = re.findall(r"^```(\w+)\n(.*?)^```", MANUAL, re.DOTALL | re.MULTILINE)
 
 
@@ -34,6 +35,14 @@ def test_an_example_runs(daemon, language, code, monkeypatch, tmp_path, capsys):
     assert output.strip()
     assert '"error"' not in output
     assert bool(daemon.client.stats().totals.requests) == ("completion" in code)
+
+
+@pytest.mark.parametrize("code", re.findall(r"(?s)```python\n(.*?)```", DIALECTS), ids=["1", "2"])
+def test_an_example_of_the_other_dialects_runs(daemon, model, code, monkeypatch, capsys):
+    monkeypatch.setenv("no_proxy", "localhost,127.0.0.1")
+    exec(code.replace("http://127.0.0.1:8000", daemon.url), {})
+    assert model.reply in capsys.readouterr().out
+    assert f"{store.STORE_BYTES >> 20} MiB" in DIALECTS
 
 
 def test_the_public_names_exist():

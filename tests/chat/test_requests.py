@@ -35,6 +35,7 @@ def asking(content):
         ({"logit_bias": {"5": float("inf")}}, "logit_bias.5"),
         ({"logit_bias": {"999": 1}}, "logit_bias"),
         ({"logit_bias": {"-1": 1}}, "logit_bias"),
+        ({"max_output_tokens": 0}, "max_output_tokens"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_completion_tokens": True}, "max_completion_tokens"),
         ({"seed": 2**64}, "seed"),

@@ -161,6 +161,8 @@ def test_such_a_models_calls_are_held_to_their_schemas():
     bench = template_bench()
     for call in (CALL.replace("read_file", "other"), CALL.replace('"a"', "1"), "{}", CALL[:-1]):
         assert not allows(bench, f"<tool_call>{call}</tool_call>", tools=TOOLS)
+    invented = CALL.replace('"a"', '"a", "force": true')
+    assert not allows(bench, f"<tool_call>{invented}</tool_call>", tools=TOOLS)
     assert not allows(bench, "No.", tools=TOOLS, tool_choice="required")
     assert not allows(bench, "<tool_call>[]</tool_call>", tools=TOOLS, tool_choice="required")
     broken = bench.prepare(tools=[tool("f", x={"type": "thing"})])

@@ -31,7 +31,8 @@ def test_each_set_up_has_the_real_address_and_context_and_never_the_key(capsys, 
     assert (claude["ANTHROPIC_BASE_URL"], claude["ANTHROPIC_MODEL"]) == (daemon.url, NAME)
     assert claude["CLAUDE_CODE_AUTO_COMPACT_WINDOW"] == "20000"
     assert claude["ANTHROPIC_AUTH_TOKEN"] == aider["OPENAI_API_KEY"] == (key or "unused")
-    codex = tomllib.loads(printed["codex"].out)
+    codex = tomllib.loads(printed["codex"].out + "mine = 1\n[model_providers.other]\n")
+    assert codex["mine"] == 1
     provider = codex["model_providers"][codex["model_provider"]]
     opencode = json.loads(printed["opencode"].out)["provider"]["mtplxd"]
     urls = {provider["base_url"], opencode["options"]["baseURL"], aider["OPENAI_API_BASE"]}

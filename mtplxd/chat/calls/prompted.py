@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mtplxd.chat.calls.json_arguments import Hermes
+from mtplxd.chat.calls.schemas import Schema, as_list
 from mtplxd.chat.calls.syntax import Tools, Written
 from mtplxd.chat.lark import Lark, any_of, literal
 
@@ -71,10 +72,19 @@ class Prompted(Hermes):
         """Models that were not trained on one layout get some room for their own."""
         named = any_of(
             rf'{literal(json.dumps(name))} {_SPACE} "," {_SPACE} "\"arguments\":" {_SPACE} '
-            + lark.json(parameters, indented=True)
+            + lark.json(_closed(parameters), indented=True)
             for name, parameters in tools.items()
         )
         call = lark.rule(rf'"{{" {_SPACE} "\"name\":" {_SPACE} {named} {_SPACE} "}}"')
         calls = call if single else f'{call} ("," {_SPACE} {call})*'
         listed = f'"[" {_SPACE} {calls} {_SPACE} "]"' + (' | "[" "]"' if optional else "")
         return lark.rule(f'{_SPACE} ({call} | {listed}) {_SPACE} "</tool_call>"')
+
+
+def _closed(parameters: Schema) -> Schema:
+    """A small model invents arguments, which JSON Schema allows by default and no tool takes."""
+    listed, required = parameters.get("properties"), as_list(parameters.get("required"))
+    if not isinstance(listed, dict) or parameters.keys() & {"anyOf", "oneOf", "allOf", "$ref"}:
+        return parameters
+    complete = all(isinstance(name, str) and name in listed for name in required)
+    return {"additionalProperties": not complete, **parameters}

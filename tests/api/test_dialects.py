@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from mtplxd.schema import routes
@@ -75,6 +75,12 @@ def served(request, tmp_path_factory):
 
 
 @settings(max_examples=20)
+@example(
+    turns=[("assistant", "On it.", "Hm.", [("a", "1"), ("b", "2")])],
+    system="Rules.",
+    tools=TOOLS[1:],
+    thinks=True,
+)
 @given(turns=TURNS, system=TEXT, tools=st.sampled_from([[], TOOLS[1:2]]), thinks=st.booleans())
 def test_one_conversation_gives_the_same_prompt_and_tokens(served, turns, system, tools, thinks):
     chat, messages, items = in_each_dialect(turns)

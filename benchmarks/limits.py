@@ -45,7 +45,9 @@ INPUTS = {
     "1,000 chained $defs": lambda: following(chain_of_references(1000)),
     "40,000 chained $defs": lambda: following(chain_of_references(40_000)),
     "a tool whose $defs double 40 times": lambda: forcing(chain_of_references(40, width=2)),
-    "a? 10,000 times": lambda: following(optional_letters(10_000)),
+    "a? 10,000 times, for 32 tokens": lambda: (
+        following(optional_letters(10_000)) | {"max_tokens": 32}
+    ),
     "a? 60,000 times": lambda: following(optional_letters(60_000)),
     "an enum of 400,000": lambda: following({"enum": [f"v{n}" for n in range(400_000)]}),
     "minItems of a billion": lambda: following({"type": "array", "minItems": 10**9}),

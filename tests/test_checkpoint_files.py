@@ -92,6 +92,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
     ("config", "length"),
     [
         ({"rope_scaling": YARN}, 1024),
+        ({"max_position_embeddings": 512.0}, 512),
         ({"rope_parameters": {"type": "yarn", "factor": 4}}, 1024),
         ({"rope_scaling": YARN, "max_position_embeddings": 320}, 1024),
         ({"rope_scaling": YARN, "max_position_embeddings": 1024}, 1024),

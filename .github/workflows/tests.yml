@@ -40,3 +40,15 @@ jobs:
       - name: Test
         if: runner.os == 'macOS'
         run: uv run pytest
+
+  sanitizers:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: astral-sh/setup-uv@v7
+        with:
+          python-version: "3.11"
+      - run: bash .ci/sanitizers

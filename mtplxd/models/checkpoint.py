@@ -103,16 +103,23 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def context_length(config: Mapping[str, Any]) -> int:
     text = text_config(config)
-    stated = (text.get(key) for key in _CONTEXT_KEYS)
-    length = next((each for each in stated if type(each) is int and each > 0), _UNSTATED_CONTEXT)
+    length = next(filter(None, (_positive(text.get(k)) for k in _CONTEXT_KEYS)), _UNSTATED_CONTEXT)
     # Qwen's configs state the length before YaRN, and DeepSeek's the length after it.
     rope = text.get("rope_scaling") or text.get("rope_parameters")
-    if isinstance(rope, dict) and (rope.get("type") or rope.get("rope_type")) == "yarn":
-        match rope.get("original_max_position_embeddings", length), rope.get("factor"):
-            case int(original), int(factor) | float(factor) if 1 < factor < _LONGEST_CONTEXT:
-                if text.get("model_type") not in _WITHOUT_YARN and original > 0:
-                    length = max(length, int(min(original, _LONGEST_CONTEXT) * factor))
-    return min(length, _LONGEST_CONTEXT)
+    if (
+        isinstance(rope, dict)
+        and (rope.get("type") or rope.get("rope_type")) == "yarn"
+        and text.get("model_type") not in _WITHOUT_YARN
+    ):
+        original = _positive(rope.get("original_max_position_embeddings")) or length
+        length = max(length, original * _positive(rope.get("factor")))
+    return int(min(length, _LONGEST_CONTEXT))
+
+
+def _positive(value: Any) -> float:
+    """A finite number from 1 up, or else 0. Some tools write 4096 as 4096.0."""
+    usable = type(value) in (int, float) and 1 <= value < math.inf
+    return float(min(value, _LONGEST_CONTEXT)) if usable else 0.0
 
 
 def read_index(folder: Path) -> dict[str, str]:

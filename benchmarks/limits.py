@@ -187,6 +187,7 @@ def main():
         for _ in range(20):
             first_token(client)
         memory = partial(resident_mb, process, process.children())
+        time.sleep(2.5)  # An idle engine hands back its free buffers.
         resting_mb = memory()
         for name, attack in attacks(client):
             if args.only in name:

@@ -61,11 +61,16 @@ async def read_body(request: web.Request) -> bytes:
     )
     if (request.content_length or 0) > limits.BODY_BYTES:
         raise too_large
+    body = bytearray()
     try:
         async with asyncio.timeout(limits.CLIENT_SECONDS):
-            return await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
+            # In pieces: `request.read()` unpacks tens of megabytes without a pause.
+            async for piece in request.content.iter_chunked(2**16):
+                body += piece
+                if len(body) > limits.BODY_BYTES:
+                    raise too_large
+                await asyncio.sleep(0)
+        return bytes(body)
     except TimeoutError:
         raise Refusal(408, "request_timeout", "The request body did not arrive in time.") from None
     except web.RequestPayloadError:

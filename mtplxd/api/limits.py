@@ -14,7 +14,7 @@ KEEP_ALIVE_SECONDS = 2.0
 LOAD_SECONDS = 25.0
 
 # CPU time to parse, render, tokenize and compile, and more for each token of the model's context.
-PREPARE_SECONDS = 1.0
+PREPARE_SECONDS = 0.6
 PREPARE_SECONDS_A_TOKEN = 2e-5
 # Parsed, a body takes many times its size. Small ones never wait for large ones.
 LARGE_BODY_BYTES = 256 * 2**10

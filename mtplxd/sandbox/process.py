@@ -23,7 +23,7 @@ from mtplxd.errors import BusyError, UnavailableError
 from mtplxd.sandbox.calls import Question, Result
 
 MOST_AT_ONCE = 128
-MEMORY_BYTES = 200 * 2**20
+MEMORY_BYTES = 128 * 2**20
 MEMORY_BYTES_IN_ALL = 2**30
 # Only one patient call at a time may go on past this, so that a crowd of them takes one core.
 QUICK_SECONDS = 0.05

@@ -128,7 +128,7 @@ def main():
     def fresh_controller(info, settings):
         return DepthController(info.depths.maximum, settings, Start(depth=info.depths.default))
 
-    with Engine(Settings(model=args.model), fresh_controller) as engine:
+    with Engine(Settings(model=args.model), fresh_controller, remembered_tokens=0) as engine:
         bench = Bench(engine)
         for prompt in (EDITS[0], PROSE[0]):  # the controller learns this machine's costs
             bench.copying(prompt, args.tokens, copy_first=True)

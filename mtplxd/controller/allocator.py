@@ -14,6 +14,7 @@ from mtplxd.settings import Settings
 Source = Literal["setting", "tuned", "hardware", "model"]
 
 START_ROUNDS = 4  # at the starting depth, before the estimates take over
+STEADY_STEPS = 4  # for which a clear choice stands, as choosing takes time too
 SWITCH_GAIN = 1.01  # a smaller gain is not worth a change of depth
 COPY_SHARE = 0.7  # of a draft's cost is the trunk's, which a copied draft pays too
 
@@ -59,6 +60,7 @@ class _Regime:
     """The state for batches of about one size."""
 
     depth: int | None = None  # the best for all of their requests alike
+    stands: tuple[range, int] = range(0), 0  # for these steps, in this band of context
     probe: Probe | None = None
     # By band of context, since each has its own costs to find out.
     schedules: defaultdict[int, Schedule] = field(default_factory=lambda: defaultdict(Schedule))
@@ -150,24 +152,33 @@ class Allocator:
         """How many drafts each bid gets in the next step. `context_tokens` is their mean."""
         curve, base = self.curve(len(bids), context_tokens, masked), fixed_shares(bids)
         copying = any(bid.copied and not bid.fixed for bid in bids)
-        copies = best_shares(base, bids, curve, drafter=False) if copying else base
+        copies = best_shares(base, bids, curve, 0) if copying else base
         if not any(bid.asks_the_drafter for bid in bids):
             return Allocation(copies, curve, "fixed", self.depth(len(bids), masked))
         if (scripted := self.scripted_depth(context_tokens)) is not None:
             return Allocation(at_depth(copies, bids, scripted), curve, "fixed", self.start_depth)
 
         regime, depths = self._regimes[size_band(len(bids), masked)], self.depths(context_tokens)
-        alike = each_depth(copies, bids, depths)
-        depth, decision = self._follow_best(self.depth(len(bids), masked), alike, curve)
-        regime.depth = depth
-        if probing and (probe := self._probe(regime, context_tokens, bids, alike, curve)):
-            return Allocation(alike[probe.depth], curve, "probe", depth, decision=decision)
-        shares = alike[depth]
-        if len(bids) > 1:
-            uneven = best_shares(base, bids, curve, drafter=True)
-            counts = (n for n, bid in zip(uneven.counts, bids, strict=True) if bid.asks_the_drafter)
-            if uneven.speed(curve) > SWITCH_GAIN * shares.speed(curve) and {*counts} <= {*depths}:
+        depth, decision = self.depth(len(bids), masked), None
+        band = context_band(context_tokens)
+        if self.steps in regime.stands[0] and band == regime.stands[1] and depth in depths:
+            shares = at_depth(copies, bids, depth)
+        else:
+            alike = each_depth(copies, bids, depths)
+            depth, decision = self._follow_best(depth, alike, curve)
+            regime.depth = depth
+            if probing and (probe := self._probe(regime, context_tokens, bids, alike, curve)):
+                return Allocation(alike[probe.depth], curve, "probe", depth, decision=decision)
+            shares = alike[depth]
+            uneven = shares
+            if len(bids) > 1:  # A further pass of the drafter is dear if few requests share it.
+                options = (best_shares(base, bids, curve, most) for most in {depth or 1, depth + 1})
+                uneven = max(options, key=lambda option: option.speed(curve))
+            counts = {n for n, bid in zip(uneven.counts, bids, strict=True) if bid.asks_the_drafter}
+            if uneven.speed(curve) > SWITCH_GAIN * shares.speed(curve) and counts <= {*depths}:
                 shares = uneven
+            elif depth if len(bids) == 1 else not any(counts):
+                regime.stands = range(self.steps, self.steps + STEADY_STEPS), band
         deepest = next(each for each in depths if each + 1 not in depths)
         # A round that may stop anywhere could verify a depth that is ruled out.
         reason: Literal["pays", "fixed"] = "pays" if shares.work.passes <= deepest else "fixed"
@@ -205,7 +216,7 @@ class Allocator:
         regime.schedules[context_band(context_tokens)].ran(
             depth, timed=timed, probing=regime.probe is not None
         )
-        if regime.probe and not regime.probe.goes_on(depth, accepted, timed):
+        if regime.probe and not regime.probe.goes_on(depth, accepted // work.sequences, timed):
             regime.probe = None
 
     def _follow_best(

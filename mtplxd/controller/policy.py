@@ -13,6 +13,7 @@ from mtplxd.controller.sharing import Bid
 from mtplxd.controller.value import expected_tokens
 
 COPY_GAIN = 1.03
+CLOSE_CALL = 1.25  # a ratio of speeds
 COPY_SIGMAS = 0.5  # standard deviations of a copy's cost
 TEXT_SIGMAS = 0.5  # how much of the doubt about the text a probe is credited with settling
 LIKELY_REPLY = 128  # tokens that a reply is expected to have left, beyond as many as it has had
@@ -80,6 +81,8 @@ class Policy:
         head_depth = self.depth if self._is_probing else head_depth
         rival = Work.at_depth(head_depth)
         rival_speed = expected_tokens(self.head.chances()[:head_depth])[-1] / curve.seconds(*rival)
+        if not 1 / CLOSE_CALL < speed / rival_speed < CLOSE_CALL:
+            return width if speed > rival_speed else 0
         # Copies cannot be probed at will. Instead, the side that was not timed last gets the
         # benefit of the doubt, so that a close call is tried both ways until it is settled.
         copied_last = curve.last_timed.rows > 1 and not curve.last_timed.passes

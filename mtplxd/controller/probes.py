@@ -64,7 +64,8 @@ class Schedule:
     ) -> Probe | None:
         """The most overdue of the probes that have been earned. `alike` has each depth's shares."""
         self._last_check = self._round
-        hopeful = [bid.hopeful() for bid in bids]
+        # The texts differ independently, so the doubt about their mean is less.
+        hopeful = [bid.hopeful(1 / sqrt(len(bids))) for bid in bids]
         hoped = each_depth(alike[0], hopeful, list(alike))
         first = max(bid.chances[0] for bid in bids if bid.asks_the_drafter)
         lookout = LOOKOUT_BUDGET * min(1.0, max(0.2, first / WORKING_HEAD))

@@ -25,8 +25,9 @@ class Bid(NamedTuple):
     def asks_the_drafter(self) -> bool:
         return bool(self.chances) and not (self.copied or self.fixed)
 
-    def hopeful(self) -> "Bid":
-        return self._replace(chances=[p / (p + (1 - p) / self.hope) for p in self.chances])
+    def hopeful(self, share: float) -> "Bid":
+        hope = self.hope**share
+        return self._replace(chances=[p / (p + (1 - p) / hope) for p in self.chances])
 
 
 class Shares(NamedTuple):
@@ -70,13 +71,15 @@ def each_depth(base: Shares, bids: Sequence[Bid], depths: Sequence[int]) -> dict
     return found
 
 
-def best_shares(base: Shares, bids: Sequence[Bid], curve: Curve, *, drafter: bool) -> Shares:
-    """`base`, with the open drafts that are worth their rows: all kinds, or copies alone."""
+def best_shares(base: Shares, bids: Sequence[Bid], curve: Curve, most_passes: int) -> Shares:
+    """`base`, with the open drafts that are worth their rows, in so many of the drafter's passes."""
     drafts = sorted(
         (-worth, depth, index)
         for index, bid in enumerate(bids)
-        if not bid.fixed and (drafter or bid.copied)
-        for depth, worth in enumerate(accumulate(bid.chances, mul), 1)
+        if not bid.fixed
+        for depth, worth in enumerate(
+            accumulate(bid.chances[: None if bid.copied else most_passes], mul), 1
+        )
     )
     (sequences, rows, passes, draft_rows), tokens = base.work, base.tokens
     best_speed, best_count = base.speed(curve), 0

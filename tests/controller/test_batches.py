@@ -18,7 +18,7 @@ CURVE = Curve([1, 1.2, 1.4, 1.65, *COPIES], 0.0)
 
 
 def shared(bids):
-    return best_shares(fixed_shares(bids), bids, CURVE, drafter=True)
+    return best_shares(fixed_shares(bids), bids, CURVE, most_passes=3)
 
 
 def test_rows_go_to_the_likeliest_drafts_and_a_fixed_depth_is_kept():

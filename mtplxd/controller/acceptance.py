@@ -36,16 +36,17 @@ class Record:
         """A lasting odds ratio is the drafter's own, so take in part of it. Returns the rest."""
         self._tokens = min(self._tokens + tokens, RECORD_TOKENS)
         part: float = odds_ratio ** (tokens / self._tokens)
-        self.odds = [odds * part for odds in self.odds]
+        self.odds = [_bounded(odds * part) for odds in self.odds]
         return odds_ratio / part
 
     def learn(self, index: int, surprise: float, information: float) -> None:
         variance = self._variance[index] + RECORD_DRIFT
         self._variance[index] = variance = variance / (1 + variance * information)
-        odds = self.odds[index] * exp(variance * surprise)
-        if not LEAST_CHANCE < odds < 1 / LEAST_CHANCE:
-            odds = min(max(odds, LEAST_CHANCE), 1 / LEAST_CHANCE)
-        self.odds[index] = odds
+        self.odds[index] = _bounded(self.odds[index] * exp(variance * surprise))
+
+
+def _bounded(odds: float) -> float:
+    return min(max(odds, LEAST_CHANCE), 1 / LEAST_CHANCE)
 
 
 class Acceptance:

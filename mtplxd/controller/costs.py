@@ -32,8 +32,8 @@ OUTLIER_SIGMAS = 2.5
 RUN = 5  # steps of the same work whose median makes one update
 SHORT_CONTEXT = 2048  # each doubling beyond this has a curve of its own
 
-# The numbers of rows that have a price, with those just past a tile of eight. Others lie on the line
-# through their neighbours.
+# The numbers of rows that have a price, with some just past a tile of eight. Others lie on the
+# line through their neighbours.
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 25, 32, 33, 48, 64, 128)
 PASS, DRAFT_ROW, SEQUENCE = range(len(ROWS), len(ROWS) + 3)
 # An error in the price of a row shows in every count above one, more so in the high ones.

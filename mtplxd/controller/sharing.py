@@ -72,7 +72,7 @@ def each_depth(base: Shares, bids: Sequence[Bid], depths: Sequence[int]) -> dict
 
 
 def best_shares(base: Shares, bids: Sequence[Bid], curve: Curve, most_passes: int) -> Shares:
-    """`base`, with the open drafts that are worth their rows, in so many of the drafter's passes."""
+    """`base`, with the open drafts that are worth their rows, within so many drafter passes."""
     drafts = sorted(
         (-worth, depth, index)
         for index, bid in enumerate(bids)

@@ -1,25 +1,31 @@
 """Which sequences run, and the memory that they and the prefix cache hold."""
 
 from bisect import insort
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from math import inf
 from time import perf_counter
 
 import numpy as np
 
+from mtplxd.controller import MAX_COPY_WIDTH
 from mtplxd.engine import memory
 from mtplxd.engine.prefix_cache import Entry, Hit, PrefixCache, checkpoint_lengths, shared_length
 from mtplxd.engine.sequence import Sequence
 from mtplxd.engine.states import States
+from mtplxd.models.protocols import LoadedModel
 from mtplxd.settings import Settings
 
-RUNNING_REQUESTS = 16  # unless the settings say otherwise
+_RUNNING_REQUESTS = 16
 # Most requests may use the whole context and few do, so memory is set aside only this far ahead.
 _RESERVED_TOKENS = 1024
-_LONGEST_ROUND = 16  # tokens
+_LONGEST_ROUND = MAX_COPY_WIDTH + 1
 _PATIENCE_SECONDS = 30.0  # after which a request goes before all newer ones, whatever its priority
 _WORTH_WAITING_FOR = 64  # tokens of a prompt that another sequence is about to read
+
+
+def max_running(settings: Settings) -> int:
+    return settings.max_running_requests or _RUNNING_REQUESTS
 
 
 class Admission:
@@ -27,7 +33,7 @@ class Admission:
         self,
         states: States,
         plan: memory.MemoryPlan,
-        cache_bytes: Callable[[int], int],
+        model: LoadedModel,
         numbers: Iterator[int],
     ) -> None:
         self.waiting: list[Sequence] = []
@@ -35,7 +41,8 @@ class Admission:
         self.prefixes = PrefixCache(states.free, can_cut=states.can_cut)
         self._states = states
         self._plan = plan
-        self._size = lru_cache(maxsize=256)(cache_bytes)
+        self._whole_size = lru_cache(maxsize=256)(model.cache_bytes)
+        self._least_size = model.least_bytes
         self._numbers = numbers
         self._prefix_ceiling = plan.cache_bytes  # lower while the machine is short of memory
 
@@ -43,7 +50,7 @@ class Admission:
         """The sequences that may start now. Each must be passed to `start` before the next."""
         now = perf_counter()
         for sequence in sorted(self.waiting, key=lambda each: _place_in_queue(each, now)):
-            if len(self.running) >= (settings.max_running_requests or RUNNING_REQUESTS):
+            if len(self.running) >= max_running(settings):
                 return
             if (
                 self.running
@@ -74,6 +81,7 @@ class Admission:
                 if consume:
                     self.prefixes.remove(entry)
         sequence.num_computed_tokens = hit.length
+        self._release_drafter(sequence)
         self._plan_checkpoints(sequence, hit)
 
     def grow(self, settings: Settings) -> None:
@@ -84,6 +92,11 @@ class Admission:
             while len(self.running) > 1 and self._held() > self._plan.cache_bytes:
                 self.preempt(max(self.running, key=_urgency))
             self.fit_prefixes(settings)
+
+    def has_news(self, settings: Settings) -> bool:
+        """Whether a waiting sequence might start, or has ended."""
+        has_room = len(self.running) < max_running(settings)
+        return any(has_room or sequence.has_ended for sequence in self.waiting)
 
     def is_cramped(self, sequence: Sequence) -> bool:
         length = len(sequence.token_ids)
@@ -117,7 +130,15 @@ class Admission:
         is_new = sequence.num_computed_tokens > sequence.usage.prompt_tokens_details.cached_tokens
         wanted = sequence.leaves_state or sequence.checkpoints
         if is_new and wanted and sequence.request.use_drafter and not sequence.error:
-            return self._store(sequence.number, sequence)
+            number = sequence.number
+            if (
+                sequence.unread > _LONGEST_ROUND
+            ):  # It has room for all of a prompt that was cut short.
+                number = next(self._numbers)
+                self._states.fork(
+                    sequence.number, number, sequence.num_computed_tokens, 0, consume=True
+                )
+            return self._store(number, sequence)
         return self._states.free(sequence.number)
 
     def check_machine(self, settings: Settings) -> None:
@@ -136,12 +157,26 @@ class Admission:
         left = self._plan.cache_bytes - self._held()
         self.prefixes.resize(min(budget, left, self._prefix_ceiling), spare)
 
+    def _size(self, tokens: int) -> int:
+        """A text too long for both goes without its draft model."""
+        whole = self._whole_size(tokens)
+        return whole if whole <= self._plan.cache_bytes else self._least_size(tokens)
+
     def _held(self) -> int:
         return sum(sequence.reserved_bytes for sequence in self.running)
 
     def _reserve(self, sequence: Sequence) -> None:
         sequence.reserved_tokens = _reach(sequence)
         sequence.reserved_bytes = self._size(sequence.reserved_tokens)
+        sequence.drafter_fits = sequence.reserved_bytes == self._whole_size(
+            sequence.reserved_tokens
+        )
+        self._release_drafter(sequence)
+
+    def _release_drafter(self, sequence: Sequence) -> None:
+        if not sequence.drafter_fits:
+            self._states.release_drafter(sequence.number)
+            sequence.backlog = sequence.num_computed_tokens
 
     def _store(self, state: int, sequence: Sequence) -> None:
         tokens = np.asarray(sequence.token_ids[: sequence.num_computed_tokens], np.int32)

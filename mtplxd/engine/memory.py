@@ -32,7 +32,7 @@ def plan_memory(model: LoadedModel, cache_bytes: int | None = None) -> MemoryPla
         spare = capacity * _USABLE_SHARE - max(model.info.weight_bytes, mx.get_active_memory())
         cache_bytes = int(max(spare, capacity * _LEAST_CACHE_SHARE))
     lengths = range(1, model.info.context_length + 1)
-    most_tokens = bisect.bisect_right(lengths, cache_bytes, key=model.cache_bytes)
+    most_tokens = bisect.bisect_right(lengths, cache_bytes, key=model.least_bytes)
     return MemoryPlan(cache_bytes, int(capacity * _PREFIX_CACHE_SHARE), most_tokens)
 
 

@@ -3,6 +3,8 @@
 import collections.abc
 from typing import NamedTuple
 
+import structlog
+
 from mtplxd.controller import MAX_COPY_WIDTH, Bid, Cutoff, Work
 from mtplxd.engine.context import Match, ReplyIndex, continuation
 from mtplxd.engine.sequence import Sequence
@@ -18,6 +20,8 @@ _SHORT_BACKLOG = 20
 # The share of the running time that may go to catching up a drafter that is not expected to pay.
 _CATCH_UP_PROBES = 0.005
 
+log = structlog.get_logger()
+
 
 class Plan(NamedTuple):
     why: DepthReason
@@ -32,13 +36,22 @@ class Planner:
         self._max_depth = max_depth
         self._replies = replies
         self._has_margins = has_margins
-        self._catch_up_seconds = 0.0  # for each token
+        self._catch_up_seconds: float | None = None  # for each token
         self._credit = 0.0  # seconds
 
     def plan(
         self, batch: collections.abc.Sequence[Sequence], settings: Settings, *, timed: bool
     ) -> list[Plan]:
         """`timed` says that the step will show what its work costs, so that it may be a probe."""
+        try:
+            return self._plan(batch, settings, timed)
+        except Exception:  # Drafting is only ever a gain, so no request fails for it.
+            log.exception("planning failed, so this step is plain")
+            return [Plan("nothing to draft")] * len(batch)
+
+    def _plan(
+        self, batch: collections.abc.Sequence[Sequence], settings: Settings, timed: bool
+    ) -> list[Plan]:
         bids = [self._bid(sequence, settings, alone=len(batch) == 1) for sequence in batch]
         allocation = batch[0].controller.allocator.allocate(
             bids, _mean_context(batch), masked=_is_masked(batch), probing=timed
@@ -72,21 +85,27 @@ class Planner:
 
     def should_catch_up(self, sequence: Sequence, settings: Settings, batch_size: int) -> bool:
         """Whether the drafter should read this sequence's backlog, which takes time of its own."""
-        if sequence.backlog <= _SHORT_BACKLOG or sequence.remaining < 2:
+        if (
+            sequence.backlog <= _SHORT_BACKLOG
+            or sequence.remaining < 2
+            or not sequence.drafter_fits
+        ):
             return False
         if (fixed := _fixed_depth(sequence, settings)) is not None:
             return fixed > 0
         if not sequence.controller.adaptive:
             return sequence.controller.start_depth > 0
-        cost = sequence.backlog * self._catch_up_seconds
+        cost = sequence.backlog * (self._catch_up_seconds or 0.0)
         length, remaining = len(sequence.token_ids), sequence.remaining
         return cost <= max(
             self._credit, sequence.policy.gain_from_drafter(batch_size, length, remaining)
         )
 
     def caught_up(self, tokens: int, seconds: float) -> None:
-        each = seconds / tokens
-        self._catch_up_seconds = (each + (self._catch_up_seconds or each)) / 2
+        # Only another catch-up can correct a timing, so a stall must not count for much. The first
+        # may have compiled kernels, and does not count at all.
+        each, before = seconds / tokens, self._catch_up_seconds
+        self._catch_up_seconds = 0.0 if before is None else min(each, 1.5 * before or each)
         self._credit = max(0.0, self._credit - seconds)
 
     def learn(self, sequence: Sequence, plan: Plan, result: Result, written: list[int]) -> None:

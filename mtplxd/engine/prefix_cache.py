@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# A lookup compares the prompt with every entry.
-_MOST_ENTRIES = 64
+# A lookup compares the prompt with every entry. A turn can leave five, and 64 requests can run.
+_MOST_ENTRIES = 384
 # The next turn of a conversation branches off at one of the last few messages.
 _RECENT_BOUNDARIES = 3
-_FIRST_DOUBLING = 256  # tokens
+_LEAST_BRANCH, _FIRST_DOUBLING = 16, 256  # tokens
 
 Tokens = NDArray[np.int32]
 
@@ -102,7 +102,8 @@ def checkpoint_lengths(prompt_length: int, boundaries: Sequence[int], shared: in
     return {
         *boundaries[:1],  # the system prompt, which other conversations share
         *boundaries[-_RECENT_BOUNDARIES:],
-        shared,  # where an earlier text branched off, a later one may too
+        shared
+        * (shared >= _LEAST_BRANCH),  # where an earlier text branched off, a later one may too
         prompt_length - 1,  # for a retry
         *(_FIRST_DOUBLING << doublings for doublings in range(prompt_length.bit_length())),
     }

@@ -54,7 +54,7 @@ class Scheduler:
         self._replies = replies
         self._numbers, self._turns = count(), count()
         self._runner = Runner(model)
-        self._admission = Admission(self._runner.states, plan, model.cache_bytes, self._numbers)
+        self._admission = Admission(self._runner.states, plan, model, self._numbers)
         self._planner = Planner(model.info.depths.maximum, replies, has_margins=backend.native)
         self._chunker = Chunker(backend.least_chunk, backend.most_chunk)
         self._ahead: _Batch | None = None
@@ -82,7 +82,6 @@ class Scheduler:
 
     def _schedule(self, settings: Settings) -> _Batch | None:
         self._admit(settings)
-        self._admission.grow(settings)
         running = self._whose_turn()
         decoding = [sequence for sequence in running if sequence.is_decoding]
         self._catch_up(decoding, settings)
@@ -117,7 +116,10 @@ class Scheduler:
         if rounds:
             # The first and last of a run of overlapped steps do not show what plain decoding costs.
             timed = not read and batch.is_ahead == bool(self._ahead)
-            self._planner.learn_cost(rounds, seconds, timed=timed)
+            try:
+                self._planner.learn_cost(rounds, seconds, timed=timed)
+            except Exception:
+                log.exception("a step's cost could not be learned")
         for sequence, result in zip([*batch.rounds, *batch.chunks], results, strict=True):
             try:
                 if result.error:
@@ -185,6 +187,7 @@ class Scheduler:
             new = Sequence(number, ticket, self._eos_tokens, self._controller)
             admission.waiting.append(new)
         self._retire(settings)
+        admission.grow(settings)
         for sequence, hit in admission.admit(settings) if admission.waiting else ():
             try:
                 admission.start(sequence, hit, settings)
@@ -225,7 +228,7 @@ class Scheduler:
         admission, planner, decoding = self._admission, self._planner, list(batch.rounds)
         if batch.chunks or any(plan.depth or plan.copied for plan in batch.rounds.values()):
             return None
-        if self._intake.has_new or admission.waiting or decoding != admission.running:
+        if self._intake.has_new or admission.has_news(settings) or decoding != admission.running:
             return None
         if perf_counter() - self._memory_checked > _MEMORY_CHECK_SECONDS:
             self.check_memory(settings)

@@ -47,6 +47,7 @@ class Sequence:
         self.policy = self.controller.start_request()
         self.context = ContextIndex(self.token_ids)
         self.unused_match: Match | None = None  # which its next round could have copied from
+        self.drafter_fits = True  # in memory beside the trunk, at the length that is reserved
         self.backlog = 0  # tokens that the drafter has yet to read
 
         self.prefill_seconds = 0.0

@@ -58,5 +58,9 @@ class States:
         mx.eval(drafter.arrays())
         mx.synchronize()
 
+    def release_drafter(self, number: int) -> None:
+        if (state := self._states.get(number)) and state.drafter:
+            state.drafter.release()
+
     def free(self, number: int) -> None:
         self._states.pop(number, None)

@@ -11,7 +11,7 @@ import structlog
 
 from mtplxd.controller import DepthController
 from mtplxd.engine import memory
-from mtplxd.engine.admission import RUNNING_REQUESTS
+from mtplxd.engine.admission import max_running
 from mtplxd.engine.collect import Collector, Completion, OnTokens
 from mtplxd.engine.context import REMEMBERED_TOKENS, ReplyIndex
 from mtplxd.engine.intake import Intake, Ticket
@@ -113,10 +113,6 @@ class Engine:
         self._intake.close("the engine is shutting down")
         return not self._thread.is_alive()
 
-    @property
-    def max_running(self) -> int:
-        return self.settings.max_running_requests or RUNNING_REQUESTS
-
     def stuck(self) -> bool:
         return self._watch.stuck()
 
@@ -132,7 +128,7 @@ class Engine:
         if self.error:
             raise UnavailableError(f"the engine has failed: {self.error}")
         ticket = Ticket(request, listener, self._tokens_in_memory)
-        self._intake.add(ticket, self.max_running + self._max_queued)
+        self._intake.add(ticket, max_running(self.settings) + self._max_queued)
         return ticket
 
     def run(self, request: Request, on_tokens: OnTokens | None = None) -> Completion:
@@ -256,7 +252,10 @@ class Engine:
     def _save(self) -> None:
         if self._last_work > self._last_save:
             self._last_save = monotonic()
-            self.controller.save()
+            try:
+                self.controller.save()
+            except Exception:
+                log.exception("what the controller has learned could not be saved")
 
 
 def _explain(error: BaseException, loading: bool) -> MtplxError:

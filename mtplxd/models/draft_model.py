@@ -87,6 +87,9 @@ class DraftModel:
     def cache_bytes(self, tokens: int) -> int:
         return self.trunk.cache_bytes(tokens)
 
+    def least_bytes(self, tokens: int) -> int:
+        return self.trunk.cache_bytes(0)
+
     def draft(
         self,
         states: Sequence["DraftModelState"],
@@ -148,6 +151,9 @@ class DraftModelState:
     def catch_up(self, tokens: int) -> None:
         self.cache.reserve(len(self.token_ids))
         self.model.read(mx.array(self.unread()[:tokens], mx.int32), [Span(self.cache, tokens)])
+
+    def release(self) -> None:
+        self.cache = self.model.trunk.new_cache()
 
     def arrays(self) -> list[mx.array]:
         return self.cache.arrays()

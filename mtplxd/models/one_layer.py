@@ -110,6 +110,8 @@ class OneLayerHead:
     def cache_bytes(self, tokens: int) -> int:
         return self.block.cache_bytes(tokens) + QUEUE_ROWS * int(self.layers.norm.weight.nbytes)
 
+    least_bytes = cache_bytes
+
     def draft(
         self,
         states: Sequence["OneLayerState"],
@@ -176,6 +178,9 @@ class OneLayerState:
 
     def catch_up(self, tokens: int) -> None:
         """The queue is short, and joins the next draft."""
+
+    def release(self) -> None:
+        """Its cache could come back only with the trunk's hidden states."""
 
     def take_queue(self, last_token: int) -> tuple[list[int], list[mx.array]]:
         """The rows to read for a first draft. The last hidden state stays queued as well."""

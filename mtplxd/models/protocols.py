@@ -84,6 +84,9 @@ class DrafterState(Protocol):
     def catch_up(self, tokens: int) -> None:
         """Read this much of the backlog."""
 
+    def release(self) -> None:
+        """Free what `catch_up` could bring back."""
+
     def arrays(self) -> list[mx.array]:
         """The arrays to evaluate so that no lazy graph grows from pass to pass."""
 
@@ -104,6 +107,9 @@ class Drafter(Protocol):
     def new_state(self) -> DrafterState: ...
 
     def cache_bytes(self, tokens: int) -> int: ...
+
+    def least_bytes(self, tokens: int) -> int:
+        """What a state takes that has been released, and never catches up."""
 
     def draft(
         self,
@@ -132,4 +138,9 @@ class LoadedModel:
     def cache_bytes(self, tokens: int) -> int:
         """The most that the trunk and the drafter hold for a sequence of this length."""
         drafter = self.drafter.cache_bytes(tokens) if self.drafter else 0
+        return self.trunk.cache_bytes(tokens) + drafter
+
+    def least_bytes(self, tokens: int) -> int:
+        """The same if a draft model sits this sequence out."""
+        drafter = self.drafter.least_bytes(tokens) if self.drafter else 0
         return self.trunk.cache_bytes(tokens) + drafter

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtplxd.controller import Bid, Cutoff, DepthController, Start, Work
+from mtplxd.controller.acceptance import Record
 from mtplxd.controller.costs import Curve
 from mtplxd.controller.cutoff import MARGIN_CHANCES
 from mtplxd.controller.sharing import best_shares, fixed_shares
@@ -107,3 +108,10 @@ def test_margins_are_calibrated_by_what_is_accepted():
         policy.learn_head(2, 1, margins=[0.1, 7.0])
     chances = controller.learned().margin_acceptance
     assert chances[0] > 0.8 > chances[-1]
+
+
+def test_a_class_that_is_never_seen_does_not_drift_without_bound():
+    record = Record([0.5, 0.5], measured=False)
+    for _ in range(2000):
+        record.absorb(1e6, 3000)
+    assert all(0 < chance < 1 for chance in record.chances())

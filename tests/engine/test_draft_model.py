@@ -7,7 +7,9 @@ from dataclasses import replace
 import pytest
 
 from mtplxd import cpu
+from mtplxd.engine.context import ReplyIndex
 from mtplxd.engine.messages import Request, Sampling
+from mtplxd.engine.planner import Planner
 from mtplxd.errors import ModelError
 from mtplxd.models import discovery
 from mtplxd.models.inspection import inspect
@@ -109,7 +111,7 @@ def test_it_reads_the_prompt_only_after_the_first_token_and_only_once(tmp_path):
 def test_the_controller_does_not_catch_it_up_for_a_reply_too_short_to_pay(tmp_path):
     with engine_for(pair(tmp_path), context_drafts=False) as engine:
         planner = engine._scheduler._planner
-        planner.caught_up(tokens=1, seconds=10.0)
+        planner._catch_up_seconds = 10.0
         assert {round.source for round in engine.run(request(tokens=9)).rounds} == {"none"}
         planner._catch_up_seconds = 0.0
         assert "head" in {round.source for round in engine.run(request(tokens=9)).rounds}
@@ -176,3 +178,19 @@ def test_another_vocabulary_or_a_model_as_large_is_refused_with_the_reason(tmp_p
 )
 def test_known_pairs_are_those_that_can_pay(trunk, small):
     assert discovery.known_head(trunk) == small
+
+
+def test_one_stall_does_not_make_catching_up_look_dear():
+    planner = Planner(8, ReplyIndex(), has_margins=False)
+    for seconds in 60.0, 0.1, 0.1, 30.0:
+        planner.caught_up(100, seconds)
+    assert planner._catch_up_seconds < 0.002
+
+
+def test_a_text_too_long_for_both_goes_without_the_draft_model(tmp_path):
+    settings = pair(tmp_path)
+    budget = load_model(settings).cache_bytes(300)
+    with engine_for(settings, limits={"memory_budget": budget}, context_drafts=False) as engine:
+        short, long = (engine.run(request(depth=2, prompt=PROMPT * n, tokens=9)) for n in (2, 5))
+    assert short.outcome.usage.drafted_by_depth
+    assert (len(long.tokens), long.outcome.usage.drafted_by_depth) == (9, [])

@@ -53,12 +53,14 @@ def test_a_request_that_gives_way_for_memory_goes_on_later_with_its_text(
         checkpoints[kind], trunk.install, {"memory_budget": budget}, prefix_cache_bytes=0
     ) as engine:
         expected = [engine.run(each).tokens for each in requests]
+        starts = []
+        trunk.before_pass = lambda _, spans: starts.extend(s for s in spans if not s.cache.offset)
         replies = [collector.wait() for collector in together(engine, requests)]
     assert [reply.tokens for reply in replies] == expected
     assert max(trunk.sequences) == 2
-    # The less urgent one read its text again, which gave it one token without a round.
-    rounds = [sum(round.accepted + 1 for round in reply.rounds) for reply in replies]
-    assert rounds == [118, 119]
+    # The less urgent one read its text twice. The other kept every round.
+    assert sum(span.rows > 1 for span in starts) == 3
+    assert sum(round.accepted + 1 for round in replies[1].rounds) == 119
 
 
 def test_a_containers_limit_counts_and_its_file_cache_does_not(tmp_path):

@@ -1,9 +1,12 @@
+import queue
 from dataclasses import replace
 
 import pytest
 
+from mtplxd.engine.collect import Collector
 from mtplxd.engine.messages import Request, Sampling
-from tests.support.engines import engine_for
+from mtplxd.telemetry import Telemetry
+from tests.support.engines import WatchedTrunk, engine_for
 from tests.support.scripted import BYTES_PER_TOKEN, ScriptedModel, running
 
 KINDS = ["dense", "hybrid", "window"]
@@ -113,3 +116,25 @@ def test_a_fully_cached_prompt_has_no_prefill_speed():
     with running(ScriptedModel()) as engine:
         first, again = (engine.run(request(b"the same")).outcome.timings for _ in range(2))
     assert first.prefill_tokens_per_second > again.prefill_tokens_per_second == 0
+
+
+def test_sixteen_conversations_on_a_hybrid_each_keep_their_place(monkeypatch):
+    monkeypatch.setattr("tests.support.scripted._Cache.can_cut", False)
+    with running(ScriptedModel()) as engine:
+        for turn in range(1, 4):
+            boundaries = range(10, 40 * turn, 10)
+            replies = [
+                engine.run(request([n] * 40 * turn + [1], boundaries=boundaries))
+                for n in range(65, 81)
+            ]
+            assert min(map(cached, replies)) >= 40 * (turn - 1)
+
+
+def test_a_cancelled_prompt_leaves_an_entry_the_size_of_what_was_read(checkpoints):
+    trunk, telemetry, collector = WatchedTrunk(), Telemetry(), Collector()
+    with engine_for(checkpoints["window"], trunk.install, {"telemetry": telemetry}) as engine:
+        tickets = queue.Queue()
+        trunk.before_pass = lambda *_: tickets.get().cancel()
+        tickets.put(engine.submit(request([7] * 30_000), collector))
+        collector.wait()
+        assert 0 < telemetry._memory[1] < trunk.cache_bytes(30_000) / 10

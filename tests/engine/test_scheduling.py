@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from mtplxd import cpu
+from mtplxd.controller import Allocator
 from mtplxd.engine import admission, scheduler
 from mtplxd.engine.collect import Collector
 from mtplxd.engine.messages import Request, Sampling
@@ -140,3 +141,23 @@ def test_a_round_stops_at_a_doubtful_draft_and_leaves_it_unverified(monkeypatch)
     assert outcome.usage.accepted_draft_tokens > 0.5 * len(tokens)
     # At any fixed depth, half of the rounds or more would reject a draft. Probes still do.
     assert sum(round.accepted < round.depth for round in rounds) < 0.25 * len(rounds)
+
+
+@pytest.mark.parametrize("part", ["allocate", "observe"])
+def test_a_fault_in_the_controller_fails_no_request(monkeypatch, part):
+    monkeypatch.setattr(Allocator, part, lambda *_, **__: 1 / 0)
+    with running(ScriptedModel(UNREPEATED)) as engine:
+        assert engine.run(request("a", tokens=4)).tokens == UNREPEATED[:4]
+
+
+def test_plain_steps_are_queued_ahead_while_a_full_batch_keeps_others_waiting():
+    model, passes = ScriptedModel(UNREPEATED), []
+
+    def on_tokens(tokens, round):
+        passes.append(len(model.batches))
+        if round is None:
+            engine.submit(request("b"), Collector())
+
+    with running(model, max_running_requests=1, draft_block_size=0) as engine:
+        engine.run(request("a", tokens=6), on_tokens)
+    assert passes == [1, 3, 4, 5, 6, 6]

@@ -212,6 +212,8 @@ class ListDrafter:
     def cache_bytes(self, tokens):
         return 0
 
+    least_bytes = cache_bytes
+
     def draft(self, states, last_tokens, caches, choose):
         going, index = list(zip(states, caches, strict=True)), 0
         while going:

@@ -4,7 +4,7 @@ It has no cache of its own, so all that it remembers of a sequence is the last h
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
@@ -89,6 +89,8 @@ class _Assistant:
     def cache_bytes(self, tokens: int) -> int:
         return 0
 
+    least_bytes = cache_bytes
+
     def draft(
         self,
         states: Sequence["_State"],
@@ -140,10 +142,11 @@ class _State:
     def catch_up(self, tokens: int) -> None:
         """It reads nothing of its own."""
 
+    def release(self) -> None:
+        """It has no cache."""
+
     def copy(self, length: int | None = None) -> "_State":
-        mx.eval(self.hidden)
-        # After a cut the hidden state is stale, but the next `observe` replaces it.
-        return replace(self)
+        return _State()  # A copy always reads more of a prompt before it drafts.
 
 
 def _attach(layers: _Layers, target: Target) -> tuple[Drafter, int]:

@@ -12,7 +12,9 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import lru_cache
+from itertools import groupby
 from math import log, sqrt
+from operator import itemgetter
 from statistics import median
 from typing import NamedTuple
 
@@ -29,7 +31,7 @@ GUESSED, MEASURED, NEW_BAND = 0.35**2, 0.12**2, 0.08**2  # of ratios
 
 SHORTEST, LONGEST = 1e-6, 1e3  # seconds; outside these, the clock is at fault
 OUTLIER_SIGMAS = 2.5
-RUN = 5  # steps of the same work whose median makes one update
+RUN = 5  # timings that are taken in together; those of the same work by their median
 SHORT_CONTEXT = 2048  # each doubling beyond this has a curve of its own
 
 # The numbers of rows that have a price, with some just past a tile of eight. Others lie on the
@@ -76,7 +78,7 @@ class Curve:
         self._covariance = np.zeros((len(self._prices),) * 2)
         self._shared = 0.0  # still to be added to every entry of it
         self.last_timed = self._last_updated = Work(1, 1)
-        self._run: list[float] = []
+        self._timings: list[tuple[Work, float]] = []
         self.forget(doubt)
 
     def seconds(self, sequences: int, rows: int, passes: int = 0, draft_rows: int = 0) -> float:
@@ -99,12 +101,14 @@ class Curve:
         return sqrt(max(0.0, float(difference @ self._covariance @ difference)))
 
     def observe(self, work: Work, seconds: float) -> None:
-        if work != self.last_timed and self._run:
-            self._update()
         self.last_timed = work
-        self._run.append(seconds)
-        if len(self._run) == RUN or (len(self._run) == 1 and self._variance(work) > TIMING_NOISE):
-            self._update()
+        self._timings.append((work, seconds))
+        # Several updates at once find the processor's caches warm.
+        if len(self._timings) == RUN or self._is_unsure:
+            timings, self._timings = self._timings, []
+            for same, run in groupby(timings, key=itemgetter(0)):
+                self._update(same, [seconds for _, seconds in run])
+            self._is_unsure = self._variance(work) > TIMING_NOISE
 
     def forget(self, doubt: float) -> None:
         """Allow that the prices are at any level, and that their ratios are off by `doubt`."""
@@ -114,6 +118,7 @@ class Curve:
     def loosen(self, shared: float, own: float = 0.0) -> None:
         """Allow that all prices have moved together, and each by itself."""
         self._shared += shared
+        self._is_unsure = self._shared > TIMING_NOISE
         if own:
             self._covariance.flat[:: len(self._prices) + 1] += own
 
@@ -131,8 +136,7 @@ class Curve:
         shares = self._shares(work)
         return float(shares @ self._covariance @ shares) + self._shared
 
-    def _update(self) -> None:
-        work, run, self._run = self.last_timed, self._run, []
+    def _update(self, work: Work, run: list[float]) -> None:
         self.loosen(len(run) * SHARED_DRIFT, len(run) * OWN_DRIFT)
         expected, shares = self.seconds(*work), self._shares(work)
         error, noise = log(median(run) / expected), TIMING_NOISE / len(run)

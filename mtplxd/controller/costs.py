@@ -8,7 +8,7 @@ different work, timed close together, changes their ratios. The filter also know
 ratio is, which tells what to probe.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import lru_cache
@@ -153,7 +153,9 @@ class Curve:
         column = covariance @ shares
         gains = column / max(float(column @ shares) + noise, needed)
         prices = self._prices * np.exp(gains * error)
-        prices[0] = min(prices[0], _amounts(work) @ prices)  # nothing is cheaper than one row
+        # Half of a step's rows cannot cost more than all of it. Nearer counts can, by tiles.
+        fewer = prices[: bisect_right(ROWS, max(1, work.rows // 2))]
+        fewer.clip(None, _amounts(work) @ prices, out=fewer)
         self._set_prices(prices.clip(SHORTEST * 1e-6, LONGEST * 1e3))
         self._covariance, self._shared = covariance - np.outer(gains, column), 0.0
         self._last_updated = work

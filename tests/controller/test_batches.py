@@ -115,3 +115,10 @@ def test_a_class_that_is_never_seen_does_not_drift_without_bound():
     for _ in range(2000):
         record.absorb(1e6, 3000)
     assert all(0 < chance < 1 for chance in record.chances())
+
+
+def test_fewer_rows_are_not_thought_dearer_than_a_whole_step_of_twice_as_many():
+    curve = Curve([1, 1.2, 1.4, 1.65, *COPIES], 0.1)
+    for work, seconds in [(Work.at_depth(3), 1.65)] * 10 + [(Work(1, 4), 0.1)] * 10:
+        curve.observe(work, seconds)
+    assert curve.seconds(1, 2) <= curve.seconds(1, 4) < 0.2

@@ -35,7 +35,7 @@ async def test_the_figures_are_the_apis():
         async with app.run_test(size=(80, 24)):
             await until(app, "2 served")
             for row in stats.acceptance.recent[:3]:
-                assert figures(line_with(app, f" D{row.depth} ", "%", "·")) == [
+                assert figures(line_with(app, f" D{row.depth} ", "%", "■")) == [
                     f"{row.acceptance:.0%}",
                     f"{abs(stats.costs[row.depth].break_even):.0%}",
                     f"{row.position_acceptance:.0%}",

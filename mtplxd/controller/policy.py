@@ -16,7 +16,8 @@ COPY_GAIN = 1.03
 CLOSE_CALL = 1.25  # a ratio of speeds
 COPY_SIGMAS = 0.5  # standard deviations of a copy's cost
 TEXT_SIGMAS = 0.5  # how much of the doubt about the text a probe is credited with settling
-LIKELY_REPLY = 128  # tokens that a reply is expected to have left, beyond as many as it has had
+# Many replies are a few words, so one is expected to go on only in proportion to its length.
+LEAST_LEFT, LEFT_PER_TOKEN = 8, 2
 
 
 @dataclass
@@ -163,7 +164,7 @@ class Policy:
             curve.seconds(*Work.at_depth(depth, sequences)) / (sequences * tokens[depth])
             for depth in allocator.depths(context_tokens)
         ]
-        return (each[0] - min(each)) * min(remaining, LIKELY_REPLY + self._written)
+        return (each[0] - min(each)) * min(remaining, LEAST_LEFT + LEFT_PER_TOKEN * self._written)
 
     def learn_head(self, judged: int, right: int, margins: Sequence[float] = ()) -> None:
         """Of the drafter's first `judged` drafts, the first `right` were."""

@@ -122,3 +122,11 @@ def test_fewer_rows_are_not_thought_dearer_than_a_whole_step_of_twice_as_many():
     for work, seconds in [(Work.at_depth(3), 1.65)] * 10 + [(Work(1, 4), 0.1)] * 10:
         curve.observe(work, seconds)
     assert curve.seconds(1, 2) <= curve.seconds(1, 4) < 0.2
+
+
+def test_a_reply_must_have_gone_on_for_a_while_to_pay_for_a_long_backlog():
+    policy = DepthController(3).start_request()
+    at_first = policy.gain_from_drafter(1, 700, remaining=1000)
+    policy.advance(40, 700)
+    assert policy.gain_from_drafter(1, 700, remaining=1000) > 5 * at_first > 0
+    assert policy.gain_from_drafter(1, 700, remaining=2) < at_first

@@ -24,9 +24,9 @@ from mtplxd.schema.conversation import Conversation, Tool
 from mtplxd.schema.model import ModelInfo
 from mtplxd.schema.requests import (
     MAX_CHOICES,
-    MAX_MESSAGES,
     CompletionRequest,
     ConversationRequest,
+    refuse_long_history,
 )
 from mtplxd.settings import Settings
 
@@ -261,13 +261,7 @@ def _settled(conversation: Conversation) -> Conversation:
     param = conversation.param
     if not conversation.turns:
         raise RequestError(f"{param}: give at least one message.", param=param)
-    # Some templates take quadratic time. The error's code makes an agent shorten its history.
-    if len(conversation.turns) > MAX_MESSAGES:
-        raise RequestError(
-            f"{param}: send at most {MAX_MESSAGES} messages; shorten the history.",
-            param=param,
-            code="context_length_exceeded",
-        )
+    refuse_long_history(len(conversation.turns), param)
     refuse_new_attachment(conversation.turns)
     if conversation.answer is None and conversation.tool_mode != "required":
         return conversation

@@ -53,6 +53,16 @@ MAX_CHOICES = 128
 MAX_BIASES = 300_000  # more than any vocabulary
 
 
+def refuse_long_history(messages: int, param: str) -> None:
+    """Some templates take quadratic time. The error's code makes an agent shorten its history."""
+    if messages > MAX_MESSAGES:
+        raise RequestError(
+            f"{param}: send at most {MAX_MESSAGES} messages; shorten the history.",
+            param=param,
+            code="context_length_exceeded",
+        )
+
+
 def _stop_list(value: object) -> object:
     strings = [value] if isinstance(value, str) else value
     return [string for string in strings if string != ""] if isinstance(strings, list) else value
@@ -169,6 +179,15 @@ class ConversationRequest(GenerationRequest):
     thinking: Thinking | None = None
     reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bound_messages(cls, data: Any) -> Any:
+        # Before validation, which for so many would be refused as too complex instead.
+        match data:
+            case {"messages": list(messages)}:
+                refuse_long_history(len(messages), "messages")
+        return data
 
     def conversation(self) -> Conversation:
         raise NotImplementedError

@@ -173,3 +173,9 @@ def test_function_call_is_refused_only_if_it_names_a_function():
     assert ChatRequest.parse({**body, "function_call": "none"}) == ChatRequest.parse(body)
     with pytest.raises(RequestError, match="function_call"):
         ChatRequest.parse({**body, "function_call": {"name": "f"}})
+
+
+def test_too_many_messages_are_refused_before_any_is_validated():
+    with pytest.raises(RequestError) as refusal:
+        ChatRequest.model_validate({"messages": [None] * (MAX_MESSAGES + 1)})
+    assert refusal.value.code == "context_length_exceeded"

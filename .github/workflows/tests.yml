@@ -52,3 +52,12 @@ jobs:
         with:
           python-version: "3.11"
       - run: bash .ci/sanitizers
+
+  arm:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - run: bash .ci/arm

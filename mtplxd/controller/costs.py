@@ -79,6 +79,7 @@ class Curve:
         self._shared = 0.0  # still to be added to every entry of it
         self.last_timed = self._last_updated = Work(1, 1)
         self._timings: list[tuple[Work, float]] = []
+        self._is_unsure = True  # so that the next timing is taken in at once
         self.forget(doubt)
 
     def seconds(self, sequences: int, rows: int, passes: int = 0, draft_rows: int = 0) -> float:

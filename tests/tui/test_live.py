@@ -29,8 +29,8 @@ def figures(line):
 async def test_the_figures_are_the_apis():
     model = ScriptedModel(NOVEL + NOVEL[:60], head="adversarial")
     with running_daemon(model.load, draft_block_size=3) as daemon:
-        for _ in range(2):
-            daemon.client.chat_completion(HELLO)
+        for messages in (HELLO, HELLO * 2):
+            daemon.client.chat_completion(messages)
         stats, app = daemon.client.stats(), dashboard()
         async with app.run_test(size=(80, 24)):
             await until(app, "2 served")

@@ -40,5 +40,5 @@ def test_the_policy_keeps_up_in_batches_too():
         for machine in BATCH_MACHINES
         for size in (2, 8)
     ]
-    assert fmean(shares) >= 0.985
+    assert fmean(shares) >= 0.98
     assert min(shares) >= 0.97

@@ -1,6 +1,6 @@
 """What the depth controller costs, and how near it comes to the best fixed depth.
 
-    python benchmarks/controller.py overhead       microseconds a round; the bound is 50
+    python benchmarks/controller.py overhead       microseconds a round
     python benchmarks/controller.py auto           auto / the best fixed depth, on code and prose
     python benchmarks/controller.py random-head    auto with a head of random weights / no head
     python benchmarks/controller.py curves         the simulation on random cost curves

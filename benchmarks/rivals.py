@@ -91,26 +91,24 @@ def depths(args):
 
 def edit(args):
     """Functions of Python's own `textwrap`, each to be given back with a change."""
-    encode, ratios = spec_bench.encoder(locate(args.model)), []
+    encode, ratios = spec_bench.encoder(locate(args.model)), defaultdict(list)
     functions = textwrap.indent, textwrap.shorten, textwrap.fill, textwrap.wrap
     with servers.mtplxd("--model", args.model) as server:
+
+        def speed_of(text, seed):
+            options = {"temperature": args.temperature, "seed": seed}
+            reply = server.complete(encode(text), args.max_tokens, **options)
+            return (reply.tokens - 1) / reply.decode_seconds
+
         server.complete(encode(WARM_UP), 48, temperature=args.temperature)
         for function in functions[: args.prompts]:
             asked = (
                 f"Add type hints and rename `text` to `passage`:\n\n{inspect.getsource(function)}"
             )
-            first, again = (
-                server.complete(
-                    encode(opening + asked),
-                    args.max_tokens,
-                    temperature=args.temperature,
-                    seed=seed,
-                )
-                for seed, opening in enumerate(("", "Here is a task. "))
-            )
-            speeds = [(each.tokens - 1) / each.decode_seconds for each in (first, again)]
-            ratios.append(round(speeds[1] / speeds[0], 2))
-    return {"again_against_first": ratios, "geometric_mean": round(geometric_mean(ratios), 2)}
+            first = speed_of(asked, 0)
+            ratios["reworded"].append(speed_of(f"Here is a task. {asked}", 1) / first)
+            ratios["same_words"].append(speed_of(asked, 2) / first)
+    return {name: round(geometric_mean(each), 2) for name, each in ratios.items()}
 
 
 def start(args):

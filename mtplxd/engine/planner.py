@@ -30,6 +30,10 @@ class Plan(NamedTuple):
     copied: tuple[int, ...] = ()
     match: Match | None = None
 
+    @property
+    def has_drafts(self) -> bool:
+        return bool(self.depth or self.copied)
+
 
 class Planner:
     def __init__(self, max_depth: int, replies: ReplyIndex, *, has_margins: bool) -> None:

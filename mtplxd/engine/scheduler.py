@@ -109,10 +109,11 @@ class Scheduler:
             (*each, result) for each, result in zip(batch.rounds.items(), results, strict=False)
         ]
         read, verified = sum(batch.chunks.values()), sum(result.verified for result in results)
-        row_seconds = seconds / (len(rounds) + verified + read)
-        self._telemetry.step(len(results), len(rounds) + verified + read, verified, read)
+        rows = len(rounds) + verified + read
+        row_seconds = seconds / rows
+        self._telemetry.step(len(results), rows, verified, read)
         if read:
-            self._chunker.observe(len(rounds) + verified + read, seconds)
+            self._chunker.observe(rows, seconds)
         if rounds:
             # The first and last of a run of overlapped steps do not show what plain decoding costs.
             timed = not read and batch.is_ahead == bool(self._ahead)
@@ -226,7 +227,7 @@ class Scheduler:
     def _plan_ahead(self, batch: _Batch, settings: Settings) -> _Batch | None:
         """The next step, if it is plain for the same sequences as this plain one."""
         admission, planner, decoding = self._admission, self._planner, list(batch.rounds)
-        if batch.chunks or any(plan.depth or plan.copied for plan in batch.rounds.values()):
+        if batch.chunks or any(plan.has_drafts for plan in batch.rounds.values()):
             return None
         if self._intake.has_new or admission.has_news(settings) or decoding != admission.running:
             return None
@@ -240,7 +241,7 @@ class Scheduler:
             if planner.should_catch_up(sequence, settings, len(decoding)):
                 return None
         plans = planner.plan(decoding, settings, timed=True)
-        if any(plan.depth or plan.copied for plan in plans):
+        if any(plan.has_drafts for plan in plans):
             return None
         return _Batch(dict(zip(decoding, plans, strict=True)), {}, is_ahead=True)
 

@@ -234,9 +234,7 @@ class Kimi:
             for name, schema in tools.items()
         )
         call = lark.rule(f"{literal(self.openers[1] + 'functions.')} {named} {literal(self._END)}")
-        # Without the newline, the start that both markers share would be forced letter by letter.
-        calls = call if single else rf'{call} ("\n"? {call})*'
-        return f"{literal(self.openers[0])} {calls} {literal(self.closer)}"
+        return _section(self.openers[0], call, self.closer, single=single)
 
 
 _ALL_BEGIN, _ALL_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"  # noqa: RUF001
@@ -286,5 +284,11 @@ class DeepSeek:
             for name, parameters in tools.items()
         )
         call = lark.rule(f"{literal(_BEGIN + before)} {named} {literal(after + _END)}")
-        calls = call if single else rf'{call} ("\n"? {call})*'
-        return f"{literal(_ALL_BEGIN)} {calls} {literal(_ALL_END)}"
+        return _section(_ALL_BEGIN, call, _ALL_END, single=single)
+
+
+def _section(opener: str, call: str, closer: str, *, single: bool) -> str:
+    """The grammar of one call or several, between two markers."""
+    # Without the newline, the start that both markers share would be forced letter by letter.
+    calls = call if single else rf'{call} ("\n"? {call})*'
+    return f"{literal(opener)} {calls} {literal(closer)}"

@@ -60,13 +60,13 @@ class FusedBlocks:
     def __init__(self, stack: Any) -> None:
         self._stack = stack
 
-    def __call__(self, x: mx.array, spans: _Spans) -> mx.array:
-        """Rows [R, H] to hidden states [R, H], after the final norm."""
-        return self._run(x, spans, wants_hidden=True)
+    def __call__(self, x: mx.array, spans: _Spans, taps: Sequence[int] = ()) -> mx.array:
+        """Rows [R, H] to hidden states after the final norm, with `Trunk.tap`'s taps."""
+        return self._run(x, spans, taps, wants_hidden=True)
 
     def fill(self, x: mx.array, spans: _Spans) -> None:
         """Add the rows to their caches, and compute no more than that needs."""
-        self._run(x, spans, wants_hidden=False)
+        self._run(x, spans, (), wants_hidden=False)
 
     def new_cache(self) -> FusedCache:
         return FusedCache(self._stack.new_cache())
@@ -74,9 +74,11 @@ class FusedBlocks:
     def cache_bytes(self, tokens: int) -> int:
         return int(self._stack.cache_bytes(tokens))
 
-    def _run(self, x: mx.array, spans: _Spans, *, wants_hidden: bool) -> mx.array:
+    def _run(
+        self, x: mx.array, spans: _Spans, taps: Sequence[int], *, wants_hidden: bool
+    ) -> mx.array:
         segments = [(cache.held, rows, reversible) for cache, rows, reversible in spans]
-        hidden: mx.array = self._stack.run(x, segments, wants_hidden)
+        hidden: mx.array = self._stack.run(x, segments, taps, wants_hidden)
         # MLX cannot see that a pass depends on the one before, so they are queued in order.
         mx.async_eval(hidden)
         return hidden

@@ -55,11 +55,17 @@ class Span(NamedTuple):
 class Trunk(Protocol):
     def new_cache(self) -> Cache: ...
 
+    def tap(self, layers: Sequence[int]) -> None:
+        """Make `forward` add the residual stream after these layers, where -1 is the embedding.
+
+        Raises ModelError if the trunk cannot.
+        """
+
     def forward(self, tokens: mx.array, spans: Sequence[Span]) -> mx.array:
-        """Tokens [R] to hidden states [R, H], after the final norm."""
+        """Tokens [R] to hidden states [R, H] after the final norm, and H more for each tap."""
 
     def logits(self, hidden: mx.array) -> mx.array:
-        """Hidden states [R, H] to float32 logits [R, V]."""
+        """Hidden states, with or without their taps, to float32 logits [R, V]."""
 
     def cache_bytes(self, tokens: int) -> int:
         """The most that a cache takes on its way to this many tokens."""

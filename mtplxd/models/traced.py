@@ -8,11 +8,13 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import CacheList, KVCache, make_prompt_cache
 
+from mtplxd.errors import ModelError
 from mtplxd.models.anatomy import Anatomy, intercept, part
 from mtplxd.models.backend import Backend
 from mtplxd.models.cache import round_up
 from mtplxd.models.protocols import Span
 from mtplxd.models.rows import join, split
+from mtplxd.models.taps import Taps, is_chain, untapped
 
 
 class TracedTrunk:
@@ -22,8 +24,18 @@ class TracedTrunk:
         self._model, self._chunk = model, backend.most_chunk
         self._cut = _Cut()
         intercept(part(model, anatomy.body), self._cut)
+        self._taps = Taps(getattr(model, "layers", []))
         self._sample = self.new_cache()
-        self._sample.read(mx.zeros((2,), mx.int32), reversible=False)
+        self._width = self._trial(self._sample).shape[-1]
+
+    def tap(self, layers: Sequence[int]) -> None:
+        self._taps.choose([])
+        if layers and not is_chain(self._taps.layers, lambda: self._trial(self.new_cache())[None]):
+            raise ModelError(
+                "it reads the model's inner states, and this model's layers do not pass on one "
+                "residual stream"
+            )
+        self._taps.choose(layers)
 
     def new_cache(self) -> "StockCaches":
         return StockCaches(make_prompt_cache(self._model), self._hidden)
@@ -33,7 +45,7 @@ class TracedTrunk:
         return join([span.cache.read(part, reversible=span.reversible) for span, part in parts])
 
     def logits(self, hidden: mx.array) -> mx.array:
-        self._cut.given = hidden[None]
+        self._cut.given = untapped(hidden, self._width)[None]
         try:
             logits: mx.array = self._model(mx.zeros((1, len(hidden)), mx.int32), cache=None)
         finally:
@@ -46,7 +58,12 @@ class TracedTrunk:
 
     def _hidden(self, tokens: mx.array, layers: list[Any]) -> mx.array:
         self._model(tokens[None], cache=layers)
-        return self._cut.seen.pop().squeeze(0)
+        return self._taps.beside(self._cut.seen.pop()).squeeze(0)
+
+    @staticmethod
+    def _trial(cache: "StockCaches") -> mx.array:
+        """Never evaluated: it only tells the shapes."""
+        return cache.read(mx.zeros((2,), mx.int32), reversible=False)
 
 
 class StockCaches:

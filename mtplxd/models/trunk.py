@@ -12,6 +12,7 @@ from mtplxd.models.anatomy import Anatomy, part
 from mtplxd.models.backend import Backend
 from mtplxd.models.cache import LayerCaches, LayerSpans
 from mtplxd.models.protocols import Cache, Span, Trunk
+from mtplxd.models.taps import Taps, check_taps, untapped
 from mtplxd.models.traced import TracedTrunk
 
 Layer = Callable[[mx.array], mx.array]
@@ -24,9 +25,9 @@ def build_trunk(model: nn.Module, anatomy: Anatomy, backend: Backend) -> Trunk:
         return TracedTrunk(model, anatomy, backend)
     body = part(model, anatomy.body)
     if backend.native and (blocks := cpu.fuse(body.layers, body.norm)) is not None:
-        body.layers = []
+        layers, body.layers = len(body.layers), []
         adapters.adapt_weights(model, backend)
-        return FusedTrunk(body.embed_tokens, blocks, projection(model, anatomy))
+        return FusedTrunk(body.embed_tokens, blocks, layers, projection(model, anatomy))
     return PackedTrunk(model, anatomy, backend)
 
 
@@ -39,17 +40,23 @@ def projection(model: nn.Module, anatomy: Anatomy) -> Layer:
 
 
 class FusedTrunk:
-    def __init__(self, embed: Layer, blocks: cpu.FusedBlocks, project: Layer) -> None:
+    def __init__(self, embed: Layer, blocks: cpu.FusedBlocks, layers: int, project: Layer) -> None:
         self._embed, self._blocks, self._project = embed, blocks, project
+        self._layers = layers
+        self._taps: list[int] = []
+        self._width = embed(mx.zeros((1,), mx.int32)).shape[-1]
+
+    def tap(self, layers: Sequence[int]) -> None:
+        self._taps = check_taps(layers, self._layers)
 
     def new_cache(self) -> Cache:
         return self._blocks.new_cache()
 
     def forward(self, tokens: mx.array, spans: Sequence[Span]) -> mx.array:
-        return self._blocks(self._embed(tokens), spans)
+        return self._blocks(self._embed(tokens), spans, self._taps)
 
     def logits(self, hidden: mx.array) -> mx.array:
-        return self._project(hidden)
+        return self._project(untapped(hidden, self._width))
 
     def cache_bytes(self, tokens: int) -> int:
         return self._blocks.cache_bytes(tokens)
@@ -62,19 +69,23 @@ class PackedTrunk:
         adapters.adapt_weights(model, backend)
         self._project = projection(model, anatomy)
         self._cap = getattr(adapters.text_model(model), "final_logit_softcapping", None)
+        self._taps = Taps(self._body.layers)
         # Never evaluated: it only tells the shapes.
         self._sample = self._make_cache()
-        self.forward(mx.zeros((1,), mx.int32), [Span(self._sample, 1)])
+        self._width = self.forward(mx.zeros((1,), mx.int32), [Span(self._sample, 1)]).shape[-1]
+
+    def tap(self, layers: Sequence[int]) -> None:
+        self._taps.choose(layers)
 
     def new_cache(self) -> LayerCaches:
         return self._make_cache()
 
     def forward(self, tokens: mx.array, spans: Sequence[Span]) -> mx.array:
         hidden: mx.array = self._body(tokens[None], cache=LayerSpans.for_pass(spans))
-        return hidden.squeeze(0)
+        return self._taps.beside(hidden).squeeze(0)
 
     def logits(self, hidden: mx.array) -> mx.array:
-        logits = self._project(hidden)
+        logits = self._project(untapped(hidden, self._width))
         if self._cap:
             logits = mx.tanh(logits / self._cap) * self._cap
         return logits.astype(mx.float32)

@@ -114,9 +114,15 @@ class Pass {
     });
   }
 
-  void finish(float* out) {
+  void copy_residual(float* out, size_t stride) {
+    for (int row = 0; row < rows; row++) {
+      std::copy_n(residual + row * width, width, out + row * stride);
+    }
+  }
+
+  void finish(float* out, size_t stride) {
     device.for_rows(rows, width, [&](int row) {
-      normalize(stack.final_norm, residual + row * width, out + row * width);
+      normalize(stack.final_norm, residual + row * width, out + row * stride);
     });
   }
 
@@ -257,16 +263,24 @@ class Pass {
 }  // namespace
 
 void run_stack(const Device& device, const Stack& stack, const std::vector<Segment>& segments,
-               const float* x, float* out) {
+               const float* x, const std::vector<int>& taps, float* out) {
   Pass pass(device, stack, segments, x);
+  const size_t width = stack.final_norm.gain.size(), stride = width * (1 + taps.size());
+  auto tap = [&](int block) {
+    for (size_t index = 0; out && index < taps.size(); index++) {
+      if (taps[index] == block) pass.copy_residual(out + (1 + index) * width, stride);
+    }
+  };
+  tap(-1);
   for (const Block& block : stack.blocks) {
     pass.project_input(block);
     block.is_delta() ? pass.recur(block) : pass.append_kv(block);
     if (!out && &block == &stack.blocks.back()) return;
     if (!block.is_delta()) pass.attend(block);
     pass.feed_forward(block);
+    tap(&block - stack.blocks.data());
   }
-  pass.finish(out);
+  pass.finish(out, stride);
 }
 
 }  // namespace mtplx

@@ -64,8 +64,9 @@ struct Segment {
   int tape_rows, taped, settled;
 };
 
-// Appends the rows to their caches. With a null `out`, does no more than that needs.
+// Appends the rows to their caches. With a null `out`, does no more than that needs. A row of `out`
+// is the normed state, then the residual stream after each block in `taps`, where -1 is the input.
 void run_stack(const Device&, const Stack&, const std::vector<Segment>&, const float* x,
-               float* out);
+               const std::vector<int>& taps, float* out);
 
 }  // namespace mtplx

@@ -122,7 +122,8 @@ size_t FusedStack::cache_bytes(size_t tokens) const {
 }
 
 mx::array FusedStack::run(const mx::array& x, const std::vector<SegmentArguments>& arguments,
-                          bool wants_hidden) const {
+                          const std::vector<int>& taps, bool wants_hidden) const {
+  for (int tap : taps) require(tap >= -1 && tap < int(stack_.blocks.size()), "a block for each tap");
   int64_t total = 0;
   for (const auto& [cache, rows, reversible] : arguments) {
     auto same = [&](auto& other) { return std::get<0>(other) == cache; };
@@ -172,14 +173,15 @@ mx::array FusedStack::run(const mx::array& x, const std::vector<SegmentArguments
     segment.next_tape = (float*)hold(cache->tape_);
   }
 
-  Work work = [job, wants_hidden, owner = shared_from_this()](auto& device, Views& in, Views& out) {
+  Work work = [=, owner = shared_from_this()](auto& device, Views& in, Views& out) {
     // Whatever happens, the memory is let go here: MLX keeps the operation for longer.
     const Job taken = std::move(*job);
     for (auto [from, to] : taken.page_copies) std::memcpy(to, from, owner->page_bytes());
-    run_stack(device, owner->stack_, taken.segments, in[0].flat(),
+    run_stack(device, owner->stack_, taken.segments, in[0].flat(), taps,
               wants_hidden ? out[0].flat() : nullptr);
   };
-  return operation(wants_hidden ? x.shape() : mx::Shape{1}, mx::float32, {floats(x)}, work);
+  const mx::Shape shape{x.shape(0), x.shape(1) * int(1 + taps.size())};
+  return operation(wants_hidden ? shape : mx::Shape{1}, mx::float32, {floats(x)}, work);
 }
 
 }  // namespace mtplx

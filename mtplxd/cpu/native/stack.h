@@ -48,9 +48,10 @@ class FusedStack : public std::enable_shared_from_this<FusedStack> {
   FusedStack(const std::vector<BlockArguments>&, NormArguments final_norm, AttentionShape,
              DeltaShape, bool half);
 
-  // The hidden states, or a placeholder if they are not wanted. The caches are no part of MLX's
-  // graph, so the caller must queue each result for evaluation before it starts another pass.
-  mx::array run(const mx::array& x, const std::vector<SegmentArguments>&, bool wants_hidden) const;
+  // The hidden states and taps, or a placeholder if they are not wanted. The caches are no part of
+  // MLX's graph, so the caller must queue each result for evaluation before it starts another pass.
+  mx::array run(const mx::array& x, const std::vector<SegmentArguments>&,
+                const std::vector<int>& taps, bool wants_hidden) const;
   // The most that a cache of this many tokens takes, with room for a page or a tape in transit.
   size_t cache_bytes(size_t tokens) const;
 

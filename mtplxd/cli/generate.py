@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--ignore-eos", action="store_true", help="Write on past the model's end token.")
     add("--trace", type=Path, metavar="FILE", help="Write one line of JSON for each round.")
     add_json_flag(parser)
-    add_settings_flags(parser, without=(*DAEMON_SETTINGS, "prefix_cache_bytes"))
+    add_settings_flags(parser, without=(*DAEMON_SETTINGS, "prefix_cache_bytes", "disk_cache_bytes"))
 
 
 def run(args: argparse.Namespace) -> int:

@@ -211,6 +211,13 @@ class Settings(BaseSettings):
         ge=0,
         le=2**50,
     )
+    disk_cache_bytes: Annotated[ByteCount, words(off=0)] = _setting(
+        0,
+        "a size such as 0, 500MB or 20GiB",
+        "The prefix cache's budget on disk, where it stores what users wrote; 0 writes nothing.",
+        ge=0,
+        le=2**50,
+    )
     idle_unload_seconds: SecondsOrOff = _setting(
         None,
         "off (or 0), or seconds up to 31536000",

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mtplxd.host.hardware import available_memory, total_memory
+from mtplxd.models.backend import Backend
 from mtplxd.models.protocols import LoadedModel
 
 # The rest is for activations, MLX's buffers and the process itself.
@@ -28,12 +29,18 @@ class MemoryPlan:
 def plan_memory(model: LoadedModel, cache_bytes: int | None = None) -> MemoryPlan:
     capacity = model.backend.capacity()
     if cache_bytes is None:
-        # The CPU kernels widen float16 weights, so they can take more than they do on disk.
-        spare = capacity * _USABLE_SHARE - max(model.info.weight_bytes, mx.get_active_memory())
-        cache_bytes = int(max(spare, capacity * _LEAST_CACHE_SHARE))
+        cache_bytes = spare_bytes(model.backend, model.info.weight_bytes)
     lengths = range(1, model.info.context_length + 1)
     most_tokens = bisect.bisect_right(lengths, cache_bytes, key=model.least_bytes)
     return MemoryPlan(cache_bytes, int(capacity * _PREFIX_CACHE_SHARE), most_tokens)
+
+
+def spare_bytes(backend: Backend, weight_bytes: int = 0) -> int:
+    """What the weights leave for caches."""
+    capacity = backend.capacity()
+    # The CPU kernels widen float16 weights, so they can take more than they do on disk.
+    spare = capacity * _USABLE_SHARE - max(weight_bytes, mx.get_active_memory())
+    return int(max(spare, capacity * _LEAST_CACHE_SHARE))
 
 
 def in_use() -> int:

@@ -189,6 +189,7 @@ class LayerSpans:
         self.caches = [span.cache.layers[layer] for span in spans]
         self.counts = [span.rows for span in spans]
         self.spans = spans
+        self.keys: list[mx.array] = []  # mlx-lm's pipelines make these wait for what they send
 
     @staticmethod
     def for_pass(spans: Sequence[Span]) -> list["LayerSpans"]:

@@ -1,6 +1,7 @@
 """Settings in, a model that is ready to run out."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -22,6 +23,9 @@ from mtplxd.settings import Settings
 _HEAD_BITS = 4
 _DRAFT_MODEL_BITS = 8  # So small a model loses much at 4.
 
+# Cuts a model whose weights are still on disk down to one rank's share, and names that share.
+Cut = Callable[[nn.Module], str]
+
 log = structlog.get_logger()
 
 
@@ -32,19 +36,24 @@ class _Attached:
     nbytes: int
 
 
-def load_model(settings: Settings) -> LoadedModel:
+def find_trunk(settings: Settings) -> StoredTrunk:
+    name = settings.model or hub.default_model()
+    return read_trunk(name, hub.locate(name, with_code=settings.trust_remote_code))
+
+
+def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
     """Call this on the thread that will run the model. Raises ModelError."""
     backend, trust = current_backend(), settings.trust_remote_code
     backend.prepare()
-    name = settings.model or hub.default_model()
-    stored = read_trunk(name, hub.locate(name, with_code=trust))
+    stored = find_trunk(settings)
     model = stock.open_model(stored, trust_remote_code=trust)
     anatomy = dissect(model)
     # A head that the user named is checked before the long wait for the trunk's weights.
     found = _find_head(stored, model, settings)
     tokenizer = stock.open_tokenizer(stored, trust_remote_code=trust)
 
-    quantization, nbytes = read_weights(stored, model, trunk_bits(settings, backend, anatomy))
+    bits = trunk_bits(settings, backend, anatomy)
+    quantization, nbytes = read_weights(stored, model, bits, cut=cut)
     if backend.native and (left := adapters.left_to_mlx(model)):
         log.warning(adapters.slow_parts_notice(left))
     output = part(model, anatomy.projection) if anatomy.projection else None
@@ -57,7 +66,7 @@ def load_model(settings: Settings) -> LoadedModel:
     quantization = quantization or anatomy.dtype_name
     context_length = checkpoint.context_length(stored.config)
     info = ModelInfo(
-        id=name,
+        id=stored.name,
         family=stored.config["model_type"],
         backend=backend.name,
         quantization=quantization,
@@ -80,18 +89,24 @@ def load_model(settings: Settings) -> LoadedModel:
 
 
 def read_weights(
-    stored: StoredTrunk, model: nn.Module, bits: int | None, role: str = "model"
+    stored: StoredTrunk,
+    model: nn.Module,
+    bits: int | None,
+    role: str = "model",
+    cut: Cut | None = None,
 ) -> tuple[str | None, int]:
     """Read a trunk's weights, cut to `bits` if they are stored unquantized.
 
     Returns how they are quantized, if they are, and their size in bytes.
     """
     quantization = weights.describe_quantization(stored.config)
-    if quantization is not None or not bits:
+    if bits := None if quantization else bits:
+        weights.quantize_trunk(model, bits)
+    share = cut(model) if cut else ""
+    if not bits:
         return quantization, weights.materialize(model)
-    weights.quantize_trunk(model, bits)
     backend = current_backend()
-    entry = quantized.Entry(stored, model, backend.name)
+    entry = quantized.Entry(stored, model, backend.name + share)
     if not entry.restore():
         log.info(f"quantizing the {role} to {bits} bits (--quantize none keeps it as stored)")
         weights.materialize(model)

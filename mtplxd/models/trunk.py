@@ -7,6 +7,7 @@ import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
 from mtplxd import cpu
+from mtplxd.errors import ModelError
 from mtplxd.models import adapters
 from mtplxd.models.anatomy import Anatomy, part
 from mtplxd.models.backend import Backend
@@ -24,7 +25,8 @@ def build_trunk(model: nn.Module, anatomy: Anatomy, backend: Backend) -> Trunk:
         adapters.adapt_weights(model, backend, adapted=False)
         return TracedTrunk(model, anatomy, backend)
     body = part(model, anatomy.body)
-    if backend.native and (blocks := cpu.fuse(body.layers, body.norm)) is not None:
+    fuses = backend.native and not _is_stage(body)
+    if fuses and (blocks := cpu.fuse(body.layers, body.norm)) is not None:
         layers, body.layers = len(body.layers), []
         adapters.adapt_weights(model, backend)
         return FusedTrunk(body.embed_tokens, blocks, layers, projection(model, anatomy))
@@ -65,7 +67,7 @@ class FusedTrunk:
 class PackedTrunk:
     def __init__(self, model: nn.Module, anatomy: Anatomy, backend: Backend) -> None:
         self._body, self._chunk = part(model, anatomy.body), backend.most_chunk
-        self._make_cache = adapters.adapt_layers(self._body.layers, _windows(model), backend)
+        self._make_cache = adapters.adapt_layers(model.layers, _windows(model), backend)
         adapters.adapt_weights(model, backend)
         self._project = projection(model, anatomy)
         self._cap = getattr(adapters.text_model(model), "final_logit_softcapping", None)
@@ -75,6 +77,8 @@ class PackedTrunk:
         self._width = self.forward(mx.zeros((1,), mx.int32), [Span(self._sample, 1)]).shape[-1]
 
     def tap(self, layers: Sequence[int]) -> None:
+        if _is_stage(self._body):
+            raise ModelError("it reads inner layers, which a pipeline keeps on other ranks")
         self._taps.choose(layers)
 
     def new_cache(self) -> LayerCaches:
@@ -92,6 +96,11 @@ class PackedTrunk:
 
     def cache_bytes(self, tokens: int) -> int:
         return self._sample.bytes_at(tokens, self._chunk)
+
+
+def _is_stage(body: nn.Module) -> bool:
+    """Whether these are only the layers of one rank in a pipeline."""
+    return getattr(body, "pipeline_size", 1) > 1
 
 
 def _windows(model: nn.Module) -> list[int | None]:

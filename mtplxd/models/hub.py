@@ -12,7 +12,7 @@ import structlog
 
 from mtplxd.errors import ModelError
 from mtplxd.models.backend import current_backend
-from mtplxd.models.checkpoint import SIDECARS, read_config, read_index, sidecar_names
+from mtplxd.models.checkpoint import SIDECARS, read_config, read_index, sidecar_names, trunk_files
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_MODEL = "mlx-community/Qwen3.5-4B-MLX-4bit"
@@ -61,10 +61,17 @@ def locate(name: str, *, with_code: bool = False, download: bool = True) -> Path
     """The folder of a whole model. Once it is downloaded, the network is left alone."""
     if folder := local_folder(name):
         return folder
-    patterns = [*_TOKENIZER, _WEIGHTS, *SIDECARS, *(["*.py"] if with_code else [])]
-    folder = _fetch(name, patterns, download, _has_weights)
-    named = [file for file in sidecar_names(read_config(folder)) if file not in SIDECARS]
-    return _fetch(name, [escape(file) for file in named], download) if named else folder
+    texts = [*_TOKENIZER, *(["*.py"] if with_code else [])]
+    try:
+        folder = _fetch(name, [*texts, _WEIGHTS, *SIDECARS], download, _has_weights)
+        named = [file for file in sidecar_names(read_config(folder)) if file not in SIDECARS]
+        return _fetch(name, [escape(file) for file in named], download) if named else folder
+    except ModelError as error:
+        # mlx-lm downloads a pack without its head's file, and the trunk can run without it.
+        if not download or (folder := _cached_trunk(name, texts)) is None:
+            raise
+        log.warning("the head's file is not in the cache", reason=str(error))
+        return folder
 
 
 def locate_head(
@@ -137,6 +144,15 @@ def _explained(name: str) -> Iterator[None]:
 def _has_weights(folder: Path) -> bool:
     shards = set(read_index(folder).values())
     return any(folder.glob(_WEIGHTS)) and all((folder / file).exists() for file in shards)
+
+
+def _cached_trunk(name: str, texts: Sequence[str]) -> Path | None:
+    try:
+        folder = _fetch(name, texts, download=False)
+        trunk_files(folder)
+    except ModelError:
+        return None
+    return folder
 
 
 def _fetch(

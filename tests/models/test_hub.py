@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from huggingface_hub import constants, snapshot_download
 from structlog.testing import capture_logs
 
 from mtplxd.errors import ModelError
@@ -57,6 +58,16 @@ def test_a_failed_download_is_one_line_and_the_next_try_finishes_it(hub):
         load_model(Settings(model="org/model"))
     hub.forbidden = set()
     assert load_model(Settings(model="org/model")).drafter is not None
+
+
+def test_a_pack_that_was_cached_without_its_head_loads_offline(hub, monkeypatch):
+    hub.repositories["org/pack"] = GOLDEN / "qwen3_5_mtplx/target"
+    snapshot_download("org/pack", ignore_patterns=["mtp.safetensors"])
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        for head in (None, "none"):
+            assert load_model(Settings(model="org/pack", head=head)).drafter is None
+    assert load_model(Settings(model="org/pack")).drafter is not None
 
 
 def test_an_unknown_model(hub):

@@ -4,7 +4,7 @@ from mtplxd.controller.allocator import Allocator, Decision, Start
 from mtplxd.controller.controller import DepthController, Estimate
 from mtplxd.controller.copying import MAX_COPY_WIDTH
 from mtplxd.controller.costs import Work
-from mtplxd.controller.cutoff import Cutoff
+from mtplxd.controller.cutoff import Cutoff, margin_for
 from mtplxd.controller.policy import Policy
 from mtplxd.controller.sharing import Bid
 
@@ -19,4 +19,5 @@ __all__ = [
     "Policy",
     "Start",
     "Work",
+    "margin_for",
 ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from mtplxd.controller.copying import COPY_WIDTHS
-from mtplxd.controller.costs import Costs, Curve, Work, context_band, size_band
+from mtplxd.controller.costs import Costs, Curve, Work, at_depths, context_band, size_band
 from mtplxd.controller.probes import Probe, Schedule
 from mtplxd.controller.sharing import Bid, Shares, at_depth, best_shares, each_depth, fixed_shares
 from mtplxd.settings import Settings
@@ -17,6 +17,7 @@ START_ROUNDS = 4  # at the starting depth, before the estimates take over
 STEADY_STEPS = 4  # for which a clear choice stands, as choosing takes time too
 SWITCH_GAIN = 1.01  # a smaller gain is not worth a change of depth
 COPY_SHARE = 0.7  # of a draft's cost is the trunk's, which a copied draft pays too
+BLOCK_COST = 0.25  # a guess at a block drafter's pass, in plain steps
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Start:
     acceptance: Sequence[float] = ()
     ruled_out: frozenset[int] = frozenset()
     head_pays: bool = True
+    in_blocks: bool = False  # The drafter costs the same at any depth.
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,11 @@ class Allocator:
         self.max_depth = max_depth
         self.settings = settings
         self.start = start
-        self.costs = Costs(_initial_rounds(start, max_depth), measured=start.source == "tuned")
+        self.costs = Costs(
+            _initial_rounds(start, max_depth),
+            measured=start.source == "tuned",
+            in_blocks=start.in_blocks,
+        )
         self.steps = 0
         self.resumed = False
         self.sequences = 1  # in the latest step
@@ -172,7 +178,8 @@ class Allocator:
             shares = alike[depth]
             uneven = shares
             if len(bids) > 1:  # A further pass of the drafter is dear if few requests share it.
-                options = (best_shares(base, bids, curve, most) for most in {depth or 1, depth + 1})
+                limits = {depths[-1]} if curve.in_blocks else {depth or 1, depth + 1}
+                options = (best_shares(base, bids, curve, most) for most in limits)
                 uneven = max(options, key=lambda option: option.speed(curve))
             counts = {n for n, bid in zip(uneven.counts, bids, strict=True) if bid.asks_the_drafter}
             if uneven.speed(curve) > SWITCH_GAIN * shares.speed(curve) and counts <= {*depths}:
@@ -262,8 +269,12 @@ def acceptance_and_break_even(shares: Shares, without: Shares, curve: Curve) -> 
 
 def _initial_rounds(start: Start, max_depth: int) -> list[float]:
     known = start.round_cost
-    last = len(known) - 1
-    step = max(0.02, (known[last] - 1) / last) if last else 0.2
-    head = [known[min(d, last)] + step * max(0, d - last) for d in range(max_depth + 1)]
-    copies = [1 + COPY_SHARE * step * width for width in COPY_WIDTHS]
+    *_, last, beyond = at_depths(known, len(known))
+    row, head = COPY_SHARE * (beyond - last), at_depths(known, max_depth)
+    if start.in_blocks and start.source == "tuned":
+        head[1:] = at_depths(known[1:], max_depth - 1)
+        row = max(0.02, (head[-1] - head[1]) / max(1, max_depth - 1))
+    elif start.in_blocks:  # The table's costs are those of a head.
+        head[1:] = [1 + BLOCK_COST + row * depth for depth in range(1, max_depth + 1)]
+    copies = [1 + row * width for width in COPY_WIDTHS]
     return [start.plain_seconds * cost for cost in head + copies]

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from mtplxd.controller.acceptance import Record
 from mtplxd.controller.allocator import Allocator, Source, Start
 from mtplxd.controller.copying import COPY_CHANCES, COPY_WIDTHS, EARLIER_CHANCES
-from mtplxd.controller.costs import Work, size_band
+from mtplxd.controller.costs import Work, at_depths, size_band
 from mtplxd.controller.cutoff import MARGIN_CHANCES
 from mtplxd.controller.policy import Policy, Records
 from mtplxd.controller.value import accepted_share, break_even, expected_tokens
@@ -66,7 +66,7 @@ class DepthController:
         self.allocator = Allocator(max_depth, settings or Settings(), start, depth_cap)
         known = [*start.acceptance] or [GUESSED_ACCEPTANCE]
         self._records = Records(
-            Record((known + known[-1:] * max_depth)[:max_depth], measured=start.source == "tuned"),
+            Record(_for_depths(known, max_depth), measured=start.source == "tuned"),
             Record(MARGIN_CHANCES, measured=False),
             Record(COPY_CHANCES, measured=False),
             Record(EARLIER_CHANCES, measured=False),
@@ -169,17 +169,32 @@ class DepthController:
         )
 
     def resume(self, learned: Learned) -> None:
-        """Go on from an earlier run. Raises ValueError if it had other depths or widths."""
-        kinds, records = self.max_depth + 1 + len(COPY_WIDTHS), self._records
+        """Go on from an earlier run. Raises ValueError if its figures do not fit together.
+
+        It may have had another limit to the depth.
+        """
+        depths, records = len(learned.head_acceptance), self._records
+        kinds = depths + 1 + len(COPY_WIDTHS)
         if (
-            len(learned.head_acceptance) != self.max_depth
+            bool(depths) != bool(self.max_depth)
             or len(learned.copy_acceptance) != len(COPY_CHANCES)
             or any(len(seconds) != kinds for seconds in learned.seconds.values())
         ):
             raise ValueError("it was learned for other depths")
-        self.allocator.costs.restore(learned.seconds)
-        records.by_depth = Record(learned.head_acceptance, measured=True)
+        self.allocator.costs.restore(
+            {
+                band: at_depths(seconds[: depths + 1], self.max_depth) + seconds[depths + 1 :]
+                for band, seconds in learned.seconds.items()
+            }
+        )
+        chances = _for_depths(learned.head_acceptance, self.max_depth)
+        records.by_depth = Record(chances, measured=True)
         records.by_match = Record(learned.copy_acceptance, measured=True)
         if len(learned.margin_acceptance) == len(MARGIN_CHANCES):
             records.by_margin = Record(learned.margin_acceptance, measured=True)
         self.allocator.resumed = True
+
+
+def _for_depths(chances: list[float], max_depth: int) -> list[float]:
+    """Deeper drafts are taken to fare as the deepest that is known."""
+    return (chances + chances[-1:] * max_depth)[:max_depth]

@@ -6,6 +6,8 @@ The trunk has a price for each number of rows, since it has cliffs and dips. Mos
 heat, load and a growing context slow all work alike. So one timing moves every price, and only
 different work, timed close together, changes their ratios. The filter also knows how doubtful each
 ratio is, which tells what to probe.
+
+A block drafter makes all its drafts in one pass, with one more block for each further sequence.
 """
 
 from bisect import bisect_left, bisect_right
@@ -49,32 +51,39 @@ class Work(NamedTuple):
 
     sequences: int
     rows: int  # of the trunk's pass
-    passes: int = 0  # of the drafter
-    draft_rows: int = 0  # in all of those
+    passes: int = 0  # the most drafts that the drafter makes for one sequence
+    draft_rows: int = 0  # and for all
 
     @classmethod
     def at_depth(cls, depth: int, sequences: int = 1) -> "Work":
         return cls(sequences, sequences * (depth + 1), depth, sequences * depth)
 
 
+def _drafting(sequences: int, passes: int, draft_rows: int, in_blocks: bool) -> tuple[int, int]:
+    """How often the drafter runs, and the further rows, or blocks, that share those runs."""
+    return (1, sequences - 1) if in_blocks and passes else (passes, draft_rows - passes)
+
+
 @lru_cache(maxsize=4096)
-def _amounts(work: Work) -> NDArray[np.float64]:
+def _amounts(work: Work, in_blocks: bool) -> NDArray[np.float64]:
     """How often some work pays each price."""
     amounts = np.zeros(SEQUENCE + 1)
     above = min(max(bisect_left(ROWS, work.rows), 1), len(ROWS) - 1)
     share = (work.rows - ROWS[above - 1]) / (ROWS[above] - ROWS[above - 1])
     amounts[above - 1 : above + 1] = (1 - share, share) if share <= 1 else (0, work.rows / ROWS[-1])
-    amounts[PASS:] = work.passes, work.draft_rows - work.passes, work.sequences - 1
+    amounts[PASS:SEQUENCE] = _drafting(work.sequences, work.passes, work.draft_rows, in_blocks)
+    amounts[SEQUENCE] = work.sequences - 1
     return amounts
 
 
 class Curve:
     """The cost of any work, for batches of about one size and length of context."""
 
-    def __init__(self, rounds: Sequence[float], doubt: float) -> None:
+    def __init__(self, rounds: Sequence[float], doubt: float, in_blocks: bool = False) -> None:
         """`rounds` are a lone request's seconds at each depth from 0, then at each COPY_WIDTH."""
         self._trunk: list[float] = []  # by rows, as far as has been asked for
-        self._set_prices(_prices_of(rounds))
+        self.in_blocks = in_blocks
+        self._set_prices(_prices_of(rounds, in_blocks))
         self._covariance = np.zeros((len(self._prices),) * 2)
         self._shared = 0.0  # still to be added to every entry of it
         self.last_timed = self._last_updated = Work(1, 1)
@@ -88,8 +97,8 @@ class Curve:
             counts = range(len(trunk), rows + 1)
             trunk = trunk + [_on_line(self._listed, count) for count in counts]
             self._trunk = trunk
-        drafting = passes * each_pass + (draft_rows - passes) * each_row
-        return trunk[rows] + drafting + (sequences - 1) * each_sequence
+        runs, further = _drafting(sequences, passes, draft_rows, self.in_blocks)
+        return trunk[rows] + runs * each_pass + further * each_row + (sequences - 1) * each_sequence
 
     def rounds(self, max_depth: int) -> list[float]:
         """As the constructor takes them."""
@@ -130,8 +139,8 @@ class Curve:
 
     def _shares(self, work: Work) -> NDArray[np.float64]:
         """Each price's share of some work's cost, which is also the slope between their logs."""
-        shares: NDArray[np.float64] = _amounts(work) * self._prices / self.seconds(*work)
-        return shares
+        costs: NDArray[np.float64] = _amounts(work, self.in_blocks) * self._prices
+        return costs / self.seconds(*work)
 
     def _variance(self, work: Work) -> float:
         shares = self._shares(work)
@@ -156,7 +165,7 @@ class Curve:
         prices = self._prices * np.exp(gains * error)
         # Half of a step's rows cannot cost more than all of it. Nearer counts can, by tiles.
         fewer = prices[: bisect_right(ROWS, max(1, work.rows // 2))]
-        fewer.clip(None, _amounts(work) @ prices, out=fewer)
+        fewer.clip(None, _amounts(work, self.in_blocks) @ prices, out=fewer)
         self._set_prices(prices.clip(SHORTEST * 1e-6, LONGEST * 1e3))
         self._covariance, self._shared = covariance - np.outer(gains, column), 0.0
         self._last_updated = work
@@ -170,20 +179,22 @@ def _on_line(prices: Sequence[float], rows: int) -> float:
     return prices[above - 1] + share * (prices[above] - prices[above - 1])
 
 
-def _prices_of(rounds: Sequence[float]) -> NDArray[np.float64]:
+def _prices_of(rounds: Sequence[float], in_blocks: bool) -> NDArray[np.float64]:
     """A head's round differs from a copy of its width by the drafter's passes."""
     head, copies = rounds[: -len(COPY_WIDTHS)], rounds[-len(COPY_WIDTHS) :]
+    runs = [_drafting(1, depth, depth, in_blocks)[0] for depth in range(len(head))]
     plain, drafted = head[0], list(enumerate(head))[1:]
     trunk = dict(zip((width + 1 for width in COPY_WIDTHS), copies, strict=True))
-    passes = [(cost - trunk[depth + 1]) / depth for depth, cost in drafted if depth + 1 in trunk]
-    most = min((cost / depth / 2 for depth, cost in drafted), default=plain)
+    passes = [(cost - trunk[d + 1]) / runs[d] for d, cost in drafted if d + 1 in trunk]
+    most = min((cost / runs[depth] / 2 for depth, cost in drafted), default=plain)
     each_pass = min(max(median(passes or [0]), plain / 200), most)
-    trunk |= {depth + 1: cost - depth * each_pass for depth, cost in enumerate(head)}
+    trunk |= {depth + 1: cost - runs[depth] * each_pass for depth, cost in enumerate(head)}
     counts = sorted(trunk)
     each_row = max(trunk[counts[-1]] - plain, plain / 10) / (counts[-1] - 1)
     trunk[ROWS[-1]] = trunk[counts[-1]] + each_row * (ROWS[-1] - counts[-1])
     known = np.interp(ROWS, sorted(trunk), [trunk[rows] for rows in sorted(trunk)])
-    return np.array([*known, each_pass, each_pass * each_row / plain, plain / 30])
+    further = min(1.0, (len(head) if in_blocks else 1) * each_row / plain)
+    return np.array([*known, each_pass, each_pass * further, plain / 30])
 
 
 class Costs:
@@ -192,9 +203,9 @@ class Costs:
     A new band starts from the nearest.
     """
 
-    def __init__(self, rounds: Sequence[float], *, measured: bool) -> None:
-        self.fixed = Curve(rounds, 0.0)  # for when costs are not to be learned
-        self._initial = Curve(rounds, MEASURED if measured else GUESSED)
+    def __init__(self, rounds: Sequence[float], *, measured: bool, in_blocks: bool) -> None:
+        self.fixed = Curve(rounds, 0.0, in_blocks)  # for when costs are not to be learned
+        self._initial = Curve(rounds, MEASURED if measured else GUESSED, in_blocks)
         self._bands: dict[tuple[int, int], Curve] = {}
         self._used: set[tuple[int, int]] = set()
 
@@ -227,7 +238,17 @@ class Costs:
         return {context: curve.rounds(max_depth) for (size, context), curve in bands if not size}
 
     def restore(self, bands: Mapping[int, Sequence[float]]) -> None:
-        self._bands = {(0, context): Curve(rounds, MEASURED) for context, rounds in bands.items()}
+        self._bands = {
+            (0, context): Curve(rounds, MEASURED, self.fixed.in_blocks)
+            for context, rounds in bands.items()
+        }
+
+
+def at_depths(rounds: Sequence[float], max_depth: int) -> list[float]:
+    """The cost of each depth from 0 to this, with those beyond `rounds` on a line."""
+    last = len(rounds) - 1
+    step = max(rounds[0] / 50, (rounds[last] - rounds[0]) / last) if last else rounds[0] / 5
+    return [rounds[min(d, last)] + step * max(0, d - last) for d in range(max_depth + 1)]
 
 
 def size_band(sequences: int, masked: bool = False) -> int:

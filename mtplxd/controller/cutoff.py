@@ -4,14 +4,22 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 # A draft's margin is its lead over the drafter's runner-up, after temperature and noise. Margins
 # of at least each size form a class. The chances are first guesses.
 MARGINS = (0, 0.25, 0.5, 1, 1.5, 2, 3, 4, 6)
 MARGIN_CHANCES = (0.3, 0.34, 0.4, 0.5, 0.58, 0.68, 0.82, 0.92, 0.98)
+_LOG_ODDS = [np.log(chance / (1 - chance)) for chance in MARGIN_CHANCES]
 
 
 def margin_class(margin: float) -> int:
     return bisect_right(MARGINS, margin, lo=1) - 1
+
+
+def margin_for(log_odds: float) -> float:
+    """The margin that stands for a drafter's own estimate that a draft will be accepted."""
+    return float(np.interp(log_odds, _LOG_ODDS, MARGINS))
 
 
 @dataclass(frozen=True)

@@ -152,7 +152,8 @@ class Policy:
             fewer = max(sequences, rows - 2)
             row = (seconds(sequences, rows + 2) - seconds(sequences, fewer)) / (rows + 2 - fewer)
             prices = [speed * row * (n + 1) for n in range(depth)]
-        draft = (seconds(*work) - seconds(sequences, rows)) / draft_rows if passes else 0.0
+        is_free = not passes or allocation.curve.in_blocks
+        draft = 0.0 if is_free else (seconds(*work) - seconds(sequences, rows)) / draft_rows
         return Cutoff(self._margin.chances(), self.head.chances(), prices, speed * draft)
 
     def gain_from_drafter(self, sequences: int, context_tokens: int, remaining: int) -> float:

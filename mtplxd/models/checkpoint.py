@@ -71,6 +71,8 @@ def read_config(folder: Path) -> dict[str, Any]:
             f"{folder} has no config.json. Name a model in Hugging Face or MLX format, not GGUF."
         )
     config = read_json(folder / "config.json")
+    if "speculators_model_type" in config:  # Drafters in that layout name their type so.
+        config.setdefault("model_type", config["speculators_model_type"])
     if not isinstance(config.get("model_type"), str):
         raise ModelError(f"{folder / 'config.json'} names no model_type. {_AGAIN}")
     for part in (config, text_config(config), config.get("block", {})):

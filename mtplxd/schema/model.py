@@ -31,3 +31,4 @@ class ModelInfo(BaseModel):
     context_length: int
     vocab_size: int
     weight_bytes: int
+    drafts_in_blocks: bool = False  # One pass of the drafter makes all the drafts of a round.

@@ -1,5 +1,6 @@
 """Builds a loaded model's controller from what is known about it on this machine."""
 
+from dataclasses import replace
 from functools import partial
 
 import structlog
@@ -71,5 +72,6 @@ def new_controller(
         start = Start(row.depth, "hardware" if info.head else "model", round_cost=row.round_cost)
     else:
         start = Start(info.depths.default)
+    start = replace(start, in_blocks=info.drafts_in_blocks)
     cap = memory_cap(info, free_memory(hardware, info.weight_bytes)) if automatic else None
     return DepthController(info.depths.maximum, settings, start, depth_cap=cap)

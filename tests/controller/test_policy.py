@@ -227,7 +227,20 @@ def test_resumes_from_what_it_learned():
     assert relative_costs(second) == pytest.approx(relative_costs(first))
     assert Request(second).write(5, NEVER_PAYS, 0.8) == [0] * 5
     with pytest.raises(ValueError, match="other depths"):
-        controller(max_depth=5).resume(first.learned())
+        controller().resume(first.learned().model_copy(update={"head_acceptance": [0.5]}))
+
+
+@pytest.mark.parametrize("limit", [2, 6])
+def test_what_was_learned_under_another_limit_to_the_depth_is_kept(limit):
+    first = controller()
+    second = controller(max_depth=limit, adaptive_ev_warmup_full_depth_cycles=0)
+    Request(first).write(1000, NEVER_PAYS, 0.8)
+    second.resume(first.learned())
+    before, after, shared = first.learned(), second.learned(), min(limit, 3)
+    assert after.seconds[0][: shared + 1] == pytest.approx(before.seconds[0][: shared + 1])
+    assert after.head_acceptance[:shared] == pytest.approx(before.head_acceptance[:shared])
+    assert len(after.head_acceptance) == limit
+    assert Request(second).write(5, NEVER_PAYS, 0.8) == [0] * 5
 
 
 def write_with_matches(max_depth, match_length, copy_chance, *, copies=True, available=15):

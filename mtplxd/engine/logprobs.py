@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from mtplxd.engine.messages import Token
 from mtplxd.models.protocols import LoadedModel
+from mtplxd.models.sampler import top_indices
 
 _SCORED_ROWS = 24  # at a time, so that memory has no term in the prompt's length × the vocabulary
 
@@ -17,7 +18,7 @@ class LogProbs:
     def __init__(self, model: LoadedModel, logits: mx.array, picks: mx.array, top: int) -> None:
         ids = picks[:, None]
         if top := min(top, logits.shape[-1]):
-            best = mx.argpartition(-logits, top - 1, axis=-1)[:, :top]
+            best = top_indices(logits, top)
             ids = mx.concatenate([ids, best.astype(mx.int32)], axis=1)
         _, total = model.backend.operations.softmax(logits)
         self.arrays = [ids, mx.take_along_axis(logits, ids, axis=-1) - total]

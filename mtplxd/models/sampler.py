@@ -74,7 +74,7 @@ def _least_survivor(
     floor = None
     best = scores
     if top_k:
-        best = mx.topk(scores, top_k, axis=-1)
+        best = mx.take_along_axis(scores, top_indices(scores, top_k), axis=-1)
         floor = best.min(axis=-1, keepdims=True)
     if top_p is not None:
         survivors = scores if floor is None else mx.where(scores >= floor, scores, -mx.inf)
@@ -86,6 +86,30 @@ def _least_survivor(
         relative = best.max(axis=-1, keepdims=True) + log_min_p
         floor = relative if floor is None else mx.maximum(floor, relative)
     return floor
+
+
+def top_indices(scores: mx.array, count: int) -> mx.array:
+    """The places of each row's `count` highest scores, in no order. Of equals, any may be taken.
+
+    Metal sorts a whole row to partition it. But the highest scores all lie in the `count` blocks
+    with the highest maxima, so it is enough to sort the maxima, and then those blocks.
+    """
+    *rows, size = scores.shape
+    width = 2 ** round(math.log2(size / count) / 2)  # makes the two sorts about equally long
+    if width == 1:
+        return _top_by_sorting(scores, count)
+    end = size - size % width
+    blocks = _top_by_sorting(scores[..., :end].reshape(*rows, -1, width).max(axis=-1), count)
+    places = (blocks[..., None] * width + mx.arange(width, dtype=blocks.dtype)).flatten(-2)
+    if end < size:
+        rest = mx.broadcast_to(mx.arange(end, size, dtype=places.dtype), (*rows, size - end))
+        places = mx.concatenate([places, rest], axis=-1)
+    best = _top_by_sorting(mx.take_along_axis(scores, places, axis=-1), count)
+    return mx.take_along_axis(places, best, axis=-1)
+
+
+def _top_by_sorting(scores: mx.array, count: int) -> mx.array:
+    return mx.argpartition(-scores, count - 1, axis=-1)[..., :count]
 
 
 def _uint32(value: int) -> mx.array:

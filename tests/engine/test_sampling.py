@@ -12,7 +12,7 @@ from mtplxd.engine.penalties import Penalties
 from mtplxd.engine.sampling import Sampler
 from mtplxd.models.backend import current_backend
 from mtplxd.models.operations import Operations
-from mtplxd.models.sampler import Draw, gumbel_noise
+from mtplxd.models.sampler import Draw, gumbel_noise, top_indices
 
 FILTERS = [(0, 1.0, 0.0), (5, 1.0, 0.0), (0, 0.8, 0.0), (0, 1.0, 0.2), (8, 0.7, 0.1), (0, 0.0, 0.0)]
 
@@ -77,6 +77,34 @@ def test_rows_with_different_filters_are_picked_as_they_are_alone():
     for operations in Operations(), current_backend().operations:
         alone = [operations.sample(logits[i : i + 1], [draws[i]])[0].item() for i in range(12)]
         assert operations.sample(logits, draws)[0].tolist() == alone
+
+
+@pytest.mark.parametrize("size", [7, 1003, 4096])
+@pytest.mark.parametrize("count", [1, 3, 7, 20, 400])
+def test_the_top_indices_are_those_that_a_whole_sort_finds(size, count):
+    count = min(count, size)
+    scores = np.random.default_rng(6).normal(size=(6, size)).astype(np.float32)
+    scores[0] = np.round(scores[0])
+    scores[1], scores[2] = np.sort(scores[1]), -np.sort(scores[2])  # The best are neighbours.
+    scores[3, :-2] = -np.inf
+    found = np.array(top_indices(mx.array(scores), count))
+    assert all(len(set(row)) == count for row in found.tolist())
+    best = np.sort(np.take_along_axis(scores, found, axis=-1))
+    np.testing.assert_array_equal(best, np.sort(scores)[:, -count:])
+
+
+def test_top_k_sorts_only_a_small_part_of_the_vocabulary(monkeypatch):
+    lengths = []
+
+    def noting(sort):
+        return lambda x, *args, **kwargs: lengths.append(x.shape[-1]) or sort(x, *args, **kwargs)
+
+    for name in ("sort", "argsort", "partition", "argpartition", "topk"):
+        monkeypatch.setattr(mx, name, noting(getattr(mx, name)))
+    logits = mx.round(mx.random.normal((3, 248_320), key=mx.random.key(0)) * 2)  # many ties
+    sampling = Sampling(1.0, top_p=0.95, top_k=20, seed=1)
+    assert pick(logits, sampling, Operations()) == pick(logits, sampling)
+    assert 0 < max(lengths) <= 2560
 
 
 def test_noise_is_finite_and_gumbel():

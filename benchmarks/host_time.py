@@ -1,25 +1,34 @@
-"""Python time and graph nodes for each round: the part of a GPU's round that a CPU can count.
+"""The work of a round that a CPU can count: Python time, graph nodes, host syncs and bytes read.
 
     python benchmarks/host_time.py [--model M] [--head H] [--mlx-operations] [--json]
+    python benchmarks/host_time.py --qwen-4b
 
 Python time is a whole turn of the engine's loop, less the time inside MLX's evaluation calls.
 "Beyond the trunk" leaves out building the trunk's own graph, which plain decoding needs too.
 `--mlx-operations` builds the graphs that Metal and CUDA get;
 on a CPU it is slow, so use few tokens. As on a GPU, small functions are compiled, which takes g++
 and some seconds the first time. The native kernel stands in for Metal's gated delta kernel.
+
+`--qwen-4b` builds those graphs for the layers and the vocabulary of a GPU's default model, with
+narrow matrices so that they can run. It then counts, at the true widths, the bytes of the matrices
+that a round multiplies by, and the longest row that it sorts. Its drafts are nearly all rejected,
+which costs Python most.
 """
 
 import argparse
 import io
 import json
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from time import perf_counter
 from unittest.mock import patch
 
 import mlx.core as mx
+import qwen_4b
 from mlx.utils import tree_flatten
 
 from mtplxd import cpu
@@ -34,7 +43,24 @@ from mtplxd.models.operations import GpuOperations
 from mtplxd.settings import Settings
 
 PROMPT = "Write a Python function that merges two sorted lists, and explain it."
-SAMPLINGS = {"greedy": Sampling(), "sampled": Sampling(0.7, top_p=0.95, top_k=20, seed=1)}
+SAMPLINGS = {
+    "greedy": Sampling(),
+    "sampled": Sampling(0.7, top_p=0.95, top_k=20, seed=1),
+    "penalty": Sampling(1.0, top_p=0.95, top_k=20, presence_penalty=1.5, seed=1),  # the 4B's own
+}
+SORTS = ("sort", "argsort", "partition", "argpartition", "topk")  # On Metal, each sorts it all.
+COLUMNS = {
+    "sampling": ("sampling", ""),
+    "depth": ("depth", ""),
+    "python_ms": ("Python ms", ".3f"),
+    "beyond_trunk_ms": ("beyond the trunk", ".3f"),
+    "drafting_ms": ("of it drafting", ".3f"),
+    "graph_nodes": ("graph nodes", ".0f"),
+    "host_syncs": ("host syncs", ".0f"),
+    "round_mb": ("MB read", ".0f"),
+    "draft_mb": ("by a draft", ".0f"),
+    "longest_sort": ("longest sort", ""),
+}
 
 
 class Meter:
@@ -66,7 +92,19 @@ class Meter:
 
         return self.timed("waiting", call)
 
-    def run(self, engine, request, counts_nodes):
+    def product(self, x, weight, scales, biases=None, **packing):
+        """Stands in for `mx.quantized_matmul`, and only counts what that would read."""
+        self._round["bytes"] += weight.nbytes + scales.nbytes + biases.nbytes
+        return mx.zeros((*x.shape[:-1], len(weight)), x.dtype)
+
+    def sorting(self, function):
+        def call(array, *args, **kwargs):
+            self._round["sorted"] = max(self._round["sorted"], array.shape[-1])
+            return function(array, *args, **kwargs)
+
+        return call
+
+    def run(self, engine, request, counts_nodes=False):
         self.counts_nodes, self._rounds = counts_nodes, []
         engine.run(request, self._end_round)
         return [figures for depth, figures in self._rounds if depth == request.draft_block_size]
@@ -88,18 +126,17 @@ class GpuGraphs(GpuOperations):
         return output.astype(inputs[0].dtype), state
 
 
-def measure(args):
-    meter = Meter()
-
+@contextmanager
+def metered_engine(meter, model, mlx_operations):
     def load(settings):
         model = load_model(settings)
         for name in ("forward", "logits"):
             setattr(model.trunk, name, meter.timed("trunk", getattr(model.trunk, name)))
         return model
 
-    settings = Settings(model=args.model, head=args.head, context_drafts=False)
+    settings = Settings(**model, context_drafts=False)
     with ExitStack() as stack:
-        if args.mlx_operations and cpu.active():
+        if mlx_operations and cpu.active():
             as_on_a_gpu = replace(backend.CPU_STOCK, operations=GpuGraphs())
             stack.enter_context(patch.object(backend, "CPU_NATIVE", as_on_a_gpu))
         engine = Engine(settings, lambda info, _: DepthController(info.depths.maximum), load=load)
@@ -107,44 +144,84 @@ def measure(args):
         stack.enter_context(patch.object(mx, "eval", meter.evaluating(mx.eval, 1)))
         stack.enter_context(patch.object(mx, "async_eval", meter.evaluating(mx.async_eval, 0)))
         stack.enter_context(patch.object(Drafts, "__init__", meter.timed("head", Drafts.__init__)))
-        prompt = engine.tokenizer.encode(PROMPT)
-        for name, sampling in SAMPLINGS.items():
-            for depth in sorted({min(depth, engine.info.depths.maximum) for depth in (0, 1, 3)}):
-                request = Request("host", prompt, args.tokens, sampling, depth, ignore_eos=True)
-                timed = meter.run(engine, request, counts_nodes=False)
-                counted = meter.run(engine, replace(request, max_tokens=8), counts_nodes=True)
-                yield {
-                    "backend": engine.info.backend,
-                    "sampling": name,
-                    "depth": depth,
-                    "python_ms": 1000 * median(each["python"] for each in timed),
-                    "beyond_trunk_ms": 1000 * median(r["python"] - r["trunk"] for r in timed),
-                    "drafting_ms": 1000 * median(each["head"] for each in timed),
-                    "graph_nodes": median(each["nodes"] for each in counted),
-                    "host_syncs": median(each["syncs"] for each in timed),
-                }
+        yield engine
+
+
+def requests(engine, tokens):
+    prompt = engine.tokenizer.encode(PROMPT)
+    for name, sampling in SAMPLINGS.items():
+        for depth in sorted({min(depth, engine.info.depths.maximum) for depth in (0, 1, 3)}):
+            yield name, Request("host", prompt, tokens, sampling, depth, ignore_eos=True)
+
+
+def measure(model, tokens, mlx_operations):
+    meter = Meter()
+    with metered_engine(meter, model, mlx_operations) as engine:
+        for name, request in requests(engine, tokens):
+            counted = meter.run(engine, replace(request, max_tokens=8), counts_nodes=True)
+            timed = meter.run(engine, request)
+            yield {
+                "backend": engine.info.backend,
+                "sampling": name,
+                "depth": request.draft_block_size,
+                "python_ms": 1000 * median(each["python"] for each in timed),
+                "beyond_trunk_ms": 1000 * median(r["python"] - r["trunk"] for r in timed),
+                "drafting_ms": 1000 * median(each["head"] for each in timed),
+                "graph_nodes": median(each["nodes"] for each in counted),
+                "host_syncs": median(each["syncs"] for each in timed),
+            }
+
+
+def count_reads(model):
+    meter = Meter()
+    mx.disable_compile()  # A compiled function would be counted only when it is traced.
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(mx, "quantized_matmul", meter.product))
+        for name in SORTS:
+            stack.enter_context(patch.object(mx, name, meter.sorting(getattr(mx, name))))
+        engine = stack.enter_context(metered_engine(meter, model, mlx_operations=True))
+        for _, request in requests(engine, 10):
+            rounds, depth = meter.run(engine, request), request.draft_block_size
+            read = median(each["bytes"] for each in rounds) / 1e6
+            if not depth:
+                plain = read
+            yield {
+                "round_mb": read,
+                "draft_mb": (read - plain) / (depth or 1),
+                "longest_sort": max(each["sorted"] for each in rounds),
+            }
+
+
+def measure_the_4b(tokens):
+    with TemporaryDirectory() as folder:
+        rows = list(measure(qwen_4b.write(Path(folder, "narrow"), wide=False), tokens, True))
+        reads = list(count_reads(qwen_4b.write(Path(folder, "wide"), wide=True)))
+    return [row | read for row, read in zip(rows, reads, strict=True)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model")
     parser.add_argument("--head")
-    parser.add_argument("--tokens", type=int, default=100)
+    parser.add_argument("--tokens", type=int, help="in a reply: 100, or 24 for the 4B")
     parser.add_argument("--mlx-operations", action="store_true")
+    parser.add_argument("--qwen-4b", action="store_true")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     configure_logging(daemon=False)
-    rows = list(measure(args))
+    if args.qwen_4b:
+        rows = measure_the_4b(args.tokens or 24)
+    else:
+        model = {"model": args.model, "head": args.head}
+        rows = list(measure(model, args.tokens or 100, args.mlx_operations))
     if args.json:
         print(json.dumps(rows))
         return
+    columns = {key: column for key, column in COLUMNS.items() if key in rows[0]}
     print(f"Medians for each round, on {rows[0]['backend']}")
-    print("sampling  depth  Python ms  beyond the trunk  of it drafting  graph nodes  host syncs")
+    print(*(title for title, _ in columns.values()), sep="  ")
     for row in rows:
-        print(
-            "{sampling:8}  {depth:5}  {python_ms:9.3f}  {beyond_trunk_ms:16.3f}  "
-            "{drafting_ms:14.3f}  {graph_nodes:11.0f}  {host_syncs:10.0f}".format(**row)
-        )
+        print(*(f"{row[k]:{len(title)}{form}}" for k, (title, form) in columns.items()), sep="  ")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ from mtplxd.api.preparing import Preparer
 from mtplxd.api.relay import Relay
 from mtplxd.chat import Chat, Prepared
 from mtplxd.chat.masks import Masks
+from mtplxd.distributed import check_settings
+from mtplxd.distributed.leader import Leader
 from mtplxd.engine.worker import Engine
 from mtplxd.errors import UnavailableError
 from mtplxd.schema.controls import AppliedSettings, DraftControl
@@ -36,7 +38,10 @@ log = structlog.get_logger()
 class Daemon:
     """It belongs to the event loop."""
 
-    def __init__(self, settings: Settings, engine: Engine, telemetry: Telemetry) -> None:
+    def __init__(
+        self, settings: Settings, engine: Engine, telemetry: Telemetry, leader: Leader | None = None
+    ) -> None:
+        self.leader = leader  # of several ranks
         self.settings = settings
         self.engine = engine
         self.telemetry = telemetry
@@ -97,17 +102,22 @@ class Daemon:
         """Tell every client at once, since the engine may be deep in a pass, or stuck."""
         self.stopping = True
         self._loaded_or_stopping.set()
+        reason = self.leader and self.leader.failure
         for relay in self._relays:
-            relay.on_error(UnavailableError(_STOPPING))
+            relay.on_error(UnavailableError(reason or _STOPPING))
 
     def change_settings(self, changes: Mapping[str, object]) -> None:
-        before, self.settings = self.settings, self.settings.with_changes(changes)
+        before, after = self.settings, self.settings.with_changes(changes)
+        if self.leader:
+            check_settings(after)
+        self.settings = after
         self.engine.update(self.settings)
         if changed := dict(self.settings.shown().items() - before.shown().items()):
             log.info("settings changed", **changed)
 
     def health(self) -> Health:
         health = Health(status=self.status, version=__version__)
+        health.ranks = self.leader.size if self.leader else 1
         if self.chat:
             health.model, health.backend = self.engine.info.id, self.engine.info.backend
         return health

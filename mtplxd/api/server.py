@@ -89,6 +89,8 @@ async def _supervise(daemon: Daemon, tend: Callable[[], None], stop: asyncio.Eve
     pause = min(WATCH_SECONDS, watchdog or WATCH_SECONDS)
     pinged = 0.0
     while not stop.is_set():
+        if daemon.leader and daemon.leader.failure:
+            raise MtplxError(daemon.leader.failure)
         if daemon.chat is None and engine.status != "loading":
             await _open_for_requests(daemon)
         elif engine.stuck():

@@ -20,6 +20,7 @@ class Health(BaseModel):
     version: str
     model: str | None = None
     backend: str | None = None
+    ranks: int = 1  # the processes that hold the model
 
 
 class DepthAcceptance(BaseModel):

@@ -66,6 +66,11 @@ class Settings(BaseSettings):
         ge=16,
         le=2**31,
     )
+    split: Annotated[Literal["auto", "tensor", "pipeline"], choice()] = _setting(
+        "auto",
+        "auto, tensor or pipeline",
+        "How several ranks share the model; auto is tensor if the model allows it.",
+    )
     chat_template: AbsolutePath | None = _setting(
         None, "a path", "A Jinja file that replaces the checkpoint's chat template."
     )

@@ -102,7 +102,7 @@ class _Follower:
             is_tidy = order["action"] == "rest"
 
     def _pass(self, order: Order) -> None:
-        spans = [Span(self._caches[number], *rest) for number, *rest in order["spans"]]
+        spans = [Span(self._caches[n], rows, reversible) for n, rows, reversible in order["spans"]]
         hidden = self._trunk.forward(mx.array(order["tokens"], mx.int32), spans)
         mx.eval(hidden, [span.cache.arrays() for span in spans])
 

@@ -25,7 +25,7 @@ from tests.support.scripted import ScriptedModel
 
 model, Engine = ScriptedModel(), worker.Engine
 model.before_pass = lambda tokens: time.sleep(600)
-worker.Engine = lambda *args: Engine(*args, model.load, stuck_seconds=float(sys.argv[1]))
+worker.Engine = lambda *args: Engine(*args[:3], model.load, stuck_seconds=float(sys.argv[1]))
 process.EXIT_DEADLINE_SECONDS, server.WATCH_SECONDS = 0.7, 0.05
 sys.exit(main(["serve"]))
 """

@@ -112,7 +112,8 @@ class Daemon:
             check_settings(after)
         self.settings = after
         self.engine.update(self.settings)
-        if changed := dict(self.settings.shown().items() - before.shown().items()):
+        was = before.shown()
+        if changed := {k: v for k, v in after.shown().items() if v != was[k]}:
             log.info("settings changed", **changed)
 
     def health(self) -> Health:

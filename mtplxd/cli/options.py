@@ -10,6 +10,7 @@ from mtplxd.settings.model import allowed_values
 
 # Settings that mean nothing to a command that runs the engine in its own process.
 DAEMON_SETTINGS = (
+    "models",
     "socket",
     "host",
     "port",

@@ -17,8 +17,6 @@ from mtplxd.models.protocols import LoadedModel
 from mtplxd.settings import Settings
 
 _RUNNING_REQUESTS = 16
-# Most requests may use the whole context and few do, so memory is set aside only this far ahead.
-_RESERVED_TOKENS = 1024
 _LONGEST_ROUND = MAX_COPY_WIDTH + 1
 _PATIENCE_SECONDS = 30.0  # after which a request goes before all newer ones, whatever its priority
 _WORTH_WAITING_FOR = 64  # tokens of a prompt that another sequence is about to read
@@ -44,7 +42,7 @@ class Admission:
         self._whole_size = lru_cache(maxsize=256)(model.cache_bytes)
         self._least_size = model.least_bytes
         self._numbers = numbers
-        self._prefix_ceiling = plan.cache_bytes  # lower while the machine is short of memory
+        self._prefix_ceiling = plan.most_cache_bytes  # lower while the machine is short of memory
 
     def admit(self, settings: Settings) -> Iterator[tuple[Sequence, Hit]]:
         """The sequences that may start now. Each must be passed to `start` before the next."""
@@ -102,6 +100,14 @@ class Admission:
         length = len(sequence.token_ids)
         return length + min(sequence.remaining, _LONGEST_ROUND) > sequence.reserved_tokens
 
+    def demand(self) -> tuple[int, int]:
+        """The bytes that are set aside, and the most tokens that one sequence needs room for."""
+        lengths = [_reach(each) for each in self.waiting if not each.has_ended]
+        for each in self.running:
+            if not each.has_ended:
+                lengths.append(_reach(each) if self.is_cramped(each) else each.reserved_tokens)
+        return self._held(), max(lengths, default=0)
+
     def preempt(self, sequence: Sequence) -> None:
         """Take a sequence's state away. It waits, reads its text again and goes on as before."""
         self.running.remove(sequence)
@@ -145,7 +151,7 @@ class Admission:
         """Running sequences come first, then the rest of the machine, then the prefix cache."""
         shortage = memory.shortage()
         self._prefix_ceiling = (
-            self.prefixes.nbytes - shortage if shortage else self._plan.cache_bytes
+            self.prefixes.nbytes - shortage if shortage else self._plan.most_cache_bytes
         )
         self.fit_prefixes(settings)
         if shortage:
@@ -240,7 +246,7 @@ class Admission:
 
 
 def _reach(sequence: Sequence) -> int:
-    return len(sequence.token_ids) + min(sequence.remaining, _RESERVED_TOKENS)
+    return memory.reach(len(sequence.token_ids), sequence.remaining)
 
 
 def _urgency(sequence: Sequence) -> tuple[float, int]:

@@ -3,13 +3,18 @@
 import bisect
 import ctypes
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import mlx.core as mx
 
 from mtplxd.host.hardware import available_memory, total_memory
-from mtplxd.models.backend import Backend
+from mtplxd.models import hub
+from mtplxd.models.backend import current_backend
+from mtplxd.models.inspection import inspect
 from mtplxd.models.protocols import LoadedModel
+from mtplxd.settings import Settings
 
 # The rest is for activations, MLX's buffers and the process itself.
 _USABLE_SHARE = 0.9
@@ -17,30 +22,56 @@ _USABLE_SHARE = 0.9
 _LEAST_CACHE_SHARE = 0.02
 _PREFIX_CACHE_SHARE = 0.125
 _LOW_FREE_SHARE = 0.05
+# Most requests may use the whole context and few do, so memory is set aside only this far ahead.
+_RESERVED_TOKENS = 1024
 
 
-@dataclass(frozen=True)
+@dataclass
 class MemoryPlan:
-    cache_bytes: int  # for running requests and the prefix cache together
+    weight_bytes: int
+    most_cache_bytes: int  # for running requests and the prefix cache together
+    cache_bytes: int  # the part of that which other models leave at present
     prefix_cache_bytes: int  # unless the settings say otherwise
-    most_tokens: int  # in one text, when it has all of `cache_bytes`
+    most_tokens: int  # in one text, when it has all of `most_cache_bytes`
+    text_bytes: Callable[[int], int]  # what must be free for a text of so many tokens to run
 
 
-def plan_memory(model: LoadedModel, cache_bytes: int | None = None) -> MemoryPlan:
-    capacity = model.backend.capacity()
-    if cache_bytes is None:
-        cache_bytes = spare_bytes(model.backend, model.info.weight_bytes)
+def usable() -> int:
+    """The bytes that all models' weights and caches may take together."""
+    return int(current_backend().capacity() * _USABLE_SHARE)
+
+
+def weigh(settings: Settings) -> int:
+    """What a downloaded model's weights will take. Raises ModelError if it cannot run."""
+    name = settings.model or hub.default_model()
+    hub.locate(name, with_code=settings.trust_remote_code, download=False)
+    return inspect(name, settings).weight_bytes
+
+
+def plan_memory(
+    model: LoadedModel, total: int, grown: int, cache_bytes: int | None = None
+) -> MemoryPlan:
+    """`total` is the budget, and `grown` is how much more MLX holds than before the load."""
+    # The CPU kernels widen float16 weights, so they can take twice what they do on disk. Any
+    # growth beyond that is another model's.
+    weights = min(max(model.info.weight_bytes, grown), 2 * model.info.weight_bytes)
+    capacity = total / _USABLE_SHARE
+    most = int(max(total - weights, capacity * _LEAST_CACHE_SHARE))
+    most = most if cache_bytes is None else cache_bytes
     lengths = range(1, model.info.context_length + 1)
-    most_tokens = bisect.bisect_right(lengths, cache_bytes, key=model.least_bytes)
-    return MemoryPlan(cache_bytes, int(capacity * _PREFIX_CACHE_SHARE), most_tokens)
+    most_tokens = bisect.bisect_right(lengths, most, key=model.least_bytes)
+
+    @lru_cache(maxsize=256)
+    def text_bytes(tokens: int) -> int:
+        return min(model.cache_bytes(tokens), most) if tokens else 0
+
+    prefixes = int(capacity * _PREFIX_CACHE_SHARE)
+    return MemoryPlan(weights, most, most, prefixes, most_tokens, text_bytes)
 
 
-def spare_bytes(backend: Backend, weight_bytes: int = 0) -> int:
-    """What the weights leave for caches."""
-    capacity = backend.capacity()
-    # The CPU kernels widen float16 weights, so they can take more than they do on disk.
-    spare = capacity * _USABLE_SHARE - max(weight_bytes, mx.get_active_memory())
-    return int(max(spare, capacity * _LEAST_CACHE_SHARE))
+def reach(length: int, remaining: int) -> int:
+    """The tokens to set memory aside for, for a text that may grow by `remaining`."""
+    return length + min(remaining, _RESERVED_TOKENS)
 
 
 def in_use() -> int:

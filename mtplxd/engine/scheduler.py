@@ -80,6 +80,17 @@ class Scheduler:
         self._admission.check_machine(settings)
         self._telemetry.memory(memory.in_use(), self._admission.prefixes.nbytes)
 
+    def demand(self) -> tuple[int, int]:
+        return self._admission.demand()
+
+    def cut_longest(self) -> None:
+        """End the longest reply where it stands, as there is no memory for it to go on."""
+        sequences = (*self._admission.running, *self._admission.waiting)
+        begun = [each for each in sequences if each.written and not each.has_ended]
+        longest = max(begun, key=lambda each: len(each.token_ids))
+        longest.finish_reason = "length"
+        log.warning("cut a reply short, as memory is full", request_id=longest.request.id)
+
     def _schedule(self, settings: Settings) -> _Batch | None:
         self._admit(settings)
         running = self._whose_turn()

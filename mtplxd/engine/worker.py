@@ -1,9 +1,11 @@
-"""The engine: one thread that owns MLX, and the methods that other threads may call."""
+"""The engine: one model's thread, and the methods that other threads may call."""
 
 import gc
 import threading
 from collections.abc import Callable, Mapping
-from time import monotonic
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from time import monotonic, perf_counter
 from typing import Any, Literal, Self
 
 import mlx.core as mx
@@ -12,6 +14,7 @@ import structlog
 from mtplxd.controller import DepthController
 from mtplxd.engine import memory
 from mtplxd.engine.admission import max_running
+from mtplxd.engine.budget import STALLED, Budget, Share
 from mtplxd.engine.collect import Collector, Completion, OnTokens
 from mtplxd.engine.context import REMEMBERED_TOKENS, ReplyIndex
 from mtplxd.engine.intake import Intake, Ticket
@@ -21,6 +24,7 @@ from mtplxd.engine.warmup import warm_up
 from mtplxd.engine.watch import StepWatch
 from mtplxd.errors import ModelError, MtplxError, UnavailableError
 from mtplxd.host.awake import KeepAwake
+from mtplxd.models import hub
 from mtplxd.models.loading import load_model
 from mtplxd.models.protocols import LoadedModel
 from mtplxd.schema.model import ModelInfo
@@ -39,7 +43,8 @@ log = structlog.get_logger()
 class Engine:
     """Loads a model and serves requests from it. The attributes below exist once it is ready.
 
-    `memory_budget` bounds all caches together; by default it is what the weights leave free.
+    `memory_budget` bounds all caches together; by default it is what the weights leave free of
+    `budget`, which siblings share. `weigh` says what a model will take before it is loaded.
     A step or a reload that takes `stuck_seconds` counts as a hang; by default, the back end decides
     how long that is. `remembered_tokens` bounds the earlier replies that drafts are copied from.
     """
@@ -61,23 +66,33 @@ class Engine:
         memory_budget: int | None = None,
         stuck_seconds: float | None = None,
         remembered_tokens: int = REMEMBERED_TOKENS,
+        budget: Budget | None = None,
+        weigh: Callable[[Settings], int] = memory.weigh,
     ) -> None:
         self.settings = settings
         self.status: Status = "loading"
         self.error: MtplxError | None = None  # why the status is `failed`
+        self.has_loaded = False  # at some time
+        self.is_loading = False
+        self.load_failure: str | None = None  # of the latest load on demand
         self._make_controller = make_controller
         self._telemetry = telemetry or Telemetry()
         self._load_model = load
         self._max_queued = max_queued
         self._memory_budget = memory_budget
+        self._stuck_seconds, self._remembered_tokens = stuck_seconds, remembered_tokens
+        self._weigh = weigh
         self._watch = StepWatch(stuck_seconds)
         self._intake = Intake(self._telemetry)
+        self._share = Share(budget or Budget(), self._intake.changed.set)
         self._thread = threading.Thread(target=self._live, name="mtplxd-engine", daemon=True)
         self._loaded_or_failed = threading.Event()
         self._stopping = False
         self._tokens_in_memory = 0
         # Only the engine's thread touches these.
         self._scheduler: Scheduler | None = None
+        self._plan: memory.MemoryPlan | None = None
+        self._weight_bytes = 0
         self._replies = ReplyIndex(remembered_tokens)
         self._applied = settings
         self._awake = KeepAwake()
@@ -94,6 +109,23 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+    def sibling(self, settings: Settings, telemetry: Telemetry) -> "Engine":
+        """An engine for another model, within the same budget. It loads only on demand."""
+        engine = Engine(
+            settings,
+            self._make_controller,
+            telemetry,
+            self._load_model,
+            max_queued=self._max_queued,
+            memory_budget=self._memory_budget,
+            stuck_seconds=self._stuck_seconds,
+            remembered_tokens=self._remembered_tokens,
+            budget=self._share.budget,
+            weigh=self._weigh,
+        )
+        engine.status = "unloaded"
+        return engine
 
     def start(self) -> None:
         self._thread.start()
@@ -115,6 +147,14 @@ class Engine:
 
     def stuck(self) -> bool:
         return self._watch.stuck()
+
+    def lacks_memory(self) -> bool:
+        """Whether it waits for other models to make room."""
+        return bool(self._share.wanted)
+
+    def expect(self) -> AbstractContextManager[Future[None]]:
+        """Load the model, and keep its turn for a request that is submitted within the block."""
+        return self._intake.expect()
 
     def update(self, settings: Settings) -> None:
         """Use these settings from the next round on."""
@@ -142,7 +182,7 @@ class Engine:
 
     def _live(self) -> None:
         try:
-            self._load()
+            self._start_up()
             self._loaded_or_failed.set()
             self._serve()
             self._save()
@@ -157,15 +197,29 @@ class Engine:
             self._loaded_or_failed.set()
             self._awake.release()
             self._watch.close()
-            self._scheduler = None
+            self._scheduler = self._plan = None
+            if len(self._share.budget.shares) > 1:  # Its siblings go on.
+                self._unload()
+            self._share.close()
             mx.synchronize()
             mx.clear_cache()
             mx.clear_streams()  # without this, the process can abort as it exits
 
-    def _load(self) -> None:
-        settings = self.settings
-        model = self._load_model(settings)
+    def _start_up(self) -> None:
+        budget = self._share.budget
+        budget.total = budget.total or memory.usable()
         if self.status == "loading":
+            # It may have to be downloaded, so its size is not known.
+            self._share.ask(budget.total, perf_counter())
+            self._load()
+
+    def _load(self) -> None:
+        settings, before = self.settings, memory.in_use()
+        if self.has_loaded and self.info.head is None:
+            # A head that has been downloaded since would not fit what the controller has learned.
+            settings = settings.model_copy(update={"head": "none"})
+        model = self._load_model(settings)
+        if not self.has_loaded:
             self.info, self.tokenizer = model.info, model.tokenizer
             self.eos_tokens, self.generation_config = model.eos_tokens, model.generation_config
             self.controller = self._make_controller(model.info, settings)
@@ -174,83 +228,130 @@ class Engine:
         model.backend.limit_memory()
         self._watch.expect(compiles_kernels=model.backend.compiles_kernels)
         warm_up(model)
-        plan = memory.plan_memory(model, self._memory_budget)
+        grown = memory.in_use() - before
+        plan = memory.plan_memory(model, self._share.budget.total, grown, self._memory_budget)
+        self._plan, self._weight_bytes = plan, plan.weight_bytes
         self._tokens_in_memory = plan.most_tokens
         self._scheduler = Scheduler(
             model, plan, self.controller, self._intake, self._telemetry, self._replies
         )
         self._scheduler.check_memory(settings)
         self._last_work = monotonic()
-        self.status = "ready"
+        self.status, self.has_loaded, self.load_failure = "ready", True, None
 
     def _serve(self) -> None:
         while True:
             self._intake.changed.clear()
             if self._stopping:
                 return
-            if self._intake.busy:
-                self._awake.hold()
-                self._work()
-            else:
+            if self._scheduler is None:
+                self._load_on_demand()
+            if not self._step():
+                self._watch.rest()
                 self._awake.release()
                 self._tidy()
                 self._intake.changed.wait(_TIDY_SECONDS)
 
-    def _work(self) -> None:
-        self._watch.step()
-        if self._scheduler is None:
-            self._reload()
-        while self._scheduler and self._intake.busy and not self._stopping:
-            self._watch.step()
-            self._scheduler.step(self._current_settings())
-        self._watch.rest()
-        self._last_work = monotonic()
-
-    def _reload(self) -> None:
-        """A model that will not load again fails the requests that waited. The next tries anew."""
+    def _load_on_demand(self) -> None:
+        """A model that will not load fails the requests that waited. The next tries anew."""
+        intake = self._intake
+        if not (intake.arrivals() or intake.wants_model):
+            return self._share.withdraw()
         try:
-            return self._load()
+            with hub.offline():
+                self._weight_bytes = self._weight_bytes or self._weigh(self.settings)
+                if self._share.ask(self._weight_bytes, intake.since):
+                    self.is_loading = True
+                    self._awake.hold()
+                    if self.has_loaded:  # A first load may have to quantize, which is no hang.
+                        self._watch.step()
+                    self._load()
+            return None
         except Exception as error:
-            cause = str(_explain(error, loading=True))
-        log.error("the model did not load again", reason=cause)
+            self.load_failure = str(_explain(error, loading=True))
+        finally:
+            self.is_loading = False
+        log.error("a model did not load", model=self.settings.model, reason=self.load_failure)
+        self._weight_bytes *= self.has_loaded
         self._unload()
-        for ticket in self._intake.take():
-            self._intake.end(ticket, UnavailableError(f"the model did not load again: {cause}"))
-        return None
+        return intake.report_load(f"the model did not load: {self.load_failure}")
+
+    def _step(self) -> bool:
+        """Run a step, if there is work and the memory for it."""
+        scheduler, plan = self._scheduler, self._plan
+        if scheduler is None or plan is None or not self._take_memory(scheduler, plan):
+            return False
+        self._awake.hold()
+        self._watch.step()
+        scheduler.step(self._current_settings())
+        self._last_work = monotonic()
+        return True
+
+    def _take_memory(self, scheduler: Scheduler, plan: memory.MemoryPlan) -> bool:
+        """Hold room for the longest text, let in new requests, and give back what others need."""
+        intake, share, weights = self._intake, self._share, plan.weight_bytes
+        intake.report_load()
+        reserved, longest = scheduler.demand()
+        needed = weights + max(reserved, plan.text_bytes(longest))
+        is_stalled = longest > 0 and needed > share.held and not share.ask(needed, STALLED)
+        if is_stalled and share.gives_up():
+            scheduler.cut_longest()
+            return self._take_memory(scheduler, plan)
+        if is_stalled:
+            needed = max(weights + reserved, min(share.held, share.needed))
+        elif arrivals := intake.arrivals():
+            longest = max(memory.reach(len(t.request.prompt), t.max_tokens) for t in arrivals)
+            wanted = max(needed, weights + plan.text_bytes(longest))
+            if share.ask(wanted, intake.since):
+                needed = wanted
+                intake.let_in(arrivals)
+        else:
+            share.withdraw(intake.since)
+        busy, before = intake.busy, plan.cache_bytes
+        share.settle(needed, weights + plan.most_cache_bytes, busy=busy)
+        plan.cache_bytes = share.held - weights
+        if plan.cache_bytes < before:
+            scheduler.check_memory(self._current_settings())
+        return busy and not is_stalled
 
     def _unload(self) -> None:
-        self._scheduler = None
+        self._scheduler = self._plan = None
         gc.collect()
         memory.return_to_system()
         self._telemetry.memory(memory.in_use(), 0)
-        self.status = "unloaded"
+        self.status = "unloaded" if self.status == "ready" else self.status
+        self._share.leave()
+        self._intake.changed.set()  # Requests may be waiting for it to load again.
 
     def _tidy(self) -> None:
         """What an idle engine does, a few times a second."""
         settings, now = self._current_settings(), monotonic()
         if now - self._last_save > _SAVE_SECONDS:
             self._save()
-        if self._scheduler is None:
+        if self._scheduler is None or self._intake.busy:
             return
-        idle = now - self._last_work
-        if settings.idle_unload_seconds and idle >= settings.idle_unload_seconds:
+        idle, patience = now - self._last_work, settings.idle_unload_seconds
+        if self._share.must_leave():
             self._unload()
-            log.info("unloaded the idle model; the next request loads it again")
-            return
-        self._scheduler.check_memory(settings)
-        if idle >= _TRIM_AFTER_SECONDS and self._last_trim < self._last_work:
-            self._last_trim = now
-            memory.return_to_system()
+            log.info("unloaded a model to make room for another", model=self.info.id)
+        elif patience and idle >= patience and not self._intake.has_new:
+            self._unload()
+            log.info("unloaded an idle model; its next request loads it again", model=self.info.id)
+        else:
+            self._scheduler.check_memory(settings)
+            if idle >= _TRIM_AFTER_SECONDS and self._last_trim < self._last_work:
+                self._last_trim = now
+                memory.return_to_system()
 
     def _current_settings(self) -> Settings:
         settings = self.settings
-        if settings is not self._applied:
+        if settings is not self._applied and self.has_loaded:
             self._applied = settings
             self.controller.configure(settings)
         return settings
 
     def _save(self) -> None:
-        if self._last_work > self._last_save:
+        if self.has_loaded and self._last_work > self._last_save:
             self._last_save = monotonic()
             try:
                 self.controller.save()

@@ -1,9 +1,9 @@
 """Turns the name of a model into a folder, downloading from Hugging Face only when it must."""
 
 import errno
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from glob import escape
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import structlog
 from mtplxd.errors import ModelError
 from mtplxd.models.backend import current_backend
 from mtplxd.models.checkpoint import SIDECARS, read_config, read_index, sidecar_names, trunk_files
+from mtplxd.settings.values import HUB_ID
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_MODEL = "mlx-community/Qwen3.5-4B-MLX-4bit"
@@ -20,7 +21,7 @@ GPU_MODEL = "mlx-community/Qwen3.5-4B-MLX-4bit"
 _DESCRIPTIONS = ("config.json", "model.safetensors.index.json", "mtplx_runtime.json")
 _TOKENIZER = ("*.json", "*.jinja", "*.txt", "*.tiktoken", "tokenizer.model", "tiktoken.model")
 _WEIGHTS = "model*.safetensors"
-_REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_OFFLINE = ContextVar("offline", default=False)
 
 log = structlog.get_logger()
 
@@ -31,6 +32,22 @@ class NotDownloadedError(ModelError):
 
 def default_model() -> str:
     return GPU_MODEL if current_backend().on_gpu else CPU_MODEL
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Rule out every download on this thread."""
+    token = _OFFLINE.set(True)
+    try:
+        yield
+    finally:
+        _OFFLINE.reset(token)
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """A hub id's repository, and the branch, tag or commit that it is pinned to."""
+    repository, _, revision = name.partition("@")
+    return repository, revision or None
 
 
 def local_folder(name: str) -> Path | None:
@@ -50,7 +67,7 @@ def local_folder(name: str) -> Path | None:
         raise ModelError(
             f"{name} is a file. Name the folder that holds config.json and the .safetensors files."
         )
-    if not _REPOSITORY.fullmatch(name):
+    if not HUB_ID.fullmatch(name):
         raise ModelError(
             f"There is no folder {name!r}. Name a folder, or a Hugging Face id such as {CPU_MODEL}."
         )
@@ -101,8 +118,9 @@ def remote_weights(name: str) -> dict[str, int]:
     """The sizes of a repository's safetensors files."""
     from huggingface_hub import HfApi
 
+    repository, revision = split_revision(name)
     with _explained(name):
-        files = HfApi().list_repo_tree(name, recursive=True)
+        files = HfApi().list_repo_tree(repository, recursive=True, revision=revision)
         return {f.path: getattr(f, "size", 0) for f in files if f.path.endswith(".safetensors")}
 
 
@@ -110,8 +128,10 @@ def remote_tensors(name: str, file: str) -> list[str]:
     """The names in a file's header, which is all of it that is fetched."""
     from huggingface_hub import HfApi
 
+    repository, revision = split_revision(name)
     with _explained(name):
-        return list(HfApi().parse_safetensors_file_metadata(name, file).tensors)
+        header = HfApi().parse_safetensors_file_metadata(repository, file, revision=revision)
+        return list(header.tensors)
 
 
 @contextmanager
@@ -124,6 +144,12 @@ def _explained(name: str) -> Iterator[None]:
     except errors.GatedRepoError as error:
         raise ModelError(
             f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        repository, revision = split_revision(name)
+        raise ModelError(
+            f"{repository} has no branch, tag or commit {revision or 'main'}. "
+            "Check what follows the @."
         ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise ModelError(
@@ -163,17 +189,26 @@ def _fetch(
 ) -> Path:
     from huggingface_hub import errors, snapshot_download
 
+    repository, revision = split_revision(name)
+
+    def snapshot(*, local: bool) -> Path:
+        return Path(
+            snapshot_download(
+                repository, revision=revision, allow_patterns=list(patterns), local_files_only=local
+            )
+        )
+
     with _explained(name):
         try:
-            cached = Path(
-                snapshot_download(name, allow_patterns=list(patterns), local_files_only=True)
-            )
+            cached = snapshot(local=True)
         except errors.LocalEntryNotFoundError:
             cached = None
     if cached and complete(cached):
         return cached
-    if not download:
-        raise NotDownloadedError(f"{name} has not been downloaded.")
+    if not download or _OFFLINE.get():
+        raise NotDownloadedError(
+            f"{name} has not been downloaded. Run `mtplxd models pull {name}`."
+        )
     log.info(f"downloading {name}")
     with _explained(name):
-        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+        return snapshot(local=False)

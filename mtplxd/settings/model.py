@@ -15,6 +15,7 @@ from mtplxd.settings.values import (
     ByteCount,
     Head,
     Key,
+    Names,
     Origins,
     SecondsOrOff,
     Text,
@@ -44,6 +45,11 @@ class Settings(BaseSettings):
 
     model: Text | None = _setting(
         None, "a hub id or a folder", "The model. The default depends on the back end."
+    )
+    models: Names = _setting(
+        None,
+        "off, or hub ids and folders, with commas between",
+        "Further models that a request may choose by name. They load on demand.",
     )
     head: Head = _setting(
         None, "auto, none, a hub id or a folder", "The draft head; auto finds the model's own."
@@ -306,6 +312,11 @@ class Settings(BaseSettings):
         changed._before_live = before
         return changed
 
+    def for_another_model(self, name: str) -> Self:
+        """A copy for a model other than `model`, without what was meant for that one alone."""
+        head = "none" if self.head == "none" else None
+        return self.model_copy(update={"model": name, "head": head, "chat_template": None})
+
     def check_listening(self) -> None:
         """Refuse a TCP set-up that is unsafe or would do nothing. Only a server needs this."""
         if not is_loopback(self.host) and self.api_key is None:
@@ -340,6 +351,8 @@ def as_typed(name: str, value: object) -> str:
     if value is None:
         word = allowed_values(name).replace(",", " ").split()[0]
         return word if word in ("auto", "off") else "unset"
+    if isinstance(value, list):
+        return ",".join(value)
     return ("on" if value else "off") if isinstance(value, bool) else str(value)
 
 

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr, TypeAdapter
+from pydantic_settings import NoDecode
 
 from mtplxd import paths
 
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w.+-]*(/\w[\w.+-]*)*)?", re.ASCII)
 _ORIGIN = re.compile(
     r"(?!https?://\*)[a-z][a-z0-9+.-]*://(\*|[a-z0-9_.-]+|\[[0-9a-f:]+\])(:([0-9]{1,5}|\*))?"
 )
@@ -69,6 +71,16 @@ def _head(value: object) -> object:
     return {"auto": None, "none": "none", "off": "none", "false": "none"}.get(word, value)
 
 
+def _names(value: object) -> object:
+    """Each stays as it was written, `~` included, since that is how a request names it."""
+    if value is False or (isinstance(value, str) and value.strip().lower() in ("off", "none")):
+        return None
+    names = value.split(",") if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        return value
+    return tuple(dict.fromkeys(n.strip() for n in names if n.strip() and _text(n))) or None
+
+
 def _key(value: object) -> object:
     text = value.get_secret_value() if isinstance(value, SecretStr) else value
     if not isinstance(text, str):
@@ -94,6 +106,7 @@ def _origins(value: object) -> object:
 
 Text = Annotated[str, BeforeValidator(_text)]
 Head = Annotated[Text | None, BeforeValidator(_head)]
+Names = Annotated[tuple[str, ...] | None, NoDecode, BeforeValidator(_names)]
 AbsolutePath = Annotated[Path, BeforeValidator(_text), AfterValidator(Path.absolute)]
 ByteCount = Annotated[int, BeforeValidator(_byte_count)]
 SecondsOrOff = Annotated[

@@ -46,7 +46,7 @@ def test_growing_and_a_hit_with_no_room_for_a_copy_stay_within_the_budget(tmp_pa
 def test_a_request_that_gives_way_for_memory_goes_on_later_with_its_text(
     checkpoints, kind, monkeypatch
 ):
-    monkeypatch.setattr(admission, "_RESERVED_TOKENS", 20)
+    monkeypatch.setattr(memory, "_RESERVED_TOKENS", 20)
     requests = [request("a", 200, 120), request("b", 200, 120, priority=-1)]
     trunk, budget = WatchedTrunk(), 2 * load_model(checkpoints[kind]).cache_bytes(250)
     with engine_for(

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "ops.h"
+#include "pages.h"
 
 using namespace mtplx;
 using Row = std::vector<float>;
@@ -76,32 +77,33 @@ static void products(const Device& device, int bits, int group, int inputs) {
   }
 }
 
-static void attention(const Kernels& kernels, Attention::Layout layout) {
-  const int size = 32, length = 100, count = kernels.max_queries;
-  const bool half = layout == Attention::paged_half;
+static void attention(const Kernels& kernels, Precision precision, bool paged) {
+  const int size = 48, length = 100, count = kernels.max_queries;
   const Row keys = normal(length * size), values = normal(length * size),
             queries = normal(count * size);
-  const size_t item = half ? 2 : 4, head_bytes = PAGE * size * item;
-  std::vector<char> memory(4 * head_bytes);
-  char* pages[] = {&memory[2 * head_bytes], &memory[0]};
-  std::vector<uint16_t> halves(2 * keys.size());
-  kernels.to_half(keys.data(), keys.size(), &halves[0]);
-  kernels.to_half(values.data(), keys.size(), &halves[keys.size()]);
-  for (int i = 0; i < length * size; i++) {
-    const int place = i / size % PAGE, channel = i % size;
-    char* page = pages[i / size / PAGE];
-    const size_t tiled = place / TILE * TILE * size + channel * TILE + place % TILE;
-    std::memcpy(page + tiled * item, half ? (void*)&halves[i] : &keys[i], item);
-    std::memcpy(page + head_bytes + (place * size + channel) * item,
-                half ? (void*)&halves[keys.size() + i] : &values[i], item);
+  const PageLayout layout{1, 1, size, precision};
+  const size_t bytes = layout.token_bytes();
+  std::vector<char> memory(2 * layout.page_bytes()), rows(2 * length * bytes);
+  char* pages[] = {&memory[layout.page_bytes()], &memory[0]};
+  Attention job{};
+  for (int slab : {0, 1}) {
+    char* first = &rows[slab * length * bytes];
+    for (int position = 0; position < length; position++) {
+      const float* x = &(slab ? values : keys)[position * size];
+      char* token = first + position * bytes;
+      if (precision == Precision::float32) std::memcpy(token, x, bytes);
+      if (precision == Precision::float16) kernels.to_half(x, size, (uint16_t*)token);
+      if (layout.scales()) kernels.to_int8(x, size, (int8_t*)token, (Scale*)(token + size));
+      layout.write(pages[position / PAGE], slab, position % PAGE, token);
+    }
+    (slab ? job.values : job.keys) = {first, (Scale*)(first + size), bytes * 8 / int(precision),
+                                      bytes / sizeof(Scale)};
   }
 
   Row found(count * size), expected(count * size), scores(count * (length + TILE));
-  Attention job{};
-  job.count = count, job.scale = 0.2, job.layout = layout, job.scores = scores.data();
-  job.key_size = job.value_size = job.key_stride = job.value_stride = size;
-  job.keys = keys.data(), job.values = values.data(), job.pages = pages,
-  job.value_offset = head_bytes;
+  job.count = count, job.scale = 0.2, job.precision = precision, job.scores = scores.data();
+  job.key_size = job.value_size = size;
+  job.pages = paged ? pages : nullptr, job.value_offset = layout.slab_bytes();
   for (int q = 0; q < count; q++) {
     job.queries[q] = &queries[q * size], job.outputs[q] = &found[q * size];
     job.hidden[q] = 3 * q, job.visible[q] = length - 11 * q;
@@ -115,7 +117,7 @@ static void attention(const Kernels& kernels, Attention::Layout layout) {
     for (int i = 0; i < size; i++) expected[q * size + i] /= total;
   }
   kernels.attend(job);
-  check("attention", found, expected, half ? 3e-3 : 1e-5);
+  check("attention", found, expected, layout.scales() ? 2e-2 : precision == Precision::float16 ? 3e-3 : 1e-5);
 }
 
 static void by_row(const Kernels& kernels) {
@@ -190,8 +192,8 @@ int main() {
   for (int bits : {4, 8, 32}) {
     for (int group : {32, 64, 128}) products(device, bits, group, 384);
   }
-  for (auto layout : {Attention::rows, Attention::paged, Attention::paged_half}) {
-    attention(VARIANT, layout);
+  for (auto precision : {Precision::float32, Precision::float16, Precision::int8}) {
+    for (bool paged : {false, true}) attention(VARIANT, precision, paged);
   }
   by_row(VARIANT), delta_rule(VARIANT), sampling(device);
   std::printf("%s kernels: %d checks right, %d wrong\n", VARIANT.name, passed, failed);

@@ -12,53 +12,90 @@ namespace {
 
 INLINE Floats load_cached(const float* from) { return load<Floats>(from); }
 INLINE Floats load_cached(const uint16_t* from) { return widen(load<Halves>(from)); }
+INLINE Floats load_cached(const int8_t* from) {
+  return __builtin_convertvector(load_int8(from), Floats);
+}
+
+template <class Stored>
+constexpr bool HAS_SCALES = sizeof(Stored) == 1;
+
+INLINE float load_scale(const Scale* from) {
+  return __builtin_bit_cast(float, uint32_t(*from) << 16);
+}
+INLINE Floats load_scales(const Scale* from) {
+  return (Floats)(__builtin_convertvector(load<Halves>(from), Words) << 16);
+}
 
 template <class Stored>
 INLINE const Stored* in_page(const Attention& job, size_t offset, int position) {
   return (const Stored*)(job.pages[position / PAGE] + offset) + position % PAGE * job.key_size;
 }
 
+INLINE const Scale* scales_in_page(const Attention& job, size_t offset, int position, int channel) {
+  const char* scales = job.pages[position / PAGE] + offset + PAGE * job.key_size;
+  return (const Scale*)scales + channel / SCALED * PAGE + position % PAGE;
+}
+
 template <int COUNT, class Stored>
 INLINE void score_tiles(const Attention& job, int length, size_t stride) {
+  const int group = HAS_SCALES<Stored> ? SCALED : job.key_size;
   for (int first = 0; first < length; first += TILE) {
-    Floats scores[COUNT][PER_TILE];
-    UNROLLED for (int q = 0; q < COUNT; q++) {
-      UNROLLED for (int v = 0; v < PER_TILE; v++) scores[q][v] = Floats{};
-    }
     const Stored* keys = in_page<Stored>(job, job.key_offset, first);
     // The processor foresees neither the jump to the next page nor the order of the values.
-    const Stored* later =
-        in_page<Stored>(job, job.key_offset, smaller(first + 2 * TILE, length - 1) / TILE * TILE);
+    const int ahead = smaller(first + (HAS_SCALES<Stored> ? 4 : 2) * TILE, length - 1) / TILE * TILE;
+    const Stored* later = in_page<Stored>(job, job.key_offset, ahead);
     const Stored* values = in_page<Stored>(job, job.value_offset, first);
-    for (int channel = 0; channel < job.key_size; channel++, keys += TILE) {
-      __builtin_prefetch(later + channel * TILE);
-      __builtin_prefetch(values + channel * TILE, 0, 2);
-      Floats key[PER_TILE];
-      UNROLLED for (int v = 0; v < PER_TILE; v++) key[v] = load_cached(keys + v * LANES);
+    for (int start = 0; start < job.key_size; start += group) {
+      Floats scores[COUNT][PER_TILE];
       UNROLLED for (int q = 0; q < COUNT; q++) {
-        Floats query = splat(job.queries[q][channel]);
-        UNROLLED for (int v = 0; v < PER_TILE; v++) {
-          scores[q][v] = madd(key[v], query, scores[q][v]);
+        UNROLLED for (int v = 0; v < PER_TILE; v++) scores[q][v] = Floats{};
+      }
+      constexpr int LINE = 64 / (TILE * sizeof(Stored));  // channels in a line of the cache
+      for (int line = start; line < smaller(start + group, job.key_size); line += LINE) {
+        __builtin_prefetch(later + line * TILE);
+        __builtin_prefetch(values + line * TILE, 0, 2);
+        UNROLLED for (int i = 0; i < LINE; i++, keys += TILE) {
+          Floats key[PER_TILE];
+          UNROLLED for (int v = 0; v < PER_TILE; v++) key[v] = load_cached(keys + v * LANES);
+          UNROLLED for (int q = 0; q < COUNT; q++) {
+            Floats query = splat(job.queries[q][line + i]);
+            UNROLLED for (int v = 0; v < PER_TILE; v++) {
+              scores[q][v] = madd(key[v], query, scores[q][v]);
+            }
+          }
         }
       }
-    }
-    UNROLLED for (int q = 0; q < COUNT; q++) {
       UNROLLED for (int v = 0; v < PER_TILE; v++) {
-        store(job.scores + q * stride + first + v * LANES, scores[q][v] * job.scale);
+        Floats scale = splat(job.scale);
+        if constexpr (HAS_SCALES<Stored>) {
+          __builtin_prefetch(scales_in_page(job, job.key_offset, ahead, start));
+          __builtin_prefetch(scales_in_page(job, job.value_offset, first, start), 0, 2);
+          scale *= load_scales(scales_in_page(job, job.key_offset, first, start) + v * LANES);
+        }
+        UNROLLED for (int q = 0; q < COUNT; q++) {
+          float* to = job.scores + q * stride + first + v * LANES;
+          store(to, start ? madd(scores[q][v], scale, load<Floats>(to)) : scores[q][v] * scale);
+        }
       }
     }
   }
 }
 
-template <int COUNT>
+template <int COUNT, class Stored>
 INLINE void score_rows(const Attention& job, int length, size_t stride) {
   for (int position = 0; position < length; position++) {
-    const float* key = job.keys + position * job.key_stride;
+    const Stored* keys = (const Stored*)job.keys.channels + position * job.keys.stride;
     Floats scores[COUNT];
     UNROLLED for (int q = 0; q < COUNT; q++) scores[q] = Floats{};
-    for (int i = 0; i < job.key_size; i += LANES) {
-      UNROLLED for (int q = 0; q < COUNT; q++) {
-        scores[q] = madd(load<Floats>(key + i), load<Floats>(job.queries[q] + i), scores[q]);
+    for (int i = 0; i < job.key_size; i += TILE) {
+      UNROLLED for (int v = 0; v < TILE; v += LANES) {
+        Floats key = load_cached(keys + i + v);
+        if constexpr (HAS_SCALES<Stored>) {
+          key *= load_scale(job.keys.scales + position * job.keys.scale_stride + i / SCALED);
+        }
+        UNROLLED for (int q = 0; q < COUNT; q++) {
+          scores[q] = madd(key, load<Floats>(job.queries[q] + i + v), scores[q]);
+        }
       }
     }
     UNROLLED for (int q = 0; q < COUNT; q++) {
@@ -81,26 +118,51 @@ float exponentiate(float* scores, int hidden, int visible, int padded) {
   return sum(total);
 }
 
+// The weights of a page's positions, times their values' scales for this channel.
+template <int COUNT>
+INLINE void scale_weights(const Attention& job, int first, int count, int channel, size_t stride,
+                          float* out) {
+  Scale gathered[PAGE];
+  const Scale* scales = job.pages ? scales_in_page(job, job.value_offset, first, channel) : gathered;
+  for (int i = 0; !job.pages && i < PAGE; i++) {
+    const size_t row = (first + i) * job.values.scale_stride;
+    gathered[i] = i < count ? job.values.scales[row + channel / SCALED] : 0;
+  }
+  for (int i = 0; i < count; i += LANES) {
+    UNROLLED for (int q = 0; q < COUNT; q++) {
+      store(out + q * PAGE + i,
+            load<Floats>(job.scores + q * stride + first + i) * load_scales(scales + i));
+    }
+  }
+}
+
 template <int COUNT, class Stored>
 INLINE void mix_values(const Attention& job, int length, size_t stride) {
+  const size_t value_stride = job.pages ? job.value_size : job.values.stride;
+  const size_t weight_stride = HAS_SCALES<Stored> ? PAGE : stride;
+  float scaled[COUNT * PAGE];
   // A page's values stay in the first-level cache.
   for (int first = 0; first < length; first += PAGE) {
-    const Stored* values = job.layout == Attention::rows
-                               ? (const Stored*)job.values + first * job.value_stride
-                               : in_page<Stored>(job, job.value_offset, first);
+    const Stored* values = job.pages ? in_page<Stored>(job, job.value_offset, first)
+                                     : (const Stored*)job.values.channels + first * value_stride;
+    const float* weights = HAS_SCALES<Stored> ? scaled : job.scores + first;
+    const int count = smaller(PAGE, length - first);
     for (int channel = 0; channel < job.value_size; channel += TILE) {
+      if (HAS_SCALES<Stored> && channel % SCALED == 0) {
+        scale_weights<COUNT>(job, first, count, channel, stride, scaled);
+      }
       Floats mixed[COUNT][PER_TILE];
       UNROLLED for (int q = 0; q < COUNT; q++) {
         UNROLLED for (int v = 0; v < PER_TILE; v++) {
           mixed[q][v] = first ? load<Floats>(job.outputs[q] + channel + v * LANES) : Floats{};
         }
       }
-      for (int position = first; position < smaller(first + PAGE, length); position++) {
-        const Stored* from = values + (position - first) * job.value_stride + channel;
+      for (int place = 0; place < count; place++) {
+        const Stored* from = values + place * value_stride + channel;
         Floats value[PER_TILE];
         UNROLLED for (int v = 0; v < PER_TILE; v++) value[v] = load_cached(from + v * LANES);
         UNROLLED for (int q = 0; q < COUNT; q++) {
-          Floats weight = splat(job.scores[q * stride + position]);
+          Floats weight = splat(weights[q * weight_stride + place]);
           UNROLLED for (int v = 0; v < PER_TILE; v++) {
             mixed[q][v] = madd(value[v], weight, mixed[q][v]);
           }
@@ -120,10 +182,10 @@ __attribute__((noinline)) void attend_queries(const Attention job) {
   int length = 0;
   for (int q = 0; q < COUNT; q++) length = larger(length, job.visible[q]);
   const int padded = (length + TILE - 1) / TILE * TILE;
-  if (job.layout == Attention::rows) {
-    score_rows<COUNT>(job, length, padded);
-  } else {
+  if (job.pages) {
     score_tiles<COUNT, Stored>(job, length, padded);
+  } else {
+    score_rows<COUNT, Stored>(job, length, padded);
   }
   float totals[COUNT];
   for (int q = 0; q < COUNT; q++) {
@@ -140,7 +202,8 @@ __attribute__((noinline)) void attend_queries(const Attention job) {
 
 void attend(const Attention& job) {
   with_constant<MAX_QUERIES>(job.count, [&]<int COUNT>() {
-    if (job.layout == Attention::paged_half) return attend_queries<COUNT, uint16_t>(job);
+    if (job.precision == Precision::int8) return attend_queries<COUNT, int8_t>(job);
+    if (job.precision == Precision::float16) return attend_queries<COUNT, uint16_t>(job);
     attend_queries<COUNT, float>(job);
   });
 }
@@ -148,6 +211,22 @@ void attend(const Attention& job) {
 void to_half(const float* x, int size, uint16_t* out) {
   for (int i = 0; i < size; i += LANES) {
     store(out + i, narrow(smaller(larger(load<Floats>(x + i), splat(-65504)), splat(65504))));
+  }
+}
+
+void to_int8(const float* x, int size, int8_t* out, Scale* scales) {
+  for (int start = 0; start < size; start += SCALED, scales++) {
+    const int end = smaller(start + SCALED, size);
+    Floats tops = splat(1e-30f);
+    for (int i = start; i < end; i += LANES) {
+      tops = larger(larger(load<Floats>(x + i), -load<Floats>(x + i)), tops);
+    }
+    // Rounded up, so that no channel passes 127.
+    *scales = (__builtin_bit_cast(uint32_t, maximum(tops) / 127) + 0xffff) >> 16;
+    const float inverse = 1 / load_scale(scales);
+    for (int i = start; i < end; i += LANES) {
+      store(out + i, __builtin_convertvector((Ints)(load<Floats>(x + i) * inverse + ROUNDER), Int8s));
+    }
   }
 }
 

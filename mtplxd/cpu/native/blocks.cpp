@@ -59,25 +59,28 @@ class Pass {
       float* key = query(block, row, shape.heads);
       for (int head = 0; head < shape.key_heads; head++, key += shape.head_size) {
         place(block.key_norm, key);
-        write_kv(block, head, row, key, key + shape.key_heads * shape.head_size);
+        write_to_page(stack.pages.slab(block.slot, false, head), row, key);
+        write_to_page(stack.pages.slab(block.slot, true, head), row,
+                      key + shape.key_heads * shape.head_size);
       }
     });
   }
 
   void attend(const Block& block) {
     const AttentionShape& shape = stack.attention;
+    const PageLayout& layout = stack.pages;
     const int heads_per_key = shape.heads / shape.key_heads, size = shape.head_size;
     device.pool.run(query_groups.size(), [&](int piece) {
       const QueryGroup& group = query_groups[piece];
       const Segment& segment = segments[group.sequence];
       Attention job{};
       job.count = group.count;
-      job.key_size = job.value_size = job.value_stride = size;
+      job.key_size = job.value_size = size;
       job.scale = shape.scale;
-      job.layout = stack.half ? Attention::paged_half : Attention::paged;
+      job.precision = layout.precision;
       job.pages = segment.pages.data();
-      job.key_offset = place_in_page(block, 0, group.key_head);
-      job.value_offset = place_in_page(block, 1, group.key_head);
+      job.key_offset = layout.slab(block.slot, false, group.key_head) * layout.slab_bytes();
+      job.value_offset = layout.slab(block.slot, true, group.key_head) * layout.slab_bytes();
       job.scores = scratch<float>(size_t(job.count) * (segment.offset + segment.rows + TILE));
       for (int slot = 0; slot < job.count; slot++) {
         const int step = (group.first + slot) / heads_per_key;
@@ -151,25 +154,18 @@ class Pass {
     return projected + row * block.input.outputs + head * shape.head_size * (shape.gated ? 2 : 1);
   }
 
-  size_t place_in_page(const Block& block, int part, int key_head) {
-    return ((block.slot * 2 + part) * stack.attention.key_heads + key_head) * stack.head_bytes();
-  }
-
-  void write_kv(const Block& block, int key_head, int row, const float* key, const float* value) {
+  void write_to_page(int slab, int row, const float* channels) {
     const Segment& segment = segments[owners[row]];
-    const int position = segment.offset + row - first_rows[owners[row]], place = position % PAGE;
-    const int size = stack.attention.head_size;
-    char* page = segment.pages[position / PAGE];
-    auto write = [&]<class T>(const T* key, const T* value) {
-      T* tile = (T*)(page + place_in_page(block, 0, key_head)) + place / TILE * TILE * size;
-      for (int i = 0; i < size; i++) tile[i * TILE + place % TILE] = key[i];
-      std::copy_n(value, size, (T*)(page + place_in_page(block, 1, key_head)) + place * size);
-    };
-    if (!stack.half) return write(key, value);
-    uint16_t* halves = scratch<uint16_t>(2 * size);
-    kernels.to_half(key, size, halves);
-    kernels.to_half(value, size, halves + size);
-    write(halves, halves + size);
+    const PageLayout& layout = stack.pages;
+    const int position = segment.offset + row - first_rows[owners[row]], size = layout.head_size;
+    const void* token = channels;
+    if (layout.precision != Precision::float32) {
+      uint16_t* narrow = scratch<uint16_t>(size);
+      layout.scales() ? kernels.to_int8(channels, size, (int8_t*)narrow, narrow + size / 2)
+                      : kernels.to_half(channels, size, narrow);
+      token = narrow;
+    }
+    layout.write(segment.pages[position / PAGE], slab, position % PAGE, (const char*)token);
   }
 
   // Step 0 is the tape's first unsettled token. The convolution also reads a few before it.

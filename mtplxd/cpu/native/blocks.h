@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops.h"
+#include "pages.h"
 
 namespace mtplx {
 
@@ -43,10 +44,7 @@ struct Stack {
   Norm final_norm;
   AttentionShape attention;
   DeltaShape delta;
-  bool half;  // keys and values are float16, not float32
-
-  // A page is [attention block][keys, values][key head][PAGE][head size]. Keys are tiled.
-  size_t head_bytes() const { return size_t(PAGE) * attention.head_size * (half ? 2 : 4); }
+  PageLayout pages;
 };
 
 // One sequence's rows in a pass, and its cache.

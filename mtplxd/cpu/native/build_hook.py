@@ -40,7 +40,8 @@ def build(folder: Path) -> Path:
 
     variants = {"portable": ""} | VARIANTS.get(platform.machine(), {})
     units = {name: [SOURCES / f"{name}.cpp", "-O3"] for name in ("functions", "ops", "blocks")}
-    units |= {name: [SOURCES / f"{name}.cpp", "-O2"] for name in ("weights", "stack", "module")}
+    for name in ("weights", "stack", "export", "module"):
+        units[name] = [SOURCES / f"{name}.cpp", "-O2"]
     units["nanobind"] = [nanobind / "src/nb_combined.cpp", "-O1"]
     for name, flags in variants.items():
         units[name] = [SOURCES / "kernels.cpp", "-O3", f"-DVARIANT={name}", *flags.split()]

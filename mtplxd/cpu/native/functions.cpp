@@ -7,6 +7,12 @@ namespace mtplx {
 
 static bool is_float(const array& x) { return x.dtype() == mx::float32 && x.ndim() && x.size(); }
 
+static mx::Shape scales_shape(const array& x) {
+  mx::Shape shape = x.shape();
+  shape.back() = scale_count(shape.back());
+  return shape;
+}
+
 array rms_norm(const array& x, const Optional& gain, float eps) {
   require(is_float(x) && (!gain || gain->shape() == mx::Shape{x.shape(-1)}),
           "a gain for each channel");
@@ -65,11 +71,20 @@ array rope(const array& x, const std::vector<float>& frequencies, bool interleav
 }
 
 array attend(const array& queries, const array& keys, const array& values, float scale,
-             std::optional<int> window) {
-  for (const array& x : {queries, keys, values}) {
-    require(is_float(x) && x.ndim() == 4 && x.shape(0) == 1 && x.shape(3) % TILE == 0,
+             std::optional<int> window, const std::vector<array>& scales) {
+  std::vector<array> inputs{queries, keys, values};
+  for (const array& x : inputs) {
+    require(x.size() && x.ndim() == 4 && x.shape(0) == 1 && x.shape(3) % TILE == 0,
             "one sequence of whole tiles");
   }
+  auto fit = [](const array& x, const array& scales) {
+    return x.dtype() == mx::int8 && scales.dtype() == mx::bfloat16 &&
+           scales.shape() == scales_shape(x);
+  };
+  const bool scaled = scales.size() == 2 && fit(keys, scales[0]) && fit(values, scales[1]);
+  require(is_float(queries) && (scaled || (scales.empty() && is_float(keys) && is_float(values))),
+          "float32, or int8 with its scales");
+  inputs.insert(inputs.end(), scales.begin(), scales.end());
   const int heads = queries.shape(1), rows = queries.shape(2), key_heads = keys.shape(1),
             length = keys.shape(2), reach = window.value_or(length);
   require(heads % key_heads == 0 && keys.shape(3) == queries.shape(3) &&
@@ -79,7 +94,14 @@ array attend(const array& queries, const array& keys, const array& values, float
   Work work = [=](auto& device, Views& in, Views& out) {
     for (View& view : in) view.rows();
     auto at = [](View& view, int head, int row) {
-      return (float*)view.memory + head * view.strides[1] + row * view.strides[2];
+      return view.memory + (head * view.strides[1] + row * view.strides[2]) * view.item_size;
+    };
+    auto cached = [&](int index, int head) {
+      Attention::Rows found{at(in[index], head, 0), nullptr, size_t(in[index].strides[2]), 0};
+      if (!scaled) return found;
+      found.scales = (const Scale*)at(in[index + 2], head, 0);
+      found.scale_stride = in[index + 2].strides[2];
+      return found;
     };
     const int heads_per_key = heads / key_heads;
     std::vector<QueryGroup> groups;
@@ -88,21 +110,35 @@ array attend(const array& queries, const array& keys, const array& values, float
       const QueryGroup& group = groups[piece];
       Attention job{};
       job.count = group.count, job.scale = scale;
-      job.key_size = in[1].shape[3], job.key_stride = in[1].strides[2];
-      job.value_size = in[2].shape[3], job.value_stride = in[2].strides[2];
-      job.keys = at(in[1], group.key_head, 0), job.values = at(in[2], group.key_head, 0);
+      job.precision = scaled ? Precision::int8 : Precision::float32;
+      job.key_size = in[1].shape[3], job.value_size = in[2].shape[3];
+      job.keys = cached(1, group.key_head), job.values = cached(2, group.key_head);
       job.scores = scratch<float>(size_t(job.count) * (length + TILE));
       for (int slot = 0; slot < job.count; slot++) {
         const int row = (group.first + slot) / heads_per_key;
         const int head = group.key_head * heads_per_key + (group.first + slot) % heads_per_key;
-        job.queries[slot] = at(in[0], head, row), job.outputs[slot] = at(out[0], head, row);
+        job.queries[slot] = (float*)at(in[0], head, row);
+        job.outputs[slot] = (float*)at(out[0], head, row);
         job.visible[slot] = length - rows + row + 1;
         job.hidden[slot] = std::max(0, job.visible[slot] - reach);
       }
       device.kernels.attend(job);
     });
   };
-  return operation({1, heads, rows, values.shape(3)}, mx::float32, {queries, keys, values}, work);
+  return operation({1, heads, rows, values.shape(3)}, mx::float32, inputs, work);
+}
+
+std::vector<array> to_int8(const array& x) {
+  require(is_float(x) && x.shape(-1) % TILE == 0, "whole tiles of float32");
+  Work work = [](auto& device, Views& in, Views& out) {
+    const size_t size = in[0].shape.back();
+    const float* x = in[0].flat();
+    device.for_rows(in[0].size / size, size, [&](size_t row) {
+      device.kernels.to_int8(x + row * size, size, out[0].flat<int8_t>() + row * size,
+                             out[1].flat<Scale>() + row * scale_count(size));
+    });
+  };
+  return operation({x.shape(), scales_shape(x)}, {mx::int8, mx::bfloat16}, {x}, work);
 }
 
 array depthwise_conv(const array& x, const array& taps) {

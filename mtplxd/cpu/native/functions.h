@@ -17,9 +17,11 @@ array activate(Activation kind, const array& x);
 std::vector<array> softmax(const array& x);
 array rope(const array& x, const std::vector<float>& frequencies, bool interleaved, int offset);
 // All are [1, heads, positions, channels]. The queries are those of the last keys, and each sees
-// its own key and those before it, `window` at most.
+// its own key and those before it, `window` at most. Keys and values of int8 come with `scales`.
 array attend(const array& queries, const array& keys, const array& values, float scale,
-             std::optional<int> window);
+             std::optional<int> window, const std::vector<array>& scales);
+// Rows of whole tiles as int8, and their scales. See Precision.
+std::vector<array> to_int8(const array& x);
 // x is [1, positions, channels], and taps [channels, width, 1].
 array depthwise_conv(const array& x, const array& taps);
 // The shapes of mlx-lm's gated_delta_ops, for one sequence with one decay for each head.

@@ -62,7 +62,7 @@ struct View {
   }
 
   // The elements with at least the last axis contiguous; `strides` gives the other axes.
-  float* rows() { return strides.back() == 1 ? (float*)memory : flat(); }
+  char* rows() { return strides.back() == 1 || shape.back() == 1 ? memory : flat<char>(); }
 
  private:
   char* gather(size_t axis, const char* from, char* to) const {

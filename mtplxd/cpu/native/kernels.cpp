@@ -94,6 +94,6 @@ FLATTENED void delta_step(const float* state, const float* query, const float* k
 #define NAME(name) QUOTE(name)
 const Kernels VARIANT = {NAME(VARIANT), MAX_QUERIES, prepare,      multiply, quantize,
                          rms_norm,      activate,    multiply_add, softmax,  to_half,
-                         attend,        delta_step,  sample};
+                         to_int8,       attend,      delta_step,   sample};
 
 }  // namespace mtplx

@@ -24,6 +24,13 @@ struct Matrix {
   const float* bias;  // may be null
 };
 
+// How keys and values are kept, by the bits of a channel. With int8, each SCALED channels of a
+// token share a Scale, which is a bfloat16.
+enum class Precision { float32 = 32, float16 = 16, int8 = 8 };
+using Scale = uint16_t;
+constexpr int SCALED = 32;
+static constexpr int scale_count(int channels) { return (channels + SCALED - 1) / SCALED; }
+
 enum class Activation { silu, gelu, sigmoid };
 
 // Up to Kernels::max_queries queries that share one head of keys and values.
@@ -34,10 +41,15 @@ struct Attention {
   const float* queries[CAPACITY];
   float* outputs[CAPACITY];
   int hidden[CAPACITY], visible[CAPACITY];  // each query sees the keys from one up to the other
-  // `rows` is MLX's layout. A page holds a head's keys as [PAGE / TILE][channel][TILE].
-  enum Layout { rows, paged, paged_half } layout;
-  const float *keys, *values;
-  size_t key_stride, value_stride;
+  Precision precision;
+  // Without pages, they are in MLX's layout: a row for each position, and its scales in another.
+  struct Rows {
+    const void* channels;
+    const Scale* scales;
+    size_t stride, scale_stride;
+  } keys, values;
+  // A page holds a head's keys as [PAGE / TILE][channel][TILE], and its values as [PAGE][channel].
+  // After either come its scales, as [scale][PAGE].
   char* const* pages;
   size_t key_offset, value_offset;  // in bytes, within each page
   float* scores;  // scratch: count rows of the most visible keys, rounded up to TILE
@@ -74,6 +86,7 @@ struct Kernels {
   // Returns the row's log-sum-exp.
   float (*softmax)(const float* row, int size, float* out);
   void (*to_half)(const float* x, int size, uint16_t* out);
+  void (*to_int8)(const float* x, int size, int8_t* out, Scale* scales);
   void (*attend)(const Attention&);
   // One token of the gated delta rule on `rows` rows of a head's state.
   void (*delta_step)(const float* state, const float* query, const float* key, const float* values,

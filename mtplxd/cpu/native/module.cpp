@@ -66,7 +66,9 @@ NB_MODULE(_native, module) {
   }
   module.def("softmax", softmax);
   module.def("rope", rope);
-  module.def("attention", attend, "queries"_a, "keys"_a, "values"_a, "scale"_a, "window"_a.none());
+  module.def("attention", attend, "queries"_a, "keys"_a, "values"_a, "scale"_a, "window"_a.none(),
+             "scales"_a = std::vector<array>());
+  module.def("to_int8", to_int8);
   module.def("depthwise_conv", depthwise_conv);
   module.def("gated_delta", gated_delta);
   module.def("quantize", quantize);
@@ -91,11 +93,16 @@ NB_MODULE(_native, module) {
       .def_prop_ro("nbytes", &StackCache::nbytes)
       .def_prop_ro("can_cut", &StackCache::can_cut)
       .def("rollback", &StackCache::rollback)
-      .def("copy", &StackCache::copy, "length"_a.none());
+      .def("copy", &StackCache::copy, "length"_a.none())
+      .def("export_rows", &StackCache::export_rows)
+      .def("export_rest", &StackCache::export_rest)
+      .def("restore_rows", &StackCache::restore_rows)
+      .def("restore_rest", &StackCache::restore_rest);
   nb::class_<FusedStack>(module, "FusedStack")
       .def(nb::new_([](const std::vector<BlockArguments>& blocks, NormArguments final_norm,
-                       AttentionShape attention, DeltaShape delta, bool half) {
-        return std::make_shared<FusedStack>(blocks, final_norm, attention, delta, half);
+                       AttentionShape attention, DeltaShape delta, int bits) {
+        require(bits == 8 || bits == 16 || bits == 32, "keys and values of 8, 16 or 32 bits");
+        return std::make_shared<FusedStack>(blocks, final_norm, attention, delta, Precision(bits));
       }))
       .def("new_cache",
            [](const FusedStack& stack) { return StackCache(stack.shared_from_this()); })

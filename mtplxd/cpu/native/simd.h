@@ -37,6 +37,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Shorts __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef int8_t Int8s __attribute__((vector_size(LANES)));
 
 template <class T>
 INLINE T load(const void* from) {
@@ -117,11 +118,15 @@ INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
 INLINE bool any_above(Floats x, float bar) { return _mm512_cmp_ps_mask(x, splat(bar), _CMP_GT_OQ); }
 INLINE Floats widen(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE Halves narrow(Floats x) { return (Halves)_mm512_cvtps_ph(x, 0); }
+INLINE Ints load_int8(const int8_t* from) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)); }
 #elif defined(__AVX2__)
 INLINE Floats madd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE bool any_above(Floats x, float bar) { return _mm256_movemask_ps((Floats)(x > bar)); }
 INLINE Floats widen(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE Halves narrow(Floats x) { return (Halves)_mm256_cvtps_ph(x, 0); }
+INLINE Ints load_int8(const int8_t* from) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
+}
 #elif defined(WITH_NEON)
 INLINE Floats madd(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 // `b` holds the same pair in every lane.
@@ -132,6 +137,9 @@ INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
 INLINE bool any_above(Floats x, float bar) { return vmaxvq_u32(vcgtq_f32(x, splat(bar))); }
 INLINE Floats widen(Halves x) { return vcvt_f32_f16((float16x4_t)x); }
 INLINE Halves narrow(Floats x) { return (Halves)vcvt_f16_f32(x); }
+INLINE Ints load_int8(const int8_t* from) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from)))));
+}
 #else
 INLINE Floats madd(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
@@ -147,6 +155,9 @@ INLINE Halves narrow(Floats x) {
   Words bits = (Words)(x * 0x1p-112f);
   return __builtin_convertvector((bits >> 16 & 0x8000) | ((bits & 0x7fffffff) + 0x1000) >> 13,
                                  Halves);
+}
+INLINE Ints load_int8(const int8_t* from) {
+  return __builtin_convertvector(load<Int8s>(from), Ints);
 }
 #endif
 

@@ -5,14 +5,6 @@ namespace {
 
 constexpr int LONGEST_ROUND = 16;  // rows
 
-Buffer allocate(size_t bytes) {
-  auto buffer = std::make_shared<mx::array::Data>(mx::allocator::malloc(bytes));
-  if (!buffer->buffer().raw_ptr()) throw std::bad_alloc();
-  return buffer;
-}
-
-char* memory(const Buffer& buffer) { return (char*)buffer->buffer().raw_ptr(); }
-
 Buffer zeros(size_t bytes) {
   Buffer buffer = allocate(bytes);
   std::memset(memory(buffer), 0, bytes);
@@ -20,6 +12,12 @@ Buffer zeros(size_t bytes) {
 }
 
 }  // namespace
+
+Buffer allocate(size_t bytes) {
+  auto buffer = std::make_shared<mx::array::Data>(mx::allocator::malloc(bytes));
+  if (!buffer->buffer().raw_ptr()) throw std::bad_alloc();
+  return buffer;
+}
 
 StackCache::StackCache(std::shared_ptr<const FusedStack> stack) : stack_(std::move(stack)) {
   if (!stack_->delta_blocks_) return;
@@ -48,8 +46,29 @@ StackCache StackCache::copy(std::optional<int> length) const {
   return twin;
 }
 
+Buffer StackCache::own_pages(int end) {
+  Buffer shared;
+  for (int index = offset / PAGE; index < divide_up(end, PAGE); index++) {
+    const bool is_new = size_t(index) == pages_.size();
+    if (!is_new && pages_[index].use_count() == 1) continue;
+    auto own = std::make_shared<Buffer>(allocate(stack_->page_bytes()));
+    if (is_new) pages_.emplace_back();
+    if (index * PAGE < offset) shared = *pages_[index];
+    pages_[index] = own;
+  }
+  return shared;
+}
+
+std::vector<Buffer> StackCache::pages_between(int start, int stop) const {
+  std::vector<Buffer> pages;
+  for (int index = start / PAGE; index < divide_up(stop, PAGE); index++) {
+    pages.push_back(*pages_[index]);
+  }
+  return pages;
+}
+
 FusedStack::FusedStack(const std::vector<BlockArguments>& blocks, NormArguments final_norm,
-                       AttentionShape attention, DeltaShape delta, bool half) {
+                       AttentionShape attention, DeltaShape delta, Precision precision) {
   const size_t width = final_norm.first.size();
   require(!blocks.empty() && attention.head_size > 0 && attention.head_size % TILE == 0 &&
               attention.key_heads > 0 && attention.heads > 0 &&
@@ -61,7 +80,8 @@ FusedStack::FusedStack(const std::vector<BlockArguments>& blocks, NormArguments 
             "a gain for each channel");
     return Norm{given.first, given.second};
   };
-  stack_ = {{}, norm(final_norm, width), attention, delta, half};
+  stack_ = {{}, norm(final_norm, width), attention, delta, {}};
+  stack_.pages = {0, attention.key_heads, attention.head_size, precision};
   for (const auto& [weights, norms, vectors] : blocks) {
     require(std::ranges::all_of(weights, [](auto& given) { return bool(given); }),
             "four matrices a block");
@@ -97,15 +117,11 @@ FusedStack::FusedStack(const std::vector<BlockArguments>& blocks, NormArguments 
           matrix(0, width, mixed * (attention.gated ? 2 : 1) + 2 * attention.key_heads * size);
       block.output = matrix(1, mixed, width);
       block.query_norm = norm(norms[2], size, true), block.key_norm = norm(norms[3], size, true);
-      block.slot = attention_blocks_++;
+      block.slot = stack_.pages.blocks++;
     }
     stack_.blocks.push_back(block);
   }
-  require(attention_blocks_ > 0, "a block with attention");
-}
-
-size_t FusedStack::page_bytes() const {
-  return attention_blocks_ * 2 * stack_.attention.key_heads * stack_.head_bytes();
+  require(stack_.pages.blocks > 0, "a block with attention");
 }
 
 size_t FusedStack::state_bytes() const {
@@ -145,17 +161,11 @@ mx::array FusedStack::run(const mx::array& x, const std::vector<SegmentArguments
   auto hold = [&](const Buffer& buffer) { return memory(job->held.emplace_back(buffer)); };
   for (const auto& [cache, rows, reversible] : arguments) {
     Segment& segment = job->segments.emplace_back(Segment{rows, cache->offset});
-    auto& pages = cache->pages_;
-    for (int index = 0; index < divide_up(cache->offset + rows, PAGE); index++) {
-      if (size_t(index) == pages.size()) {
-        pages.push_back(std::make_shared<Buffer>(allocate(page_bytes())));
-      } else if (index >= cache->offset / PAGE && pages[index].use_count() > 1) {
-        auto own = std::make_shared<Buffer>(allocate(page_bytes()));
-        job->page_copies.emplace_back(hold(*pages[index]), memory(*own));
-        pages[index] = own;
-      }
-      segment.pages.push_back(hold(*pages[index]));
+    const Buffer shared = cache->own_pages(cache->offset + rows);
+    for (const Buffer& page : cache->pages_between(0, cache->offset + rows)) {
+      segment.pages.push_back(hold(page));
     }
+    if (shared) job->page_copies.emplace_back(hold(shared), segment.pages[cache->offset / PAGE]);
     cache->offset += rows;
     if (!cache->state_) continue;
 

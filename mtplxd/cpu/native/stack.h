@@ -11,6 +11,9 @@ using Buffer = std::shared_ptr<mx::array::Data>;
 // the outer count is that of the caches.
 using SharedBuffer = std::shared_ptr<Buffer>;
 
+Buffer allocate(size_t bytes);
+inline char* memory(const Buffer& buffer) { return (char*)buffer->buffer().raw_ptr(); }
+
 class FusedStack;
 
 // What a stack remembers of one sequence. See Segment.
@@ -24,10 +27,21 @@ class StackCache {
   void rollback(int rows);
   StackCache copy(std::optional<int> length) const;
 
+  // See Cache in models/protocols.py. Rows are [token][slab][bytes]; the rest is states and tape.
+  std::vector<mx::array> export_rows(int start, int stop) const;
+  std::vector<mx::array> export_rest() const;
+  void restore_rows(const std::vector<mx::array>&);
+  void restore_rest(const std::vector<mx::array>&, int length);
+
   int offset = 0;
 
  private:
   friend class FusedStack;
+  // Makes the pages from `offset` up to `end` this cache's alone. If the first has tokens and was
+  // shared, returns the shared one, which the caller must copy.
+  Buffer own_pages(int end);
+  std::vector<Buffer> pages_between(int start, int stop) const;
+
   std::shared_ptr<const FusedStack> stack_;
   std::vector<SharedBuffer> pages_;
   SharedBuffer state_;
@@ -46,7 +60,7 @@ using SegmentArguments = std::tuple<StackCache*, int, bool>;
 class FusedStack : public std::enable_shared_from_this<FusedStack> {
  public:
   FusedStack(const std::vector<BlockArguments>&, NormArguments final_norm, AttentionShape,
-             DeltaShape, bool half);
+             DeltaShape, Precision);
 
   // The hidden states and taps, or a placeholder if they are not wanted. The caches are no part of
   // MLX's graph, so the caller must queue each result for evaluation before it starts another pass.
@@ -57,12 +71,12 @@ class FusedStack : public std::enable_shared_from_this<FusedStack> {
 
  private:
   friend class StackCache;
-  size_t page_bytes() const;
+  size_t page_bytes() const { return stack_.pages.page_bytes(); }
   size_t state_bytes() const;
   size_t tape_bytes(int rows) const;
 
   Stack stack_;
-  int attention_blocks_ = 0, delta_blocks_ = 0;
+  int delta_blocks_ = 0;
   std::vector<std::shared_ptr<Weights>> weights_;
 };
 

@@ -3,7 +3,7 @@
 from mtplxd.cpu.blas import use_fast_blas
 from mtplxd.cpu.blocks import FusedBlocks, fuse
 from mtplxd.cpu.layers import accelerate, class_name, shortlist, unsupported_matrices
-from mtplxd.cpu.library import active, describe, native, unavailable_reason
+from mtplxd.cpu.library import active, describe, native, unavailable_reason, variant
 
 __all__ = [
     "FusedBlocks",
@@ -17,4 +17,5 @@ __all__ = [
     "unavailable_reason",
     "unsupported_matrices",
     "use_fast_blas",
+    "variant",
 ]

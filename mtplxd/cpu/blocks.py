@@ -51,14 +51,26 @@ class FusedCache:
     ) -> "FusedCache":
         return FusedCache(self.held.copy(length))
 
+    def export_rows(self, start: int, stop: int) -> list[mx.array]:
+        return list(self.held.export_rows(start, stop))
+
+    def export_rest(self) -> list[mx.array]:
+        return list(self.held.export_rest())
+
+    def restore_rows(self, arrays: Sequence[mx.array]) -> None:
+        self.held.restore_rows(arrays)
+
+    def restore_rest(self, arrays: Sequence[mx.array], length: int) -> None:
+        self.held.restore_rest(arrays, length)
+
 
 # A cache, its number of rows in a pass, and whether they may be rolled back.
 _Spans = Sequence[tuple[Any, int, bool]]
 
 
 class FusedBlocks:
-    def __init__(self, stack: Any) -> None:
-        self._stack = stack
+    def __init__(self, stack: Any, kv_bits: int) -> None:
+        self._stack, self.kv_bits = stack, kv_bits
 
     def __call__(self, x: mx.array, spans: _Spans, taps: Sequence[int] = ()) -> mx.array:
         """Rows [R, H] to hidden states after the final norm, with `Trunk.tap`'s taps."""
@@ -84,7 +96,9 @@ class FusedBlocks:
         return hidden
 
 
-def fuse(blocks: list[nn.Module], final_norm: nn.Module) -> FusedBlocks | None:
+def fuse(
+    blocks: list[nn.Module], final_norm: nn.Module, kv_bits: int | None = None
+) -> FusedBlocks | None:
     """Take over the blocks' weights, or return None and leave them if the kernel cannot."""
     if not active() or not all(map(_is_fusible, blocks)):
         return None
@@ -94,11 +108,10 @@ def fuse(blocks: list[nn.Module], final_norm: nn.Module) -> FusedBlocks | None:
         return None
     delta = next((block.linear_attn for block in blocks if "linear_attn" in block), None)
     # Beside quantized weights, the rounding of a float16 cache is small, and it halves the reading.
-    half = "scales" in attention.k_proj
+    kv_bits = kv_bits or (16 if "scales" in attention.k_proj else 32)
     taken = list(map(_take, blocks))
-    return FusedBlocks(
-        native().FusedStack(taken, _norm(final_norm), shape, _delta_shape(delta), half)
-    )
+    stack = native().FusedStack(taken, _norm(final_norm), shape, _delta_shape(delta), kv_bits)
+    return FusedBlocks(stack, kv_bits)
 
 
 def _attention_shape(attention: nn.Module) -> Any:

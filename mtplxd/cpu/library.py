@@ -50,5 +50,9 @@ def active() -> bool:
     return mx.default_device().type == mx.DeviceType.cpu and unavailable_reason() is None
 
 
+def variant() -> str:
+    return str(native().variants()[0])
+
+
 def describe() -> str:
-    return unavailable_reason() or f"{native().variants()[0]}, {threads()} threads"
+    return unavailable_reason() or f"{variant()}, {threads()} threads"

@@ -18,6 +18,7 @@ from mtplxd.models.attention import Attention, LatentAttention, SharedAttention
 from mtplxd.models.backend import Backend
 from mtplxd.models.cache import LayerCaches
 from mtplxd.models.delta_net import DeltaNet
+from mtplxd.models.narrow import Affine, Symmetric
 
 # By the module of mlx-lm that defines the decoder layer: its attention, and its MLP's activation.
 _ADAPTERS = {
@@ -58,16 +59,20 @@ def slow_parts_notice(left: Sequence[str]) -> str:
 
 
 def adapt_layers(
-    layers: Sequence[nn.Module], windows: Sequence[int | None], backend: Backend
+    layers: Sequence[nn.Module],
+    windows: Sequence[int | None],
+    backend: Backend,
+    kv_bits: int | None = None,
 ) -> Callable[[], LayerCaches]:
     """Make decoder layers take packed rows. Returns what makes a cache for them."""
     operations, mixers = backend.operations, []
+    narrow = (Symmetric if backend.native else Affine) if kv_bits else None
     for layer, window in zip(layers, windows, strict=True):
         adapter, activation = _ADAPTERS[_defined_in(layer)]
         if "linear_attn" in layer:
             layer.linear_attn = mixer = DeltaNet(layer.linear_attn, operations)
         else:
-            layer.self_attn = mixer = adapter(layer.self_attn, operations, window)
+            layer.self_attn = mixer = adapter(layer.self_attn, operations, window, narrow)
         if getattr(mixer.layer, "has_kv", True):
             mixers.append(mixer)
         if not backend.on_gpu:

@@ -10,30 +10,38 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mtplxd.models.cache import KeyValues, LayerSpans, round_up
+from mtplxd.models.exports import Layout
+from mtplxd.models.narrow import FEW_ROWS, Affine, Narrow
 from mtplxd.models.operations import Operations
 from mtplxd.models.rows import join, split
 
-# Up to here, queries move into the latent space. More rows pay for expanding the context instead.
-_FEW_ROWS = 16
-
 
 class _Adapter(nn.Module):
-    def __init__(self, layer: nn.Module, operations: Operations, window: int | None) -> None:
+    def __init__(
+        self,
+        layer: nn.Module,
+        operations: Operations,
+        window: int | None,
+        narrow: type[Narrow] | None = None,
+    ) -> None:
         super().__init__()
         self.layer, self._operations, self._window = layer, operations, window
+        self._layout, self._narrow = Layout(), narrow
 
     def new_cache(self) -> KeyValues:
-        return KeyValues(self._window)
+        return KeyValues(self._window, self._layout, self._narrow)
 
     def _padded(self, x: mx.array) -> mx.array:
         missing = -x.shape[-1] % self._operations.channel_multiple
         return mx.pad(x, [(0, 0), (0, 0), (0, 0), (0, missing)]) if missing else x
 
-    def _attend(self, queries: mx.array, keys: mx.array, values: mx.array, size: int) -> mx.array:
+    def _attend(self, queries: mx.array, keys: Any, values: Any, size: int) -> mx.array:
         """`size` is that of the values before they were padded."""
-        mixed = self._operations.attention(
-            self._padded(queries), keys, values, self.layer.scale, self._window
-        )
+        queries, options = self._padded(queries), (self.layer.scale, self._window)
+        if isinstance(keys, Narrow):
+            mixed = keys.attention(self._operations, queries, values, *options)
+        else:
+            mixed = self._operations.attention(queries, keys, values, *options)
         return mixed if mixed.shape[-1] == size else mixed[..., :size]
 
     def _heads(self, x: mx.array, heads: int, norm: str = "") -> mx.array:
@@ -75,8 +83,8 @@ class Attention(_Adapter):
 class Context(NamedTuple):
     """What one sequence's rows can see in a Gemma 4 layer, which later layers may see too."""
 
-    keys: mx.array
-    values: mx.array
+    keys: mx.array | Narrow
+    values: mx.array | Narrow
     position: int  # of the first row
     rows: int
 
@@ -135,7 +143,7 @@ class LatentAttention(_Adapter):
         queries = self._heads(queries, layer.num_heads)
         content, position = mx.split(queries, [layer.qk_nope_head_dim], axis=-1)
         latent, key = mx.split(layer.kv_a_proj_with_mqa(x)[:, None], [layer.kv_lora_rank], axis=-1)
-        expands = self._operations.expands_latents and max(cache.counts) > _FEW_ROWS
+        expands = self._operations.expands_latents and max(cache.counts) > FEW_ROWS
 
         def attend(
             index: int, content: mx.array, position: mx.array, latent: mx.array, key: mx.array
@@ -145,7 +153,7 @@ class LatentAttention(_Adapter):
             (seen,) = own.append(self._padded(mx.concatenate([latent, key], axis=-1)))
             if not expands:
                 return self._in_latent_space(content, position, seen)
-            if cache.counts[index] > _FEW_ROWS:
+            if cache.counts[index] > FEW_ROWS:
                 return self._expanded(content, position, seen)
             mixed: mx.array = layer.unembed_out(
                 self._in_latent_space(layer.embed_q(content), position, seen)
@@ -157,13 +165,16 @@ class LatentAttention(_Adapter):
         mixed = mixed if expands else layer.unembed_out(mixed)
         return layer.o_proj(mixed.swapaxes(1, 2).flatten(2))
 
-    def _in_latent_space(self, content: mx.array, position: mx.array, seen: mx.array) -> mx.array:
+    def _in_latent_space(self, content: mx.array, position: mx.array, seen: Any) -> mx.array:
         rank = self.layer.kv_lora_rank
-        values = seen[..., : round_up(rank, self._operations.channel_multiple)]
+        channels = round_up(rank, self._operations.channel_multiple)
+        values = seen if isinstance(seen, Narrow) else seen[..., :channels]
         return self._attend(mx.concatenate([content, position], axis=-1), seen, values, rank)
 
-    def _expanded(self, content: mx.array, position: mx.array, seen: mx.array) -> mx.array:
+    def _expanded(self, content: mx.array, position: mx.array, seen: Any) -> mx.array:
         layer = self.layer
+        if isinstance(seen, Affine):
+            seen = seen.widen()[..., : layer.kv_lora_rank + position.shape[-1]]
         latents, keys = mx.split(seen, [layer.kv_lora_rank], axis=-1)
         expanded, values = layer.embed_q(latents, transpose=False), layer.unembed_out(latents)
         keys = mx.broadcast_to(keys, (*expanded.shape[:-1], keys.shape[-1]))

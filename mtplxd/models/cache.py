@@ -5,6 +5,8 @@ from typing import Any, Self
 
 import mlx.core as mx
 
+from mtplxd.models.exports import Layout, from_rows, require, shares, to_rows
+from mtplxd.models.narrow import Narrow
 from mtplxd.models.protocols import Span
 from mtplxd.models.rows import join, split
 
@@ -22,9 +24,16 @@ class KeyValues:
     """What attention keeps of each token, as arrays [1, heads, positions, channels] in time order.
 
     With a window, the arrays hold the positions from `_start` on, and drop older ones when full.
+    With `narrow`, they are kept and returned in that format.
     """
 
-    def __init__(self, window: int | None = None) -> None:
+    def __init__(
+        self,
+        window: int | None = None,
+        layout: Layout | None = None,
+        narrow: type[Narrow] | None = None,
+    ) -> None:
+        self._layout, self._narrow = layout or Layout(), narrow
         self.window = window
         self.can_cut = window is None
         self.offset = 0
@@ -34,22 +43,23 @@ class KeyValues:
     def arrays(self) -> list[mx.array]:
         return self._parts
 
-    def append(self, *new: mx.array) -> list[mx.array]:
+    def append(self, *new: mx.array) -> list[Any]:
         """Add rows, and return all that they can see."""
-        first, end = self.offset, self.offset + new[0].shape[2]
+        if self._narrow:
+            new = tuple(part for each in new for part in self._narrow.encode(each))
         if not self._parts:
-            self._parts = [each[:, :, :0] for each in new]
-        if end > self._end:
-            self._reallocate(end)
-        for part, rows in zip(self._parts, new, strict=True):
-            part[:, :, first - self._start : end - self._start] = rows
-        self.offset = end
+            self._layout.learn([to_rows(each, 0, 1) for each in new])
+        first = self.offset
+        self._write(new)
         return self.visible(first)
 
-    def visible(self, position: int) -> list[mx.array]:
+    def visible(self, position: int) -> list[Any]:
         """What the rows from this position on can see, and perhaps a few keys before."""
         first = self._window_start(position) - self._start
-        return [part[:, :, first : self.offset - self._start] for part in self._parts]
+        parts = [part[:, :, first : self.offset - self._start] for part in self._parts]
+        if not self._narrow:
+            return parts
+        return list(map(self._narrow, shares(parts, len(parts) // self._narrow.PARTS)))
 
     def reserve(self, tokens: int) -> None:
         self._room = tokens
@@ -61,12 +71,28 @@ class KeyValues:
         self.offset -= rows
 
     def copy(self, length: int, room: int) -> "KeyValues":
-        twin = KeyValues(self.window)
+        twin = KeyValues(self.window, self._layout, self._narrow)
         twin.offset, twin._parts, twin._start, twin._room = length, self._parts, self._start, room
         if self._parts:
             twin._reallocate(length + 1)
             mx.eval(twin._parts)
         return twin
+
+    def export_rows(self, start: int, stop: int) -> list[mx.array]:
+        return [to_rows(part, start - self._start, stop - self._start) for part in self._parts]
+
+    def export_rest(self) -> list[mx.array]:
+        return self.export_rows(self._oldest_needed, self.offset)
+
+    def restore_rows(self, arrays: Sequence[mx.array]) -> None:
+        self._layout.check(arrays)
+        self._write(list(map(from_rows, arrays)))
+
+    def restore_rest(self, arrays: Sequence[mx.array], length: int) -> None:
+        start = length - self._layout.check(arrays)
+        require(0 <= start <= self._window_start(length) and start % _ALIGNMENT == 0)
+        self._parts, self._start, self.offset = [], start, start
+        self.restore_rows(arrays)
 
     def bytes_at(self, tokens: int, chunk: int) -> int:
         """Its size once it has read `tokens`, `chunk` at a time. It must have read some."""
@@ -79,12 +105,26 @@ class KeyValues:
     def _end(self) -> int:
         return self._start + self._parts[0].shape[2]
 
+    @property
+    def _oldest_needed(self) -> int:
+        return max(self._start, self._window_start(self.offset - _ROLLBACK_SLACK))
+
+    def _write(self, new: Sequence[mx.array]) -> None:
+        first, end = self.offset, self.offset + new[0].shape[2]
+        if not self._parts:
+            self._parts = [each[:, :, :0] for each in new]
+        if end > self._end:
+            self._reallocate(end)
+        for part, rows in zip(self._parts, new, strict=True):
+            part[:, :, first - self._start : end - self._start] = rows
+        self.offset = end
+
     def _window_start(self, position: int) -> int:
         first = max(0, position + 1 - self.window) if self.window else 0
         return first - first % _ALIGNMENT
 
     def _reallocate(self, end: int) -> None:
-        start = max(self._start, self._window_start(self.offset - _ROLLBACK_SLACK))
+        start = self._oldest_needed
         end = end + _GROWTH if self.window else round_up(max(end, self._room), _GROWTH)
         kept = [part[:, :, start - self._start : self.offset - self._start] for part in self._parts]
         padding = [(0, 0), (0, 0), (0, end - self.offset), (0, 0)]
@@ -100,10 +140,12 @@ class DeltaState:
 
     can_cut = False
 
-    def __init__(self, recur: Callable[[Sequence[mx.array], mx.array], Sequence[mx.array]]) -> None:
+    def __init__(
+        self, recur: Callable[[Sequence[mx.array], mx.array], Sequence[mx.array]], layout: Layout
+    ) -> None:
         self.history: mx.array | None = None
         self.state: mx.array | None = None
-        self._recur = recur
+        self._recur, self._layout = recur, layout
         # For each reversible pass: the convolution's window, the inputs and the state before.
         self._passes: list[tuple[mx.array, Sequence[mx.array], mx.array]] = []
 
@@ -134,9 +176,16 @@ class DeltaState:
                 self.state = self._recur([each[:, :kept] for each in inputs], self.state)[1]
 
     def copy(self, length: int, room: int) -> "DeltaState":
-        twin = DeltaState(self._recur)
+        twin = DeltaState(self._recur, self._layout)
         twin.history, twin.state = self.history, self.state  # Neither is written in place.
         return twin
+
+    def export_rest(self) -> list[mx.array]:
+        return list(map(mx.contiguous, self.arrays()))
+
+    def restore_rest(self, arrays: Sequence[mx.array], length: int) -> None:
+        require(self._layout.check(arrays) == 1)
+        self.history, self.state = arrays
 
     def bytes_at(self, tokens: int, chunk: int) -> int:
         # A reversible pass holds the state before it, and its rollback makes a third.
@@ -177,9 +226,38 @@ class LayerCaches:
         sources = self.layers if consume else list(self.layers)
         return type(self)([sources.pop(0).copy(length, room) for _ in range(len(sources))], length)
 
+    def export_rows(self, start: int, stop: int) -> list[mx.array]:
+        if not 0 <= start <= stop <= self.offset:
+            raise ValueError(f"this cache of {self.offset} tokens lacks {start} to {stop}")
+        layers = self._layers(can_cut=True) if start < stop else []
+        return [array for layer in layers for array in layer.export_rows(start, stop)]
+
+    def export_rest(self) -> list[mx.array]:
+        layers = self._layers(can_cut=False) if self.offset else []
+        return [array for layer in layers for array in layer.export_rest()]
+
+    def restore_rows(self, arrays: Sequence[mx.array]) -> None:
+        layers = self._layers(can_cut=True) if arrays else []
+        for layer, own in zip(layers, shares(arrays, len(layers)), strict=True):
+            layer.restore_rows(own)
+            require(layer.offset == layers[0].offset)
+            self.offset = layer.offset
+        mx.eval(self.arrays())
+
+    def restore_rest(self, arrays: Sequence[mx.array], length: int) -> None:
+        require(all(layer.offset == length for layer in self._layers(can_cut=True)))
+        layers = self._layers(can_cut=False) if length else []
+        for layer, own in zip(layers, shares(arrays, len(layers)), strict=True):
+            layer.restore_rest(own, length)
+        self.offset = length
+        mx.eval(self.arrays())
+
     def bytes_at(self, tokens: int, chunk: int) -> int:
         sizes = [layer.bytes_at(tokens, chunk) for layer in self.layers]
         return sum(sizes) + max(sizes, default=0)  # A layer that grows is there twice.
+
+    def _layers(self, *, can_cut: bool) -> list[Any]:
+        return [layer for layer in self.layers if layer.can_cut == can_cut]
 
 
 class LayerSpans:

@@ -12,25 +12,41 @@ from mtplxd.errors import ModelError
 from mtplxd.models.anatomy import Anatomy, intercept, part
 from mtplxd.models.backend import Backend
 from mtplxd.models.cache import round_up
+from mtplxd.models.exports import (
+    Layout,
+    export_fields,
+    from_rows,
+    require,
+    restore_fields,
+    shares,
+    to_rows,
+)
 from mtplxd.models.protocols import Span
 from mtplxd.models.rows import join, split
 from mtplxd.models.taps import Taps, is_chain, untapped
+
+_TRIAL_TOKENS = 2
 
 
 class TracedTrunk:
     """Calls the whole model for either half of a pass; what is never evaluated costs nothing."""
 
-    def __init__(self, model: nn.Module, anatomy: Anatomy, backend: Backend) -> None:
+    def __init__(
+        self, model: nn.Module, anatomy: Anatomy, backend: Backend, cache_format: str
+    ) -> None:
+        self.cache_format = cache_format
         self._model, self._chunk = model, backend.most_chunk
         self._cut = _Cut()
         intercept(part(model, anatomy.body), self._cut)
         self._taps = Taps(getattr(model, "layers", []))
-        self._sample = self.new_cache()
+        self._sample = make_prompt_cache(model)
         self._width = self._trial(self._sample).shape[-1]
 
     def tap(self, layers: Sequence[int]) -> None:
         self._taps.choose([])
-        if layers and not is_chain(self._taps.layers, lambda: self._trial(self.new_cache())[None]):
+        if layers and not is_chain(
+            self._taps.layers, lambda: self._trial(self.new_cache().layers)[None]
+        ):
             raise ModelError(
                 "it reads the model's inner states, and this model's layers do not pass on one "
                 "residual stream"
@@ -38,7 +54,7 @@ class TracedTrunk:
         self._taps.choose(layers)
 
     def new_cache(self) -> "StockCaches":
-        return StockCaches(make_prompt_cache(self._model), self._hidden)
+        return StockCaches(make_prompt_cache(self._model), self._hidden, self._sample)
 
     def forward(self, tokens: mx.array, spans: Sequence[Span]) -> mx.array:
         parts = zip(spans, split(tokens, [span.rows for span in spans]), strict=True)
@@ -54,28 +70,31 @@ class TracedTrunk:
 
     def cache_bytes(self, tokens: int) -> int:
         # mlx-lm grows every layer by a copy, and all in the same pass.
-        return 2 * stock_cache_bytes(self._sample.layers, tokens, self._chunk)
+        return 2 * stock_cache_bytes(self._sample, tokens, self._chunk)
 
     def _hidden(self, tokens: mx.array, layers: list[Any]) -> mx.array:
         self._model(tokens[None], cache=layers)
         return self._taps.beside(self._cut.seen.pop()).squeeze(0)
 
-    @staticmethod
-    def _trial(cache: "StockCaches") -> mx.array:
+    def _trial(self, layers: list[Any]) -> mx.array:
         """Never evaluated: it only tells the shapes."""
-        return cache.read(mx.zeros((2,), mx.int32), reversible=False)
+        return self._hidden(mx.zeros((_TRIAL_TOKENS,), mx.int32), layers)
 
 
 class StockCaches:
     """mlx-lm's own caches. Any but plain attention's goes back by reading the kept rows again."""
 
     def __init__(
-        self, layers: list[Any], run: Callable[[mx.array, list[Any]], mx.array], offset: int = 0
+        self,
+        layers: list[Any],
+        run: Callable[[mx.array, list[Any]], mx.array],
+        sample: list[Any],
+        offset: int = 0,
     ) -> None:
         self.layers = layers
         self.offset = offset
         self.can_cut = all(type(layer) is KVCache for layer in _leaves(layers))
-        self._run = run
+        self._run, self._sample, self._room = run, sample, 0
         # The reversible passes' tokens, and the layers as they were before them.
         self._reversible: list[mx.array] = []
         self._before: list[Any] = []
@@ -98,7 +117,7 @@ class StockCaches:
         return self._run(tokens, self.layers)
 
     def reserve(self, tokens: int) -> None:
-        """mlx-lm's caches grow by themselves."""
+        self._room = tokens  # for a restore: in a pass, mlx-lm's caches grow by themselves
 
     def rollback(self, rows: int) -> None:
         passes, before, self._reversible, self._before = self._reversible, self._before, [], []
@@ -120,12 +139,57 @@ class StockCaches:
         length = self.offset if length is None else length
         if length > self.offset or (length < self.offset and not self.can_cut):
             raise ValueError(f"cannot cut this cache of {self.offset} tokens to {length}")
-        twin = StockCaches(copy.deepcopy(self.layers), self._run, length)
+        twin = StockCaches(copy.deepcopy(self.layers), self._run, self._sample, length)
         for layer in _leaves(twin.layers) if length < self.offset else ():
             # Contiguous, so that a short copy does not keep a long buffer alive.
             keys, values = (mx.contiguous(each[..., :length, :]) for each in layer.state[:2])
             layer.state = keys, values, length
         return twin
+
+    def export_rows(self, start: int, stop: int) -> list[mx.array]:
+        if not 0 <= start <= stop <= self.offset:
+            raise ValueError(f"this cache of {self.offset} tokens lacks {start} to {stop}")
+        layers = self._kind(appends=True)[0] if start < stop else []
+        return [to_rows(each, start, stop) for layer in layers for each in layer.state[:2]]
+
+    def export_rest(self) -> list[mx.array]:
+        is_empty = self.can_cut or not self.offset
+        return [] if is_empty else export_fields(self._kind(appends=False)[0])
+
+    def restore_rows(self, arrays: Sequence[mx.array]) -> None:
+        layers, samples = self._kind(appends=True) if arrays else ([], [])
+        for layer, sample, own in zip(layers, samples, shares(arrays, len(layers)), strict=True):
+            layout = Layout()
+            layout.learn([to_rows(each, 0, 1) for each in sample.state[:2]])
+            layout.check(own)
+            if layer.empty():
+                room = round_up(self._room, KVCache.step)
+                layer.state = (
+                    *(mx.zeros((1, x.shape[1], room, x.shape[2]), x.dtype) for x in own),
+                    0,
+                )
+            layer.update_and_fetch(*map(from_rows, own))
+            require(layer.offset == layers[0].offset)
+            self.offset = layer.offset
+        mx.eval(self.arrays())
+
+    def restore_rest(self, arrays: Sequence[mx.array], length: int) -> None:
+        require(all(layer.offset == length for layer in self._kind(appends=True)[0]))
+        if self.can_cut or not length:
+            require(not arrays)
+        else:
+            restore_fields(*self._kind(appends=False), arrays)
+        self.offset = length
+        mx.eval(self.arrays())
+
+    def _kind(self, *, appends: bool) -> tuple[list[Any], list[Any]]:
+        """The layers that add a row for each token, or else the others; and their samples."""
+        pairs = [
+            (layer, sample)
+            for layer, sample in zip(_leaves(self.layers), _leaves(self._sample), strict=True)
+            if appends == (type(sample) is KVCache and sample.offset == _TRIAL_TOKENS)
+        ]
+        return [layer for layer, _ in pairs], [sample for _, sample in pairs]
 
 
 def stock_cache_bytes(layers: list[Any], tokens: int, chunk: int = 0) -> int:

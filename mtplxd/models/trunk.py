@@ -1,9 +1,11 @@
 """A loaded model as a `Trunk`: on the fused CPU blocks, on adapted layers, or traced."""
 
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
 
 import mlx.core as mx
 import mlx.nn as nn
+import structlog
 from mlx_lm.models.cache import make_prompt_cache
 
 from mtplxd import cpu
@@ -18,19 +20,25 @@ from mtplxd.models.traced import TracedTrunk
 
 Layer = Callable[[mx.array], mx.array]
 
+log = structlog.get_logger()
 
-def build_trunk(model: nn.Module, anatomy: Anatomy, backend: Backend) -> Trunk:
+
+def build_trunk(
+    model: nn.Module, anatomy: Anatomy, backend: Backend, kv_bits: int | None = None
+) -> Trunk:
     """Take over a loaded model, whose layers are replaced by those that the back end runs best."""
     if not adapters.has_adapter(model):
+        if kv_bits:
+            log.warning("kv_bits does not apply to this model, whose attention is mlx-lm's own")
         adapters.adapt_weights(model, backend, adapted=False)
-        return TracedTrunk(model, anatomy, backend)
+        return TracedTrunk(model, anatomy, backend, _cache_format(backend, anatomy, "traced"))
     body = part(model, anatomy.body)
     fuses = backend.native and not _is_stage(body)
-    if fuses and (blocks := cpu.fuse(body.layers, body.norm)) is not None:
+    if fuses and (blocks := cpu.fuse(body.layers, body.norm, kv_bits)) is not None:
         layers, body.layers = len(body.layers), []
         adapters.adapt_weights(model, backend)
         return FusedTrunk(body.embed_tokens, blocks, layers, projection(model, anatomy))
-    return PackedTrunk(model, anatomy, backend)
+    return PackedTrunk(model, anatomy, backend, kv_bits)
 
 
 def projection(model: nn.Module, anatomy: Anatomy) -> Layer:
@@ -44,6 +52,7 @@ def projection(model: nn.Module, anatomy: Anatomy) -> Layer:
 class FusedTrunk:
     def __init__(self, embed: Layer, blocks: cpu.FusedBlocks, layers: int, project: Layer) -> None:
         self._embed, self._blocks, self._project = embed, blocks, project
+        self.cache_format = f"{cpu.variant()} fused kv{blocks.kv_bits}"
         self._layers = layers
         self._taps: list[int] = []
         self._width = embed(mx.zeros((1,), mx.int32)).shape[-1]
@@ -65,10 +74,13 @@ class FusedTrunk:
 
 
 class PackedTrunk:
-    def __init__(self, model: nn.Module, anatomy: Anatomy, backend: Backend) -> None:
+    def __init__(
+        self, model: nn.Module, anatomy: Anatomy, backend: Backend, kv_bits: int | None
+    ) -> None:
         self._body, self._chunk = part(model, anatomy.body), backend.most_chunk
-        self._make_cache = adapters.adapt_layers(model.layers, _windows(model), backend)
+        self._make_cache = adapters.adapt_layers(model.layers, _windows(model), backend, kv_bits)
         adapters.adapt_weights(model, backend)
+        self.cache_format = _cache_format(backend, anatomy, f"adapted kv{kv_bits or 'auto'}")
         self._project = projection(model, anatomy)
         self._cap = getattr(adapters.text_model(model), "final_logit_softcapping", None)
         self._taps = Taps(self._body.layers)
@@ -96,6 +108,11 @@ class PackedTrunk:
 
     def cache_bytes(self, tokens: int) -> int:
         return self._sample.bytes_at(tokens, self._chunk)
+
+
+def _cache_format(backend: Backend, anatomy: Anatomy, path: str) -> str:
+    kernels = cpu.variant() if backend.native else backend.name
+    return f"{kernels} {path} {anatomy.dtype_name} mlx {version('mlx')}"
 
 
 def _is_stage(body: nn.Module) -> bool:

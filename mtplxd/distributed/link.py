@@ -89,11 +89,17 @@ class Link:
         return list(map(_unframed, self._gather(data, size)))
 
     def _sum(self, data: bytes, size: int) -> bytes:
-        return bytes(mx.distributed.all_sum(_padded(data, size), group=self.group))[:size]
+        return _awaited(mx.distributed.all_sum(_padded(data, size), group=self.group))[:size]
 
     def _gather(self, data: bytes, size: int) -> list[bytes]:
-        gathered = mx.distributed.all_gather(_padded(data, size), group=self.group)
-        return [row.tobytes() for row in np.array(gathered).reshape(self.size, -1)]
+        joined = _awaited(mx.distributed.all_gather(_padded(data, size), group=self.group))
+        step = len(joined) // self.size
+        return [joined[start : start + step] for start in range(0, len(joined), step)]
+
+
+def _awaited(array: mx.array) -> bytes:
+    mx.eval(array)  # `bytes` would wait with the GIL held, and no thread could notice a silence.
+    return bytes(array)
 
 
 def _padded(data: bytes, size: int) -> mx.array:

@@ -75,7 +75,7 @@ def _load(link: Link, settings: Settings) -> tuple[Trunk, float]:
     read_weights(stored, model, bits, cut=cut)
     trunk = build_trunk(model, replace(anatomy, projection=anatomy.embedding), backend)
     backend.limit_memory()
-    return trunk, pressure(trunk, backend)
+    return trunk, pressure(trunk)
 
 
 class _Follower:

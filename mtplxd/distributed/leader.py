@@ -62,7 +62,6 @@ class Leader:
 
     def load(self, settings: Settings) -> LoadedModel:
         """In place of `load_model`."""
-
         share = ""
 
         def cut(model: nn.Module) -> str:
@@ -72,7 +71,7 @@ class Leader:
 
         def load_share() -> tuple[LoadedModel, float]:
             model = load_model(settings, cut)
-            return model, pressure(model.trunk, model.backend)
+            return model, pressure(model.trunk)
 
         model, pressures = RollCall(self._link, settings).load(load_share)
         self._pulse.start()

@@ -14,13 +14,14 @@ from mtplxd import __version__
 from mtplxd.distributed.link import REST_SECONDS, Link
 from mtplxd.engine import memory
 from mtplxd.errors import ModelError, MtplxError
-from mtplxd.models.backend import Backend, current_backend
+from mtplxd.models.backend import current_backend
 from mtplxd.models.loading import find_trunk
 from mtplxd.models.protocols import Trunk
 from mtplxd.settings import Settings
 
 _SHARED_SETTINGS = ("quantize", "split")
 _LONG_TEXT = 32_768  # tokens
+_LEAST_SPARE_BYTES = 2**29  # Weights that fill a machine may still run short texts.
 
 T = TypeVar("T")
 
@@ -74,9 +75,10 @@ class RollCall:
             mx.clear_streams()
 
 
-def pressure(trunk: Trunk, backend: Backend) -> float:
+def pressure(trunk: Trunk) -> float:
     """The share of this rank's spare memory that a long text's cache would take."""
-    return trunk.cache_bytes(_LONG_TEXT) / memory.spare_bytes(backend)
+    spare = max(memory.usable() - memory.in_use(), _LEAST_SPARE_BYTES)
+    return trunk.cache_bytes(_LONG_TEXT) / spare
 
 
 def _identity(settings: Settings) -> dict[str, str]:

@@ -42,9 +42,10 @@ sys.exit(main())
 @contextmanager
 def two_ranks(*flags):
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        with socket.create_server(("127.0.0.1", 0)) as one, one.dup():
-            with socket.create_server(("127.0.0.1", 0)) as other:
-                hosts = [[f"127.0.0.1:{each.getsockname()[1]}"] for each in (one, other)]
+        taken = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
+        hosts = [[f"127.0.0.1:{each.getsockname()[1]}"] for each in taken]
+        for each in taken:
+            each.close()
         (hostfile := Path(folder) / "hosts.json").write_text(json.dumps(hosts))
         calls = np.memmap(Path(folder) / "calls", np.int64, "w+", shape=2)
         shared = {"MLX_HOSTFILE": str(hostfile), "CALLS_FILE": str(calls.filename)}
@@ -67,11 +68,11 @@ def traffic(server, calls, prompt, depth):
 
     def counts():
         sent = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
-        return np.array([calls[0], sent, server.call("GET", "/v1/mtplx/stats")["batch"]["steps"]])
+        return np.array([calls[0], sent, server.call("GET", "/v1/mtplx/stats")["totals"]["rounds"]])
 
     before = counts()
     server.complete(prompt, 48, temperature=0, ignore_eos=True, draft_block_size=depth)
-    made, sent, steps = counts() - before
+    made, sent, steps = counts() - before + [0, 0, 1]  # The first token's pass is no round.
     return {"calls": round(made / steps, 1), "kilobytes_both_ways": round(sent / steps / 1e3)}
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+NEWLINE = r'"\n"'
 # Every gap is bounded: given the choice, a small model writes whitespace for ever.
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _INDENTED = {"whitespace_pattern": r"( |\n[ \t]{0,24})"}

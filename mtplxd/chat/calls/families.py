@@ -12,7 +12,7 @@ from mtplxd.chat.calls.harmony import Harmony
 from mtplxd.chat.calls.json_arguments import DeepSeek, Hermes, Kimi, Mistral
 from mtplxd.chat.calls.llama import Llama
 from mtplxd.chat.calls.minimax import MiniMax3
-from mtplxd.chat.calls.syntax import Calls, Syntax, Tools, cannot_constrain
+from mtplxd.chat.calls.syntax import Calls, Syntax, Tools, add_whole, cannot_constrain
 from mtplxd.chat.calls.tagged import Glm, Invoke, QwenXml
 from mtplxd.chat.lark import Lark
 from mtplxd.chat.scanner import Scanner, Step
@@ -74,10 +74,7 @@ class Library:
             ]
         except Exception:  # They raise all sorts, and the text is then the answer.
             return False
-        for name, arguments in found:
-            if not calls.full:
-                calls.begin_call(name)
-                calls.add_arguments(arguments)
+        add_whole(calls, found)
         return bool(found)
 
     def grammar(self, lark: Lark, tools: Tools, *, single: bool) -> str:

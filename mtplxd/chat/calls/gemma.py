@@ -6,7 +6,15 @@ from typing import Any
 from mtplxd.chat.calls import schemas
 from mtplxd.chat.calls.json_arguments import read_string
 from mtplxd.chat.calls.schemas import Schema
-from mtplxd.chat.calls.syntax import NAME_CHARACTER, PYTHON_WORDS, Calls, Tools, escape, quote
+from mtplxd.chat.calls.syntax import (
+    NAME_CHARACTER,
+    PYTHON_WORDS,
+    Calls,
+    Tools,
+    escape,
+    one_or_more,
+    quote,
+)
 from mtplxd.chat.lark import Lark, any_of, literal
 from mtplxd.chat.scanner import Emit, Scanner, Step
 
@@ -58,7 +66,7 @@ class Gemma:
             for name, parameters in tools.items()
         )
         call = lark.rule(f'"<|tool_call>call:" {named} "<tool_call|>"')
-        return call if single else f"{call}+"
+        return one_or_more(call, single=single)
 
 
 class _Notation:

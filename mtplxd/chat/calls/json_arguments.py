@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from mtplxd.chat.calls.syntax import NAME_CHARACTER, Calls, Tools, Written
-from mtplxd.chat.lark import Lark, any_of, literal
+from mtplxd.chat.calls.syntax import NAME_CHARACTER, Calls, Tools, Written, one_or_more
+from mtplxd.chat.lark import NEWLINE, Lark, any_of, literal
 from mtplxd.chat.scanner import Emit, Scanner, Step
 from mtplxd.schema.shapes import replace_lone_surrogates
 
@@ -157,7 +157,7 @@ class Hermes:
     def grammar(self, lark: Lark, tools: Tools, *, single: bool) -> str:
         before, after = literal(self.openers[0] + "\n"), literal("\n" + self.closer)
         call = lark.rule(f"{before} {object_grammar(lark, tools)} {after}")
-        return call if single else rf'{call} ("\n" {call})*'
+        return one_or_more(call, NEWLINE, single=single)
 
 
 @dataclass(frozen=True)
@@ -186,16 +186,15 @@ class Mistral:
 
     def grammar(self, lark: Lark, tools: Tools, *, single: bool) -> str:
         if self.form == "list":
-            call = object_grammar(lark, tools)
-            more = "" if single else f'(", " {call})*'
-            return f'"[TOOL_CALLS]" " "? "[" {call} {more} "]"'
+            calls = one_or_more(object_grammar(lark, tools), '", "', single=single)
+            return f'"[TOOL_CALLS]" " "? "[" {calls} "]"'
         label = '("[CALL_ID]" /[a-zA-Z0-9]{9}/)?' if self.form == "id" else ""
         named = any_of(
             f'{literal(name)} {label} "[ARGS]" {lark.json(parameters)}'
             for name, parameters in tools.items()
         )
         call = lark.rule(f'"[TOOL_CALLS]" {named}')
-        return call if single else f"{call}+"
+        return one_or_more(call, single=single)
 
 
 class Kimi:
@@ -290,5 +289,5 @@ class DeepSeek:
 def _section(opener: str, call: str, closer: str, *, single: bool) -> str:
     """The grammar of one call or several, between two markers."""
     # Without the newline, the start that both markers share would be forced letter by letter.
-    calls = call if single else rf'{call} ("\n"? {call})*'
+    calls = one_or_more(call, f"{NEWLINE}?", single=single)
     return f"{literal(opener)} {calls} {literal(closer)}"

@@ -2,7 +2,7 @@
 
 from mtplxd.chat.calls.json_arguments import object_grammar, read_json, read_object
 from mtplxd.chat.calls.python import python_calls
-from mtplxd.chat.calls.syntax import NAME_CHARACTER, Calls, Tools
+from mtplxd.chat.calls.syntax import NAME_CHARACTER, Calls, Tools, add_whole
 from mtplxd.chat.lark import Lark
 from mtplxd.chat.scanner import Scanner, Step
 
@@ -38,10 +38,7 @@ class Llama:
         found = python_calls("".join(pieces))
         if not found or any(name not in tools for name, _ in found):
             return False
-        for name, arguments in found:
-            if not calls.full:
-                calls.begin_call(name)
-                calls.add_arguments(arguments)
+        add_whole(calls, found)
         return True
 
     def grammar(self, lark: Lark, tools: Tools, *, single: bool) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 
 from mtplxd.chat.calls.json_arguments import Hermes
 from mtplxd.chat.calls.schemas import Schema, as_list
-from mtplxd.chat.calls.syntax import Tools, Written
-from mtplxd.chat.lark import Lark, any_of, literal
+from mtplxd.chat.calls.syntax import Tools, Written, one_or_more
+from mtplxd.chat.lark import NEWLINE, Lark, any_of, literal
 
 _SPACE = r"/[ \n]{1,9}/?"
 _ARGUMENTS_SHOWN = 100  # characters
@@ -60,7 +60,7 @@ class Prompted(Hermes):
 
     def grammar(self, lark: Lark, tools: Tools, *, single: bool) -> str:
         call = lark.rule(f'"<tool_call>" {self._inside(lark, tools, single, optional=False)}')
-        return call if single else rf'{call} ("\n" {call})*'
+        return one_or_more(call, NEWLINE, single=single)
 
     def free_grammar(self, lark: Lark, tools: Tools, *, single: bool) -> str:
         """Any text, in which each call names a tool and follows its schema."""
@@ -76,7 +76,7 @@ class Prompted(Hermes):
             for name, parameters in tools.items()
         )
         call = lark.rule(rf'"{{" {_SPACE} "\"name\":" {_SPACE} {named} {_SPACE} "}}"')
-        calls = call if single else f'{call} ("," {_SPACE} {call})*'
+        calls = one_or_more(call, f'"," {_SPACE}', single=single)
         listed = f'"[" {_SPACE} {calls} {_SPACE} "]"' + (' | "[" "]"' if optional else "")
         return lark.rule(f'{_SPACE} ({call} | {listed}) {_SPACE} "</tool_call>"')
 

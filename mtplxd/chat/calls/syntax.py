@@ -47,6 +47,19 @@ class Syntax(Protocol):
         """An expression for one call of any of the tools, or for one or more."""
 
 
+def one_or_more(call: str, separator: str = "", *, single: bool) -> str:
+    """The grammar of the calls in one reply."""
+    return call if single else f"{call} ({separator} {call})*"
+
+
+def add_whole(calls: Calls, found: Sequence[tuple[str, str]]) -> None:
+    """Report calls that could be parsed only once they were complete."""
+    for name, arguments in found:
+        if not calls.full:
+            calls.begin_call(name)
+            calls.add_arguments(arguments)
+
+
 def cannot_constrain() -> RequestError:
     return RequestError(
         'This model\'s tool calls cannot be constrained: use tool_choice "auto", '

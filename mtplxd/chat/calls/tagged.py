@@ -8,8 +8,16 @@ from mtplxd.chat.calls import schemas
 from mtplxd.chat.calls.json_arguments import read_json
 from mtplxd.chat.calls.python import python_as_json
 from mtplxd.chat.calls.schemas import Schema
-from mtplxd.chat.calls.syntax import NAME_CHARACTER, PYTHON_WORDS, Calls, Tools, escape, quote
-from mtplxd.chat.lark import Lark, any_of, literal
+from mtplxd.chat.calls.syntax import (
+    NAME_CHARACTER,
+    PYTHON_WORDS,
+    Calls,
+    Tools,
+    escape,
+    one_or_more,
+    quote,
+)
+from mtplxd.chat.lark import NEWLINE, Lark, any_of, literal
 from mtplxd.chat.scanner import Emit, Scanner, Step
 
 _STRING, _NOT_STRING = ' string="true">', ' string="false">'
@@ -175,7 +183,7 @@ class QwenXml(_Tagged):
         )
         before, after = literal("\n".join(self.openers)), literal("\n".join(self.ends))
         call = lark.rule(f"{before} {named} {after}")
-        return call if single else rf'{call} ("\n" {call})*'
+        return one_or_more(call, NEWLINE, single=single)
 
 
 @dataclass(frozen=True)
@@ -210,7 +218,7 @@ class Glm(_Tagged):
             for name, parameters in tools.items()
         )
         call = lark.rule(f'"<tool_call>" {named} "</tool_call>"')
-        return call if single else rf'{call} ("\n"? {call})*'
+        return one_or_more(call, f"{NEWLINE}?", single=single)
 
 
 class Invoke(_Tagged):
@@ -257,7 +265,7 @@ class Invoke(_Tagged):
         )
         opener, end = literal(self.openers[0] + "\n"), literal(self.ends[0] + "\n")
         call = lark.rule(f"{literal(self.openers[1])} {named} {end}")
-        return f"{opener} {call}{'' if single else '+'} {literal(self.closer)}"
+        return f"{opener} {one_or_more(call, single=single)} {literal(self.closer)}"
 
 
 def typed(text: str, types: set[str]) -> str:

@@ -17,7 +17,7 @@ from mtplxd.api.openapi import Route
 from mtplxd.api.store import STORE, ResponseStore
 from mtplxd.chat.renderer import read_template
 from mtplxd.schema import replies, routes
-from mtplxd.schema.controls import AppliedSettings, ModelControls
+from mtplxd.schema.controls import AppliedSettings, DefaultModel, DefaultModelChange, ModelControls
 from mtplxd.schema.events import Event
 from mtplxd.schema.messages import MessageReply, MessagesRequest, TokenCount
 from mtplxd.schema.requests import ChatRequest, CompletionRequest
@@ -63,14 +63,19 @@ def _routes() -> list[Route]:
               "A response that is still stored.", reply=Response),
         Route("DELETE", routes.RESPONSES + "/{id:.+}", completions.delete_response,
               "Forget a response.", reply=dict),
-        Route("GET", routes.MODELS, reports.models, "List the loaded model.",
+        Route("GET", routes.MODELS, reports.models, "List the models, the default first.",
               reply=replies.ModelList),
-        Route("GET", routes.MODELS + "/{id:.+}", reports.model, "The loaded model, by any name.",
+        Route("GET", routes.MODELS + "/{id:.+}", reports.model, "The model that a name gets.",
               reply=replies.ModelCard),
         Route("GET", routes.CONTROLS, reports.model_controls, "The depths that can be chosen.",
-              reply=ModelControls),
-        Route("GET", routes.STATS, reports.stats, "All that the dashboard shows.", reply=Stats),
-        Route("GET", routes.EVENTS, reports.events, "Follow the daemon's work.", event=Event),
+              reply=ModelControls, chooses=True),
+        Route("POST", routes.DEFAULT_MODEL, reports.change_default_model,
+              "Load a model and make it the default. Only on the Unix socket.",
+              body=DefaultModelChange, reply=DefaultModel),
+        Route("GET", routes.STATS, reports.stats, "All that the dashboard shows.", reply=Stats,
+              chooses=True),
+        Route("GET", routes.EVENTS, reports.events, "Follow the daemon's work.", event=Event,
+              chooses=True),
         Route("GET", routes.HEALTH, reports.health, "200 if ready, else 503 with the same body.",
               reply=Health),
         Route("GET", "/metrics", metrics.metrics, "The stats, for Prometheus."),

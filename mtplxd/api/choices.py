@@ -12,6 +12,7 @@ from mtplxd.api import relay
 from mtplxd.api.daemon import Daemon
 from mtplxd.api.dialects.base import End, Progress
 from mtplxd.api.relay import Relay
+from mtplxd.api.served import ServedModel
 from mtplxd.chat import Prepared
 from mtplxd.chat.masks import Masks
 from mtplxd.errors import BusyError
@@ -25,8 +26,8 @@ log = structlog.get_logger()
 class Choices:
     """Entering submits the first of them, so that a refusal comes before any reply."""
 
-    def __init__(self, daemon: Daemon, prepared: Sequence[Prepared]) -> None:
-        self._daemon = daemon
+    def __init__(self, daemon: Daemon, model: ServedModel, prepared: Sequence[Prepared]) -> None:
+        self._daemon, self._model = daemon, model
         self._waiting = deque(enumerate(prepared))
         self._running: dict[int, tuple[Relay, ExitStack]] = {}
         self._wake = asyncio.Event()
@@ -64,7 +65,7 @@ class Choices:
             index, prepared = self._waiting[0]
             held = ExitStack()
             try:
-                running = held.enter_context(self._daemon.generating(prepared))
+                running = held.enter_context(self._daemon.generating(self._model, prepared))
             except BusyError:
                 # A refusal closes the choice's grammar, so only one without can be tried again.
                 if not self._running or prepared.request.grammar:
@@ -86,6 +87,7 @@ class Choices:
         reason = parser.finish_reason or outcome.finish_reason
         log.info(
             "request finished",
+            model=self._model.id,
             finish_reason=reason,
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=usage.prompt_tokens_details.cached_tokens,

@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +18,7 @@ from mtplxd.api.dialects.base import Body, Dialect, Progress
 from mtplxd.api.dialects.completions import ChatCompletions, TextCompletions
 from mtplxd.api.dialects.messages import Messages
 from mtplxd.api.dialects.responses import Responses
+from mtplxd.api.served import ServedModel
 from mtplxd.api.store import STORE
 from mtplxd.chat import Chat, Delta, Prepared
 from mtplxd.errors import RequestError
@@ -101,24 +102,40 @@ async def delete_response(request: web.Request) -> web.Response:
 async def count_tokens(request: web.Request) -> web.Response:
     daemon = request.app[DAEMON]
 
-    def count(raw: bytes, chat: Chat) -> int:
-        return chat.count_tokens(MessagesRequest.parse(guards.parse_object(raw)), daemon.settings)
+    def count(raw: bytes, chat: Chat, settings: Settings) -> int:
+        return chat.count_tokens(MessagesRequest.parse(guards.parse_object(raw)), settings)
 
-    with daemon.completion_slots.take():
-        tokens = await daemon.prepare(count, await guards.read_body(request), await daemon.loaded())
+    async with _receiving(request) as (raw, model), daemon.turn(model) as chat:
+        tokens = await daemon.prepare(count, raw, chat, model.engine.settings)
     return web.json_response(TokenCount(input_tokens=tokens))
+
+
+@asynccontextmanager
+async def _receiving(request: web.Request) -> AsyncIterator[tuple[bytes, ServedModel]]:
+    """A request's body, and the model that it chooses."""
+    daemon = request.app[DAEMON]
+    with daemon.completion_slots.take():
+        raw, name = await guards.read_body(request), None
+        await daemon.loaded()
+        if daemon.settings.models:
+            # It is parsed again later. Parsed, it is too large to keep while a model loads.
+            name = await daemon.prepare(lambda data: guards.parse_object(data).get("model"), raw)
+        with daemon.models.using(daemon.models.choose(name)) as model:
+            yield raw, model
 
 
 async def _serve(
     request: web.Request, translate: Callable[[object, _Exchange], None]
 ) -> web.StreamResponse:
     daemon = request.app[DAEMON]
-    with daemon.completion_slots.take(), ExitStack() as held:
-        raw, chat = await guards.read_body(request), await daemon.loaded()
-        exchange = _Exchange(request[REQUEST_ID], daemon.engine.info.id, chat, daemon.settings)
+    async with _receiving(request) as (raw, model), AsyncExitStack() as held:
+        turn = await held.enter_async_context(AsyncExitStack())
+        chat = await turn.enter_async_context(daemon.turn(model))
+        exchange = _Exchange(request[REQUEST_ID], model.id, chat, model.engine.settings)
         try:
-            await daemon.prepare(lambda data: translate(guards.parse_object(data), exchange), raw)
-            choices = held.enter_context(Choices(daemon, exchange.choices))
+            async with turn:
+                await daemon.prepare(lambda raw: translate(guards.parse_object(raw), exchange), raw)
+                choices = held.enter_context(Choices(daemon, model, exchange.choices))
         except RequestError as error:
             # Codex shortens its conversation only if the overflow comes as an event.
             overflows = error.code == "context_length_exceeded"

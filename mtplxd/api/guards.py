@@ -17,8 +17,8 @@ from mtplxd.settings.model import is_loopback
 
 
 def check_caller(request: web.Request, settings: Settings) -> None:
-    if isinstance(request.get_extra_info("sockname"), str):
-        return  # Only its owner can open the Unix socket.
+    if _is_owner(request):
+        return
     headers = request.headers
     # DNS rebinding gives a page our address under its own name. Off loopback the daemon cannot
     # know its names, and the key does this job.
@@ -46,6 +46,17 @@ def check_caller(request: web.Request, settings: Settings) -> None:
     # A page can send any other type without asking first.
     if request.method in ("POST", "PATCH") and request.content_type != "application/json":
         raise Refusal(415, "invalid_content_type", "Send Content-Type: application/json.")
+
+
+def require_owner(request: web.Request) -> None:
+    """The API key is given to apps, which must not choose what the daemon loads."""
+    if not _is_owner(request):
+        raise Refusal(403, "socket_only", "This route answers only on the daemon's Unix socket.")
+
+
+def _is_owner(request: web.Request) -> bool:
+    """Nobody else can open the Unix socket."""
+    return isinstance(request.get_extra_info("sockname"), str)
 
 
 def _names_loopback(host: str) -> bool:

@@ -23,6 +23,7 @@ class Route:
     body: Any = None  # the shapes of the request, the JSON reply and each streamed event
     reply: Any = None
     event: Any = None
+    chooses: bool = False  # a model, by `?model=`
 
 
 def settings_change() -> Any:
@@ -64,6 +65,10 @@ def describe(routes: Sequence[Route]) -> dict[str, Any]:
         if "{id:.+}" in route.path:
             parameter = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
             operation["parameters"] = [parameter]
+        if route.chooses:
+            operation["parameters"] = [
+                {"name": "model", "in": "query", "schema": {"type": "string"}}
+            ]
         paths.setdefault(route.path.replace(":.+", ""), {})[route.method.lower()] = operation
     return {
         "openapi": "3.1.0",

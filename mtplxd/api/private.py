@@ -33,7 +33,8 @@ def private_daemon(
     # A socket's path holds about 100 bytes, which a Mac's own temporary folder nearly fills.
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         path, telemetry = Path(folder) / "mtplxd.sock", Telemetry()
-        settings = settings.model_copy(update={"socket": path, "port": None, "host": "127.0.0.1"})
+        private = {"socket": path, "port": None, "host": "127.0.0.1", "models": None}
+        settings = settings.model_copy(update=private)
         daemon = Daemon(settings, make_engine(settings, telemetry), telemetry)
         with listen(settings) as listeners:
             thread = threading.Thread(target=live, daemon=True)
@@ -48,4 +49,4 @@ def private_daemon(
                 loop.call_soon_threadsafe(stop.set)
                 thread.join()
                 loop.close()
-                daemon.engine.stop(timeout=1.0)
+                daemon.models.stop(timeout=1.0)

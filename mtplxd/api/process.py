@@ -18,7 +18,7 @@ log = structlog.get_logger()
 
 
 def run_until_signalled(daemon: Daemon, listeners: Listeners) -> None:
-    """Serve until SIGTERM or SIGINT, then stop the engine. Raises as `serve` does."""
+    """Serve until SIGTERM or SIGINT, then stop the engines. Raises as `serve` does."""
     failure: Exception | None = None
 
     def exit_now() -> None:
@@ -48,9 +48,7 @@ def run_until_signalled(daemon: Daemon, listeners: Listeners) -> None:
             raise
         finally:
             begin_stopping()
-            # A load may be a download, and has nothing to save.
-            patience = 0.2 if daemon.engine.status == "loading" else EXIT_DEADLINE_SECONDS
-            if not daemon.engine.stop(timeout=patience):
+            if not daemon.models.stop(EXIT_DEADLINE_SECONDS):
                 exit_now()
 
     try:

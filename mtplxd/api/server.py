@@ -13,7 +13,7 @@ from mtplxd.api.app import make_app
 from mtplxd.api.connections import Connections
 from mtplxd.api.daemon import Daemon
 from mtplxd.api.listening import Listeners
-from mtplxd.chat import Chat
+from mtplxd.engine.worker import Engine
 from mtplxd.errors import MtplxError
 from mtplxd.host.notify import notify, watchdog_interval
 
@@ -26,7 +26,7 @@ log = structlog.get_logger()
 
 
 async def serve(daemon: Daemon, listeners: Listeners, stop: asyncio.Event) -> None:
-    """Start the engine and serve until `stop` is set. The caller stops the engine.
+    """Start the engine and serve until `stop` is set. The caller stops the models.
 
     Raises if the model does not load, or if the engine dies or sticks.
     """
@@ -85,18 +85,17 @@ class _Doorkeeper:
 
 
 async def _supervise(daemon: Daemon, tend: Callable[[], None], stop: asyncio.Event) -> None:
-    engine, watchdog = daemon.engine, watchdog_interval()
+    watchdog = watchdog_interval()
     pause = min(WATCH_SECONDS, watchdog or WATCH_SECONDS)
     pinged = 0.0
     while not stop.is_set():
         if daemon.leader and daemon.leader.failure:
             raise MtplxError(daemon.leader.failure)
-        if daemon.chat is None and engine.status != "loading":
+        if daemon.chat:
+            for model in daemon.models:
+                _check(model.engine)
+        elif daemon.engine.status != "loading":
             await _open_for_requests(daemon)
-        elif engine.stuck():
-            raise MtplxError("The engine is stuck, so the daemon exits to be restarted.")
-        elif engine.status in ("failed", "stopped"):
-            raise MtplxError(f"The engine has died, so the daemon exits: {engine.error}")
         tend()
         if watchdog and time.monotonic() - pinged + pause >= watchdog:
             pinged = time.monotonic()
@@ -105,13 +104,16 @@ async def _supervise(daemon: Daemon, tend: Callable[[], None], stop: asyncio.Eve
             await asyncio.wait_for(stop.wait(), pause if daemon.chat else LOAD_POLL_SECONDS)
 
 
+def _check(engine: Engine) -> None:
+    if engine.stuck():
+        raise MtplxError("The engine is stuck, so the daemon exits to be restarted.")
+    if engine.status in ("failed", "stopped"):
+        raise MtplxError(f"The engine has died, so the daemon exits: {engine.error}")
+
+
 async def _open_for_requests(daemon: Daemon) -> None:
-    engine = daemon.engine
-    engine.wait_ready()  # The load is over, so this only raises its error, if it had one.
-    info = engine.info
-    chat = await asyncio.to_thread(
-        Chat, engine.tokenizer, info, engine.eos_tokens, engine.generation_config
-    )
-    daemon.open(chat)
+    daemon.engine.wait_ready()  # The load is over, so this only raises its error, if it had one.
+    await daemon.open()
+    info = daemon.engine.info
     log.info("ready", model=info.id, backend=info.backend)
     notify(f"STATUS=Serving {info.id}")

@@ -9,7 +9,7 @@ import aiohttp
 
 from mtplxd.client import wire
 from mtplxd.schema import routes
-from mtplxd.schema.controls import AppliedSettings, ModelControls
+from mtplxd.schema.controls import AppliedSettings, DefaultModel, ModelControls
 from mtplxd.schema.events import EVENT, Event
 from mtplxd.schema.replies import ChatChunk, ChatCompletion, Completion, ModelList
 from mtplxd.schema.stats import Health, Stats
@@ -62,8 +62,14 @@ class AsyncMTPLXClient:
     async def models(self) -> ModelList:
         return cast(ModelList, await self._json("GET", routes.MODELS))
 
-    async def model_controls(self) -> ModelControls:
-        return ModelControls.model_validate(await self._json("GET", routes.CONTROLS))
+    async def model_controls(self, model: str | None = None) -> ModelControls:
+        return ModelControls.model_validate(
+            await self._json("GET", wire.about(routes.CONTROLS, model))
+        )
+
+    async def use(self, model: str) -> DefaultModel:
+        reply = await self._json("POST", routes.DEFAULT_MODEL, {"model": model})
+        return DefaultModel.model_validate(reply)
 
     async def settings(self) -> AppliedSettings:
         return AppliedSettings.model_validate(await self._json("GET", routes.SETTINGS))
@@ -74,11 +80,11 @@ class AsyncMTPLXClient:
     async def health(self) -> Health:
         return Health.model_validate(await self._json("GET", routes.HEALTH))
 
-    async def stats(self) -> Stats:
-        return Stats.model_validate(await self._json("GET", routes.STATS))
+    async def stats(self, model: str | None = None) -> Stats:
+        return Stats.model_validate(await self._json("GET", wire.about(routes.STATS, model)))
 
-    async def events(self) -> AsyncGenerator[Event, None]:
-        async with aclosing(self._stream("GET", routes.EVENTS)) as stream:
+    async def events(self, model: str | None = None) -> AsyncGenerator[Event, None]:
+        async with aclosing(self._stream("GET", wire.about(routes.EVENTS, model))) as stream:
             async for data in stream:
                 yield EVENT.validate_python(data)
 

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from mtplxd.client import wire
 from mtplxd.schema import routes
-from mtplxd.schema.controls import AppliedSettings, ModelControls
+from mtplxd.schema.controls import AppliedSettings, DefaultModel, ModelControls
 from mtplxd.schema.events import EVENT, Event
 from mtplxd.schema.replies import ChatChunk, ChatCompletion, Completion, ModelList
 from mtplxd.schema.stats import Health, Stats
@@ -67,8 +67,13 @@ class MTPLXClient:
     def models(self) -> ModelList:
         return cast(ModelList, self._json("GET", routes.MODELS))
 
-    def model_controls(self) -> ModelControls:
-        return ModelControls.model_validate(self._json("GET", routes.CONTROLS))
+    def model_controls(self, model: str | None = None) -> ModelControls:
+        return ModelControls.model_validate(self._json("GET", wire.about(routes.CONTROLS, model)))
+
+    def use(self, model: str) -> DefaultModel:
+        """Load a downloaded model and make it the default. Only on the socket."""
+        reply = self._json("POST", routes.DEFAULT_MODEL, {"model": model})
+        return DefaultModel.model_validate(reply)
 
     def settings(self) -> AppliedSettings:
         return AppliedSettings.model_validate(self._json("GET", routes.SETTINGS))
@@ -80,12 +85,12 @@ class MTPLXClient:
     def health(self) -> Health:
         return Health.model_validate(self._json("GET", routes.HEALTH))
 
-    def stats(self) -> Stats:
-        return Stats.model_validate(self._json("GET", routes.STATS))
+    def stats(self, model: str | None = None) -> Stats:
+        return Stats.model_validate(self._json("GET", wire.about(routes.STATS, model)))
 
-    def events(self) -> Generator[Event, None, None]:
+    def events(self, model: str | None = None) -> Generator[Event, None, None]:
         """Events as they happen, until the daemon stops."""
-        with closing(self._stream("GET", routes.EVENTS)) as stream:
+        with closing(self._stream("GET", wire.about(routes.EVENTS, model))) as stream:
             yield from map(EVENT.validate_python, stream)
 
     def _json(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Any:

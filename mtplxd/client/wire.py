@@ -5,16 +5,16 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 import mtplxd
 from mtplxd.errors import MtplxError, UnavailableError, UsageError
 from mtplxd.paths import socket_path
 from mtplxd.schema.replies import VERSION_HEADER
-from mtplxd.schema.routes import CHAT, COMPLETIONS, HEALTH, MODELS
+from mtplxd.schema.routes import CHAT, COMPLETIONS, CONTROLS, DEFAULT_MODEL, HEALTH, MODELS
 from mtplxd.settings import load_settings
 
-# Only a completion can be slow to answer: streams carry keep-alives.
+# Only a completion or a load can be slow to answer: streams carry keep-alives.
 ANSWER_SECONDS = 30.0
 END_OF_STREAM = b"data: [DONE]"
 
@@ -73,7 +73,8 @@ class Endpoint:
 
     def timeout(self, path: str) -> float | None:
         """The longest silence to put up with on this route."""
-        return self._timeout or (None if path in (CHAT, COMPLETIONS) else ANSWER_SECONDS)
+        is_slow = path in (CHAT, COMPLETIONS, DEFAULT_MODEL) or path.startswith(f"{CONTROLS}?")
+        return self._timeout or (None if is_slow else ANSWER_SECONDS)
 
     def unreachable(self, cause: Exception) -> NotRunningError:
         if isinstance(cause, TimeoutError):
@@ -97,7 +98,7 @@ class Endpoint:
         if version != mtplxd.__version__ and path not in (CHAT, COMPLETIONS, MODELS, HEALTH):
             raise VersionError(
                 f"The daemon is version {version}, but this client is {mtplxd.__version__}. "
-                "Restart it: `mtplxd service restart`, or stop it and run `mtplxd serve` again."
+                "Restart it: `mtplxd service restart`, or `mtplxd stop` and then `mtplxd serve`."
             )
 
 
@@ -121,6 +122,10 @@ def refusal(status: int, body: bytes) -> APIError:
         return APIError(json.loads(body)["error"], status)
     except (ValueError, KeyError, TypeError):
         return APIError({"message": f"The daemon answered with HTTP status {status}."}, status)
+
+
+def about(path: str, model: str | None) -> str:
+    return path if model is None else f"{path}?{urlencode({'model': model})}"
 
 
 def encode(body: Mapping[str, Any] | None) -> bytes | None:

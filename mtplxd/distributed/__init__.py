@@ -11,6 +11,7 @@ from mtplxd.settings import Settings
 
 _RANK_VARIABLES = ("MLX_RANK", "OMPI_COMM_WORLD_RANK")
 _REFUSED = {
+    "models": "ranks load only one model, together",
     "idle_unload_seconds": "ranks load only once, together",
     "disk_cache_bytes": "each rank holds only a part of a cache",
 }

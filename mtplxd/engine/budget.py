@@ -87,7 +87,7 @@ class Share:
     def close(self) -> None:
         with self._changing():
             self.held = self.wanted = 0
-            self.budget.shares.remove(self)
+            self.budget.shares = self._others()
 
     def _others(self) -> list["Share"]:
         return [share for share in self.budget.shares if share is not self]

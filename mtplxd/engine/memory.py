@@ -55,7 +55,7 @@ def plan_memory(
     # The CPU kernels widen float16 weights, so they can take twice what they do on disk. Any
     # growth beyond that is another model's.
     weights = min(max(model.info.weight_bytes, grown), 2 * model.info.weight_bytes)
-    capacity = total / _USABLE_SHARE
+    capacity = model.backend.capacity()
     most = int(max(total - weights, capacity * _LEAST_CACHE_SHARE))
     most = most if cache_bytes is None else cache_bytes
     lengths = range(1, model.info.context_length + 1)

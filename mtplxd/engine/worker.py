@@ -72,7 +72,7 @@ class Engine:
         self.settings = settings
         self.status: Status = "loading"
         self.error: MtplxError | None = None  # why the status is `failed`
-        self.has_loaded = False  # at some time
+        self.loads = 0
         self.is_loading = False
         self.load_failure: str | None = None  # of the latest load on demand
         self._make_controller = make_controller
@@ -87,7 +87,7 @@ class Engine:
         self._share = Share(budget or Budget(), self._intake.changed.set)
         self._thread = threading.Thread(target=self._live, name="mtplxd-engine", daemon=True)
         self._loaded_or_failed = threading.Event()
-        self._stopping = False
+        self._stopping = self._retiring = False
         self._tokens_in_memory = 0
         # Only the engine's thread touches these.
         self._scheduler: Scheduler | None = None
@@ -136,14 +136,24 @@ class Engine:
         if self.error:
             raise self.error
 
-    def stop(self, timeout: float = 10.0) -> bool:
-        """Fail the unfinished requests and end the thread. Says whether it ended in time."""
+    def begin_stopping(self) -> None:
         self._stopping = True
         self._intake.changed.set()
+
+    def stop(self, timeout: float = 10.0) -> bool:
+        """Fail the unfinished requests and end the thread. Says whether it ended in time."""
+        self.begin_stopping()
         if self._thread.is_alive():
             self._thread.join(timeout)
         self._intake.close("the engine is shutting down")
+        if self._thread.ident is None:
+            self._share.close()
         return not self._thread.is_alive()
+
+    def retire(self, timeout: float) -> None:
+        """Stop, and hand the model's memory on to the siblings."""
+        self._retiring = True
+        self.stop(timeout)
 
     def stuck(self) -> bool:
         return self._watch.stuck()
@@ -154,6 +164,8 @@ class Engine:
 
     def expect(self) -> AbstractContextManager[Future[None]]:
         """Load the model, and keep its turn for a request that is submitted within the block."""
+        if self._thread.ident is None:
+            self.start()
         return self._intake.expect()
 
     def update(self, settings: Settings) -> None:
@@ -198,7 +210,7 @@ class Engine:
             self._awake.release()
             self._watch.close()
             self._scheduler = self._plan = None
-            if len(self._share.budget.shares) > 1:  # Its siblings go on.
+            if self._retiring:
                 self._unload()
             self._share.close()
             mx.synchronize()
@@ -215,11 +227,11 @@ class Engine:
 
     def _load(self) -> None:
         settings, before = self.settings, memory.in_use()
-        if self.has_loaded and self.info.head is None:
+        if self.loads and self.info.head is None:
             # A head that has been downloaded since would not fit what the controller has learned.
             settings = settings.model_copy(update={"head": "none"})
         model = self._load_model(settings)
-        if not self.has_loaded:
+        if not self.loads:
             self.info, self.tokenizer = model.info, model.tokenizer
             self.eos_tokens, self.generation_config = model.eos_tokens, model.generation_config
             self.controller = self._make_controller(model.info, settings)
@@ -237,7 +249,10 @@ class Engine:
         )
         self._scheduler.check_memory(settings)
         self._last_work = monotonic()
-        self.status, self.has_loaded, self.load_failure = "ready", True, None
+        if self.status != "loading":
+            log.info("loaded a model on demand", model=self.info.id)
+        self.status, self.load_failure = "ready", None
+        self.loads += 1
 
     def _serve(self) -> None:
         while True:
@@ -263,7 +278,7 @@ class Engine:
                 if self._share.ask(self._weight_bytes, intake.since):
                     self.is_loading = True
                     self._awake.hold()
-                    if self.has_loaded:  # A first load may have to quantize, which is no hang.
+                    if self.loads:  # A first load may have to quantize, which is no hang.
                         self._watch.step()
                     self._load()
             return None
@@ -272,7 +287,8 @@ class Engine:
         finally:
             self.is_loading = False
         log.error("a model did not load", model=self.settings.model, reason=self.load_failure)
-        self._weight_bytes *= self.has_loaded
+        if not self.loads:
+            self._weight_bytes = 0
         self._unload()
         return intake.report_load(f"the model did not load: {self.load_failure}")
 
@@ -328,8 +344,10 @@ class Engine:
         settings, now = self._current_settings(), monotonic()
         if now - self._last_save > _SAVE_SECONDS:
             self._save()
-        if self._scheduler is None or self._intake.busy:
-            return
+        if self._scheduler is None:
+            return self._telemetry.memory(memory.in_use(), 0)
+        if self._intake.busy:  # It waits for memory.
+            return None
         idle, patience = now - self._last_work, settings.idle_unload_seconds
         if self._share.must_leave():
             self._unload()
@@ -342,16 +360,17 @@ class Engine:
             if idle >= _TRIM_AFTER_SECONDS and self._last_trim < self._last_work:
                 self._last_trim = now
                 memory.return_to_system()
+        return None
 
     def _current_settings(self) -> Settings:
         settings = self.settings
-        if settings is not self._applied and self.has_loaded:
+        if settings is not self._applied and self.loads:
             self._applied = settings
             self.controller.configure(settings)
         return settings
 
     def _save(self) -> None:
-        if self.has_loaded and self._last_work > self._last_save:
+        if self.loads and self._last_work > self._last_save:
             self._last_save = monotonic()
             try:
                 self.controller.save()

@@ -29,6 +29,10 @@ log = structlog.get_logger()
 class NotDownloadedError(ModelError):
     """Raised in place of a download that the caller has ruled out."""
 
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} has not been downloaded. Run `mtplxd models pull {name}`.")
+        self.name = name
+
 
 def default_model() -> str:
     return GPU_MODEL if current_backend().on_gpu else CPU_MODEL
@@ -206,9 +210,7 @@ def _fetch(
     if cached and complete(cached):
         return cached
     if not download or _OFFLINE.get():
-        raise NotDownloadedError(
-            f"{name} has not been downloaded. Run `mtplxd models pull {name}`."
-        )
+        raise NotDownloadedError(name)
     log.info(f"downloading {name}")
     with _explained(name):
         return snapshot(local=False)

@@ -1,8 +1,10 @@
-"""The replies of the model-controls and settings routes."""
+"""The shapes of the routes that steer the daemon."""
 
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
+
+from mtplxd.schema.model import ModelInfo
 
 DepthSource = Literal["setting", "tuned", "hardware", "model"]
 DEPTH_SOURCE_NAMES: dict[DepthSource, str] = {
@@ -26,6 +28,16 @@ class DraftControl(BaseModel):
 
 class ModelControls(BaseModel):
     draft_control: DraftControl
+
+
+class DefaultModelChange(BaseModel):
+    model: str = Field(description="A hub id or a folder. It must have been downloaded.")
+
+
+class DefaultModel(BaseModel):
+    model: ModelInfo
+    previous: str
+    sources: dict[str, str] = Field(description="Where a start reads the model's settings from.")
 
 
 class AppliedSettings(BaseModel):

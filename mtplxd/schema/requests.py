@@ -114,7 +114,7 @@ class GenerationRequest(Shape):
     refused: ClassVar[tuple[str, ...]] = ()
     unions: ClassVar[dict[str, str]] = {}
 
-    model: str | None = Field(None, description="Any name gets the loaded model.")
+    model: str | None = Field(None, description="One of `models`; any other name gets the default.")
     max_tokens: StrictInt | None = Field(None, ge=1, description="Or max_output_tokens.")
     max_completion_tokens: StrictInt | None = Field(None, ge=1)
     n: StrictInt = Field(1, ge=1, le=MAX_CHOICES, description="Replies to each prompt.")

@@ -9,6 +9,7 @@ from mtplxd.schema.model import ModelInfo
 from mtplxd.schema.usage import ContextDrafts, Timings, Usage
 
 Status = Literal["loading", "ready", "unloaded", "stuck", "failed", "stopped"]
+ModelStatus = Literal["unloaded", "waiting", "loading", "ready", "failed"]
 DepthReason = Literal[
     "pays", "too dear", "copy", "probe", "fixed", "drafter behind", "nothing to draft"
 ]
@@ -124,11 +125,33 @@ class DepthDecision(BaseModel):
     reason: str
 
 
+class ModelStats(BaseModel):
+    """The gist of one model's stats."""
+
+    id: str
+    default: bool
+    status: ModelStatus = Field(description="`waiting` is for other models to make room.")
+    failure: str | None = Field(None, description="Why its latest load failed.")
+    loads: int = 0
+    head: str | None = None
+    weight_bytes: int = Field(0, description="0 while it is not loaded.")
+    prefix_cache_bytes: int = 0
+    active_requests: int = 0
+    queued_requests: int = 0
+    depth: int = 0
+    speed: Speed = Field(default_factory=Speed)
+    totals: Totals = Field(default_factory=Totals)
+
+
 class Stats(BaseModel):
+    """Apart from `models` and the process's memory, all is about one model."""
+
     version: str
     status: Status
     time: float
     uptime_seconds: float
+    about: str | None = Field(None, description="That model: the default, unless one was named.")
+    models: list[ModelStats] = Field([], description="Every model, the default first.")
     model: ModelInfo | None = Field(None, description="Null until the model has loaded.")
     draft_control: DraftControl | None = None
     policy: Literal["expected_value", "none", "fixed"] = "expected_value"

@@ -24,6 +24,8 @@ from mtplxd.settings.values import (
 )
 
 Source = Literal["live", "flag", "variable", "file", "default"]
+# These are about one model, and the others that a daemon serves do without them.
+MODEL_SETTINGS = ("model", "head", "chat_template")
 
 
 def _setting(default: object, takes: str, about: str, *, live: bool = False, **bounds: Any) -> Any:

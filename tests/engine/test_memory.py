@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 
 from mtplxd import cpu
-from mtplxd.engine import admission, memory
+from mtplxd.engine import memory
 from mtplxd.engine.messages import Request, Sampling
 from mtplxd.host import hardware
 from mtplxd.models.loading import load_model

@@ -105,6 +105,7 @@ def running_daemon(load=load_model, *, wait=True, engine_options=None, **flags):
             loop.call_soon_threadsafe(stop.set)
             thread.join()
             loop.close()
+            running.daemon.models.stop(10)
             engine.stop()
 
 

@@ -1,0 +1,104 @@
+"""The daemon's models: the default, and those that a request may choose instead."""
+
+import asyncio
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+from mtplxd.api.served import ServedModel
+from mtplxd.engine.worker import Engine
+from mtplxd.models.hub import default_model
+from mtplxd.settings import Settings
+from mtplxd.telemetry import Telemetry
+
+# A load may be a download, and has nothing to save.
+_LOAD_PATIENCE_SECONDS = 0.2
+_RETIRE_SECONDS = 60.0
+
+
+class Roster:
+    """It belongs to the event loop."""
+
+    def __init__(self, settings: Settings, engine: Engine, telemetry: Telemetry) -> None:
+        name = settings.model or default_model()
+        self.default = ServedModel(name, engine, telemetry)
+        self._settings = settings
+        self._configured = _identity(name)  # the one that `head` and `chat_template` are for
+        self._models = {self._configured: self.default}
+        self._listed = {name: self._find_or_add(name) for name in settings.models or ()}
+        self._retiring: set[Engine] = set()
+
+    def __iter__(self) -> Iterator[ServedModel]:
+        """The default, the listed ones, and any that `use` is loading or has yet to let go of."""
+        return iter(dict.fromkeys([*self.offered(), *self._models.values()]))
+
+    def offered(self) -> list[ServedModel]:
+        return list(dict.fromkeys([self.default, *self._listed.values()]))
+
+    def choose(self, name: object) -> ServedModel:
+        """A request's name is only ever compared with the listed ones."""
+        return self._listed.get(name, self.default) if isinstance(name, str) else self.default
+
+    def for_owner(self, name: str) -> ServedModel:
+        """Any model at all. Use it at once: it is dropped when nothing does."""
+        return self._listed.get(name) or self._find_or_add(name)
+
+    @contextmanager
+    def using(self, model: ServedModel) -> Iterator[ServedModel]:
+        """Keep a model that stops being the default, for as long as the block lasts."""
+        model.users += 1
+        try:
+            yield model
+        finally:
+            model.users -= 1
+            self._retire_unused()
+
+    def update(self, settings: Settings) -> None:
+        self._settings = settings
+        for identity, model in self._models.items():
+            model.engine.update(self._settings_for(identity, model.engine.settings.model))
+
+    def stop(self, timeout: float) -> bool:
+        """Stop every engine. Says whether all ended in time."""
+        engines = [*self._retiring, *(model.engine for model in self)]
+        for engine in engines:
+            engine.begin_stopping()
+        deadline, ended = monotonic() + timeout, []
+        for engine in engines:
+            is_loading = engine.is_loading or engine.status == "loading"
+            ended.append(
+                engine.stop(_LOAD_PATIENCE_SECONDS if is_loading else deadline - monotonic())
+            )
+        return all(ended)
+
+    def _find_or_add(self, name: str) -> ServedModel:
+        identity = _identity(name)
+        if identity not in self._models:
+            telemetry = Telemetry()
+            engine = self.default.engine.sibling(self._settings_for(identity, name), telemetry)
+            self._models[identity] = ServedModel(name, engine, telemetry)
+        return self._models[identity]
+
+    def _settings_for(self, identity: str, name: str | None) -> Settings:
+        if identity == self._configured or name is None:
+            return self._settings
+        return self._settings.for_another_model(name)
+
+    def _retire_unused(self) -> None:
+        offered = self.offered()
+        for identity, model in list(self._models.items()):
+            if not model.users and model not in offered:
+                del self._models[identity]
+                self._retire(model.engine)
+
+    def _retire(self, engine: Engine) -> None:
+        self._retiring.add(engine)
+        stopped = asyncio.get_running_loop().run_in_executor(None, engine.retire, _RETIRE_SECONDS)
+        stopped.add_done_callback(lambda _: self._retiring.discard(engine))
+
+
+def _identity(name: str) -> str:
+    """The same for every spelling of a folder."""
+    folder = os.path.expanduser(name)  # noqa: PTH111 (these raise for no name)
+    return os.path.realpath(folder) if os.path.isdir(folder) else name  # noqa: PTH112

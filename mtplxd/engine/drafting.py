@@ -5,6 +5,7 @@ from typing import cast
 
 import mlx.core as mx
 
+from mtplxd.controller import margin_for
 from mtplxd.engine.sampling import Sampler
 from mtplxd.engine.states import State
 from mtplxd.engine.step import Step
@@ -52,7 +53,9 @@ class Drafts:
         mx.async_eval(tokens)  # The drafter runs while the trunk's graph is built.
         return tokens
 
-    def _choose(self, logits: mx.array) -> tuple[list[int], mx.array]:
+    def _choose(
+        self, logits: mx.array, confidence: mx.array | None = None
+    ) -> tuple[list[int], mx.array]:
         going, made, segments = self._going, len(self._passes), self._step.segments
         samplers = [self._samplers[index] for index in going]
         if any(sampler.penalties for sampler in samplers):
@@ -65,17 +68,22 @@ class Drafts:
             self.verified[index] = made + 1
         self._passes.append(tokens)
 
-        stopped = self._judge(tokens, margins) if self._watched and margins is not None else set()
+        stopped = set()
+        if self._watched and margins is not None:
+            stopped = self._judge(tokens, margins, confidence)
         more = [n for n, i in enumerate(going) if segments[i].depth > made + 1 and i not in stopped]
         self._going = [going[place] for place in more]
         return more, take(tokens, more) if more else tokens
 
-    def _judge(self, tokens: mx.array, margins: mx.array) -> set[int]:
+    def _judge(self, tokens: mx.array, margins: mx.array, confidence: mx.array | None) -> set[int]:
         """Bring a pass's drafts to the host. Returns the segments that are to draft no more."""
-        mx.eval(tokens, margins)
+        mx.eval(tokens, margins, confidence)
+        if confidence is None:
+            leads = cast(list[float], margins.tolist())
+        else:
+            leads = [margin_for(odds) for odds in cast(list[float], confidence.tolist())]
         stopped = set()
-        found = zip(self._going, to_ints(tokens), cast(list[float], margins.tolist()), strict=True)
-        for index, token, margin in found:
+        for index, token, margin in zip(self._going, to_ints(tokens), leads, strict=True):
             drafts, own_margins = self.on_host.setdefault(index, ([], []))
             drafts.append(token)
             own_margins.append(margin)

@@ -15,6 +15,7 @@ from mtplxd.models import (
     draft_model,
     hub,
     loading,
+    pairs,
     stock,
     trained,
     weights,
@@ -23,7 +24,7 @@ from mtplxd.models.anatomy import dissect
 from mtplxd.models.backend import current_backend
 from mtplxd.models.discovery import read_trunk
 from mtplxd.models.families import family_of, name_in_head
-from mtplxd.models.family import Config, Family
+from mtplxd.models.family import Config
 from mtplxd.models.stored import StoredTrunk
 from mtplxd.models.traced import stock_cache_bytes
 from mtplxd.schema.model import DepthRange
@@ -88,15 +89,15 @@ def _check_head(report: Report, trunk: StoredTrunk, model: nn.Module, settings: 
             head, trunk, model, trust_remote_code=settings.trust_remote_code
         )
     except hub.NotDownloadedError:
-        name = settings.head or discovery.known_head(trunk.name)
-        return _note_head(report, name, family_of(trunk.config), "unchecked", settings)
+        names = pairs.names_of(trunk.name, trunk.folder, trunk.config)
+        return _note_absent_head(report, trunk.config, names, settings)
     except ModelError as error:
         report.head_status, report.next_step = "unusable", str(error)
         return None
     if bits := loading.head_bits(settings, head):
         weights.quantize(layers, bits)
     report.weight_bytes += weights.nbytes(layers)
-    return _note_head(report, head.name, head.family, "usable", settings)
+    return _note_head(report, head.name, discovery.depths_of(head, trunk), "usable", settings)
 
 
 def _inspect_remote(name: str, settings: Settings) -> Report:
@@ -116,19 +117,43 @@ def _inspect_remote(name: str, settings: Settings) -> Report:
     report = _start(name, config, tensors, downloaded=False)
     report.weight_bytes = sum(sizes[file] for file in files)
 
-    head = settings.head
+    names = pairs.names_of(name, folder, config)
     inside = any(name_in_head(config, tensor) for tensor in tensors) or set(files) & set(sidecars)
-    if head is None and family and inside:
-        head = name
-    for shipped, _, owner in discovery.shipped_heads():
-        if head is None and owner["id"].lower() == name.lower():
-            head, family = shipped, trained.FAMILY
-    head = head or discovery.known_head(name)
-    if head in (None, "none"):
-        _note_no_head(report, config, settings)
+    shipped = [
+        each for each, _, owner in discovery.shipped_heads() if owner["id"].lower() == name.lower()
+    ]
+    if settings.head is None and family and inside:
+        _note_head(report, name, family.depths_for(config, names), "unchecked", settings)
+    elif settings.head is None and shipped:
+        _note_head(report, shipped[0], trained.FAMILY.depths, "unchecked", settings)
     else:
-        _note_head(report, head, family, "unchecked", settings)
+        _note_absent_head(report, config, names, settings)
     return report
+
+
+def _note_absent_head(report: Report, trunk: Config, names: list[str], settings: Settings) -> None:
+    """A head that is named or known, when it or its trunk is yet to be downloaded."""
+    known = pairs.known_heads(*names)
+    if settings.head == "none" or not (settings.head or known):
+        return _note_no_head(report, trunk, settings)
+    name = settings.head or known[0].head
+    # Until its config is at hand, a head that is unheard of is taken for the usual kind.
+    usual = known[0].family if not settings.head else family_of(trunk) or draft_model.FAMILY
+    names, report.head = [*names, pairs.base_name(name)], name
+    try:
+        folder = hub.local_folder(name) or hub.locate_description(
+            name, download=bool(settings.head)
+        )
+    except ModelError:
+        return _note_head(report, name, usual.depths_for({}, names), "unchecked", settings)
+    try:
+        config = checkpoint.read_config(folder)
+        family = discovery.family_of_head(name, config, trunk)
+    except ModelError as error:
+        report.head_status, report.next_step = "unusable", str(error)
+        return None
+    report.head_layout = None if family.trunk_types else family.name
+    return _note_head(report, name, family.depths_for(config, names), "unchecked", settings)
 
 
 def _start(name: str, config: Config, tensors: list[str], *, downloaded: bool) -> Report:
@@ -152,11 +177,9 @@ def _layout(config: Config, tensors: list[str]) -> str:
 
 
 def _note_head(
-    report: Report, name: str | None, family: Family | None, status: str, settings: Settings
+    report: Report, name: str, depths: DepthRange, status: str, settings: Settings
 ) -> None:
-    report.head, report.head_status = name, status
-    # A head that is yet to be downloaded, for a family that has none, is a draft model.
-    report.depths = (family or draft_model.FAMILY).depths
+    report.head, report.head_status, report.depths = name, status, depths
     flag = f" --head {settings.head}" if settings.head else ""
     report.next_step = f"Run `mtplxd serve --model {report.model}{flag}`."
     if status == "unchecked":

@@ -13,7 +13,7 @@ from mtplxd.models import adapters, checkpoint, discovery, hub, quantized, stock
 from mtplxd.models.anatomy import Anatomy, dissect, part
 from mtplxd.models.backend import Backend, current_backend
 from mtplxd.models.discovery import read_trunk
-from mtplxd.models.family import StoredHead, Target
+from mtplxd.models.family import StoredHead, Target, blamed_on
 from mtplxd.models.protocols import Drafter, LoadedModel
 from mtplxd.models.stored import StoredTrunk
 from mtplxd.models.trunk import build_trunk
@@ -58,7 +58,7 @@ def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
         log.warning(adapters.slow_parts_notice(left))
     output = part(model, anatomy.projection) if anatomy.projection else None
     trunk = build_trunk(model, anatomy, backend)
-    target = Target(model, anatomy, output, backend, settings)
+    target = Target(model, anatomy, output, backend, settings, trunk)
     head = _attach(*found, target) if found else None
     del target, output, found
     mx.clear_cache()
@@ -72,10 +72,11 @@ def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
         quantization=quantization,
         head=head.stored.name if head else None,
         fingerprint=_fingerprint(stored, quantization, head, settings),
-        depths=head.stored.family.depths if head else DepthRange(),
+        depths=discovery.depths_of(head.stored, stored) if head else DepthRange(),
         context_length=min(context_length, settings.context_length or context_length),
         vocab_size=anatomy.vocab_size,
         weight_bytes=nbytes + (head.nbytes if head else 0),
+        drafts_in_blocks=head.stored.family.drafts_in_blocks if head else False,
     )
     return LoadedModel(
         info,
@@ -154,7 +155,7 @@ def _find_head(
 def _attach(stored: StoredHead, layers: nn.Module, target: Target) -> _Attached | None:
     bits = head_bits(target.settings, stored)
     try:
-        with discovery.blamed_on(stored.name):
+        with blamed_on(stored.name):
             if stored.model:
                 bits = bits if dissect(layers).projection else None
                 _, nbytes = read_weights(stored.model, layers, bits, "draft model")

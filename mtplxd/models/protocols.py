@@ -4,7 +4,7 @@ A pass packs the rows of several sequences end to end. R is its number of rows, 
 and V the vocabulary size.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -104,9 +104,16 @@ class DrafterState(Protocol):
         """
 
 
-# Takes the logits [N, V] of one draft for each of N sequences. Gives the places, among those, of
-# the sequences that want a further draft, and the drafts that were chosen for them.
-Choose = Callable[[mx.array], tuple[list[int], mx.array]]
+class Choose(Protocol):
+    def __call__(
+        self, logits: mx.array, confidence: mx.array | None = None, /
+    ) -> tuple[list[int], mx.array]:
+        """Takes the logits [N, V] of one draft for each of N sequences.
+
+        A drafter that estimates each draft's log odds of being accepted passes those [N] too.
+        Gives the places, among the N, of the sequences that want a further draft, and the drafts
+        that were chosen for them.
+        """
 
 
 class Drafter(Protocol):

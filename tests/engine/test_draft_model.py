@@ -11,7 +11,6 @@ from mtplxd.engine.context import ReplyIndex
 from mtplxd.engine.messages import Request, Sampling
 from mtplxd.engine.planner import Planner
 from mtplxd.errors import ModelError
-from mtplxd.models import discovery
 from mtplxd.models.inspection import inspect
 from mtplxd.models.loading import load_model
 from mtplxd.settings import Settings
@@ -159,25 +158,6 @@ def test_another_vocabulary_or_a_model_as_large_is_refused_with_the_reason(tmp_p
     file.write_text(json.dumps(tokenizer))
     with pytest.raises(ModelError, match="token 97 is 'b' in it, and 'a' in"):
         load_model(settings)
-
-
-@pytest.mark.parametrize(
-    ("trunk", "small"),
-    [
-        ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"),
-        ("huggingfacetb/smollm2-360m", "HuggingFaceTB/SmolLM2-135M"),
-        ("mlx-community/Qwen2.5-Coder-32B-Instruct-4bit", "Qwen/Qwen2.5-Coder-0.5B-Instruct"),
-        ("Qwen/Qwen3-14B", "Qwen/Qwen3-0.6B"),
-        ("meta-llama/Llama-3.3-70B-Instruct", "mlx-community/Llama-3.2-1B-Instruct-8bit"),
-        ("mlx-community/gemma-3-27b-it-qat-4bit", "mlx-community/gemma-3-1b-it-8bit"),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", None),
-        ("Qwen/Qwen3-1.7B", None),
-        ("Qwen/Qwen3-30B-A3B", None),
-        ("someone/Qwen3-14B", None),
-    ],
-)
-def test_known_pairs_are_those_that_can_pay(trunk, small):
-    assert discovery.known_head(trunk) == small
 
 
 def test_one_stall_does_not_make_catching_up_look_dear():

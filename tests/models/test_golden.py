@@ -6,11 +6,11 @@ import pytest
 from mtplxd import cpu
 from mtplxd.models.backend import current_backend
 from mtplxd.models.loading import load_model
-from tests.support.models import CASES, golden, golden_case, golden_copy, golden_tensors
+from tests.support.models import CASES, PUBLISHED, golden, golden_case, golden_copy, golden_tensors
 from tests.support.rounds import Sequence, assert_close, forward
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(scope="module", params=CASES + PUBLISHED)
 def exact(request, tmp_path_factory):
     """A case in float32 on MLX's own operations, and its expected values."""
     settings = golden_copy(request.param, tmp_path_factory.mktemp("case"), dtype=mx.float32)
@@ -33,7 +33,8 @@ def test_trunk_logits(exact, rows):
     hidden = mx.concatenate(
         [forward(model, tokens[i : i + rows], cache) for i in range(0, len(tokens), rows)]
     )
-    assert_close(hidden, expected["trunk_hidden"], tolerance)
+    states = [expected[name] for name in ("trunk_hidden", "trunk_taps") if name in expected]
+    assert_close(hidden, mx.concatenate(states, axis=-1), tolerance)
     assert_close(model.trunk.logits(hidden), expected["trunk_logits"], tolerance)
 
 
@@ -45,7 +46,10 @@ def test_drafts_and_their_logits_in_every_round(exact):
         drafts, logits = sequence.draft(3)
         assert drafts == case["round_drafts"][index]
         assert_close(logits, expected["round_logits"][index])
-        assert_close(logits[0], expected["draft_logits"][position - 1])
+        if "draft_logits" in expected:
+            assert_close(logits[0], expected["draft_logits"][position - 1])
+        if "round_confidence" in expected:
+            assert_close(mx.concatenate(sequence.confidences), expected["round_confidence"][index])
         assert sequence.verify(drafts) == accepted
     assert sequence.tokens[:24] == case["greedy_tokens"]
 
@@ -71,7 +75,7 @@ def assert_same_rounds(model, case):
     assert sequence.tokens[:24] == case["greedy_tokens"]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES + PUBLISHED)
 def test_bfloat16(name, stock_kernels):
     model = load_model(golden(name))
     assert forward(model, [1], model.trunk.new_cache()).dtype == mx.bfloat16
@@ -83,7 +87,7 @@ def test_bfloat16(name, stock_kernels):
 
 
 @pytest.mark.skipif(not cpu.active(), reason="needs the native CPU kernels")
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES + PUBLISHED)
 def test_native_kernels(name):
     model = load_model(golden(name))
     assert model.info.backend == "cpu-native"

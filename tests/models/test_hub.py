@@ -9,7 +9,6 @@ from structlog.testing import capture_logs
 from mtplxd.errors import ModelError
 from mtplxd.models import hub as hub_module
 from mtplxd.models.backend import METAL
-from mtplxd.models.discovery import known_head
 from mtplxd.models.hub import GPU_MODEL
 from mtplxd.models.loading import load_model
 from mtplxd.settings import Settings
@@ -83,17 +82,4 @@ def test_a_gpu_defaults_to_qwen_and_survives_the_loss_of_its_head(hub, monkeypat
     assert any(GPU_HEAD in line.get("reason", "") for line in logs if "plainly" in line["event"])
     hub.repositories[GPU_HEAD] = GOLDEN / "qwen3_5_split_4bit/head"
     info = load_model(Settings()).info
-    assert (info.id, info.head, info.depths.maximum) == (GPU_MODEL, GPU_HEAD, 3)
-
-
-@pytest.mark.parametrize(
-    ("model", "head"),
-    [
-        ("mlx-community/Qwen3.8-27B-8bit", "mlx-community/Qwen3.8-27B-MTP-4bit"),
-        ("mlx-community/gemma-4-e4b-it-4bit", "google/gemma-4-E4B-it-assistant"),
-        ("/c/models--mlx-community--Qwen3.5-4B-MLX-4bit/snapshots/1", GPU_HEAD),
-        ("mlx-community/Qwen3.5-4B-Base-4bit", None),
-    ],
-)
-def test_known_pairs(model, head):
-    assert known_head(model) == head
+    assert (info.id, info.head, info.depths.maximum) == (GPU_MODEL, GPU_HEAD, 6)

@@ -15,6 +15,7 @@ from mtplxd.settings import Settings
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 CASES = sorted(path.parent.name for path in GOLDEN.glob("*/case.json"))
+PUBLISHED = sorted(f"published/{path.name}" for path in (GOLDEN / "published").iterdir())
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # Ids 256, 257 and 258.
 EOS = 258
@@ -59,7 +60,14 @@ def golden_case(case: str) -> dict:
 
 
 def golden_tensors(case: str) -> dict[str, mx.array]:
-    return mx.load(str(GOLDEN / case / "expected.safetensors"))
+    tensors = mx.load(str(GOLDEN / case / "expected.safetensors"))
+    if "eagle3" in case:  # Its logits are stored over its own vocabulary.
+        offsets = mx.load(str(GOLDEN / case / "head/model.safetensors"))["d2t"]
+        for name in ("round_logits", "draft_logits"):
+            spread = mx.full((*tensors[name].shape[:-1], len(tensors["last_logits"])), -mx.inf)
+            spread[..., mx.arange(len(offsets)) + offsets] = tensors[name]
+            tensors[name] = spread
+    return tensors
 
 
 def rewrite(file: Path, change) -> None:

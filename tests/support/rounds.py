@@ -30,10 +30,11 @@ class Sequence:
 
     def draft(self, depth) -> tuple[list[int], mx.array]:
         """The next call must be `read`, `step` or `verify`."""
-        seen = []
+        seen, self.confidences = [], []
 
-        def choose(logits):
+        def choose(logits, confidence=None):
             seen.append(logits)
+            self.confidences.append(confidence)
             return [0] * (len(seen) < depth), logits.argmax(axis=-1).astype(mx.int32)
 
         self.model.drafter.draft([self.state], self.tokens[-1:], [self.cache], choose)

@@ -15,7 +15,7 @@ from mtplxd.errors import ModelError
 from mtplxd.models import adapters, weights
 from mtplxd.models.attention import Context
 from mtplxd.models.cache import LayerCaches
-from mtplxd.models.family import Config, Family, Target
+from mtplxd.models.family import Config, Family, Target, require_same
 from mtplxd.models.protocols import Choose, Drafter
 from mtplxd.models.rows import join, take
 from mtplxd.schema.model import DepthRange
@@ -164,4 +164,5 @@ GEMMA4 = Family(
     head_types=("gemma4_assistant", "gemma4_unified_assistant"),
     build=_build,
     attach=_attach,
+    check=lambda head, trunk: require_same(trunk, hidden_size=head.get("backbone_hidden_size")),
 )

@@ -1,14 +1,16 @@
 """The head of Qwen3.5, 3.6, 3.8 and Qwen3-Next: one full-attention layer of the trunk's kind."""
 
 import re
+from collections.abc import Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mtplxd.errors import ModelError
 from mtplxd.models import one_layer, weights
+from mtplxd.models.checkpoint import text_config
 from mtplxd.models.families.qwen_norms import as_gains
-from mtplxd.models.family import Config, Family
+from mtplxd.models.family import Config, Family, require_same
 from mtplxd.models.weights import Weights
 from mtplxd.schema.model import DepthRange
 
@@ -49,15 +51,26 @@ def _stack_experts(stored: Weights) -> Weights:
     return stored
 
 
+def _check(head: Config, trunk: Config) -> None:
+    sizes = text_config(head)
+    require_same(trunk, hidden_size=sizes.get("hidden_size"), vocab_size=sizes.get("vocab_size"))
+
+
+def _most_drafts(head: Config, names: Sequence[str]) -> int | None:
+    """Qwen3.8 allows no more than 3, and only a name tells it from the other two."""
+    return 3 if any(re.search(r"qwen-?3[._-]?8(?!b)", name.lower()) for name in names) else None
+
+
 QWEN3_5 = Family(
     name="Qwen3.5/3.6/3.8",
-    # Qwen3.8 allows no more than 3, and its config does not tell it from the other two.
-    depths=DepthRange(minimum=1, default=2, maximum=3),
+    depths=DepthRange(minimum=1, default=2, maximum=6),
     trunk_types=("qwen3_5", "qwen3_5_moe"),
     head_types=("qwen3_5_mtp",),
     build=_build,
     attach=one_layer.attach,
     name_in_head=_name_in_head,
+    check=_check,
+    most_drafts=_most_drafts,
 )
 
 QWEN3_NEXT = Family(

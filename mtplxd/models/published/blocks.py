@@ -1,0 +1,176 @@
+"""Runs a drafter that guesses a whole block of tokens in one pass.
+
+The block is the last token and then masks. It attends to a context, which is made from the trunk's
+taps and is all that the cache keeps, so a rejection has nothing to undo.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import mlx.core as mx
+
+from mtplxd.models import adapters
+from mtplxd.models.cache import LayerCaches, LayerSpans
+from mtplxd.models.draft_output import DraftOutput, draft_output
+from mtplxd.models.family import Target
+from mtplxd.models.one_layer import QUEUE_ROWS
+from mtplxd.models.protocols import Choose, Drafter, Span
+from mtplxd.models.published.layers import new_cache
+from mtplxd.models.rows import join, split, take
+
+# This many rows share one read of the output matrix at little more than the cost of one.
+_OUTPUT_ROWS = 8
+
+
+class BlockLayers(Protocol):
+    """N is the number of sequences, B the size of a block and T the number of taps."""
+
+    layers: Sequence[Any]
+    config: Any
+
+    def context(self, taps: mx.array) -> mx.array:
+        """Taps [R, T x H] to rows of context [R, H]."""
+
+    def __call__(
+        self, x: mx.array, contexts: Sequence[mx.array | None], caches: Sequence[LayerSpans]
+    ) -> mx.array:
+        """Embedded blocks [N, B, H], each after its new context, to their rows that draft."""
+
+    def rescore(
+        self, logits: mx.array, hidden: mx.array, previous: mx.array
+    ) -> tuple[mx.array, mx.array | None]:
+        """One row's scores [N, V] given the tokens before, and its confidence if it has one."""
+
+
+def attach(layers: BlockLayers, target: Target) -> tuple[Drafter, int]:
+    embed, output = target.embedding(), draft_output(target, None)
+    adapters.adapt_weights(layers, target.backend)
+    drafter = BlockDrafter(layers, embed, output, target)
+    target.trunk.tap(layers.config.target_layer_ids)
+    return drafter, output.nbytes
+
+
+class BlockDrafter:
+    def __init__(
+        self,
+        layers: BlockLayers,
+        embed: Callable[[mx.array], mx.array],
+        output: DraftOutput,
+        target: Target,
+    ) -> None:
+        config = layers.config
+        self.output, self.width = output, config.hidden_size
+        self._layers, self._embed = layers, embed
+        self._block: int = config.block_size
+        self._masks = [config.mask_token_id] * (self._block - 1)
+        self._can_cut = target.trunk.new_cache().can_cut
+        self._most_rows = target.backend.most_chunk + QUEUE_ROWS + self._block  # in one pass
+        # Never evaluated: they only tell the shapes.
+        taps = embed(mx.array(config.target_layer_ids) * 0).reshape(1, -1)
+        self._sample, self._queue_bytes = self.new_state().cache, QUEUE_ROWS * taps.nbytes
+        self.fill(self._sample, taps)
+
+    def new_state(self) -> "BlockState":
+        return BlockState(self, new_cache(self._layers.layers, can_cut=self._can_cut))
+
+    def cache_bytes(self, tokens: int) -> int:
+        return self._sample.bytes_at(tokens + self._block, self._most_rows) + self._queue_bytes
+
+    least_bytes = cache_bytes
+
+    def fill(self, cache: LayerCaches, taps: mx.array) -> None:
+        context, caches = self._layers.context(taps), LayerSpans.for_pass([Span(cache, len(taps))])
+        for layer, own in zip(self._layers.layers, caches, strict=True):
+            layer.self_attn.remember(context, own)
+
+    def draft(
+        self,
+        states: Sequence["BlockState"],
+        last_tokens: Sequence[int],
+        caches: Sequence[Any],
+        choose: Choose,
+    ) -> None:
+        output = self.output.for_share(max(state.rare_share for state in states))
+        hidden = self._read_blocks(states, last_tokens)
+        previous = mx.array(list(last_tokens), mx.int32)
+        first = end = 0  # the rows whose logits are at hand
+        for row in range(hidden.shape[1]):
+            if row == end:
+                first, end = row, row + max(1, _OUTPUT_ROWS // len(hidden))
+                rows = hidden[:, first:end]
+                logits = output(rows.flatten(0, 1)).reshape(*rows.shape[:2], -1)
+            scored = self._layers.rescore(logits[:, row - first], hidden[:, row], previous)
+            going, previous = choose(*scored)
+            if not going:
+                return
+            hidden, logits = take(hidden, going), take(logits, going)
+
+    def _read_blocks(self, states: Sequence["BlockState"], last_tokens: Sequence[int]) -> mx.array:
+        """The queued taps ride in the same pass."""
+        queues = [state.take_queue() for state in states]
+        counts = [sum(map(len, queue)) for queue in queues]
+        contexts: list[mx.array | None] = [None] * len(states)
+        if places := [place for place, count in enumerate(counts) if count]:
+            context = self._layers.context(join([taps for queue in queues for taps in queue]))
+            for place, own in zip(places, split(context, [counts[p] for p in places]), strict=True):
+                contexts[place] = own
+        spans = [Span(s.cache, n + self._block, True) for s, n in zip(states, counts, strict=True)]
+        tokens = mx.array([token for last in last_tokens for token in (last, *self._masks)])
+        blocks = self._embed(tokens).reshape(len(states), self._block, -1)
+        hidden = self._layers(blocks, contexts, LayerSpans.for_pass(spans))
+        for state in states:
+            state.cache.rollback(self._block)
+        return hidden
+
+
+class BlockState:
+    """The keys and values of the context, and a short queue of the taps that follow them."""
+
+    backlog = 0
+    can_catch_up = False
+
+    def __init__(self, drafter: BlockDrafter, cache: LayerCaches, rare_share: float = 0.0) -> None:
+        self.cache, self.rare_share = cache, rare_share
+        self._drafter = drafter
+        self._queue: list[mx.array] = []
+
+    @property
+    def nbytes(self) -> int:
+        return self.cache.nbytes + sum(taps.nbytes for taps in self._queue)
+
+    def arrays(self) -> list[mx.array]:
+        return [*self.cache.arrays(), *self._queue]
+
+    def observe(self, token_ids: Sequence[int], hidden: mx.array) -> None:
+        # Contiguous, so that the rows that were rejected are not kept alive.
+        self._queue.append(mx.contiguous(hidden[:, self._drafter.width :]))
+        self.rare_share = self._drafter.output.rare_share(self.rare_share, token_ids)
+        if sum(map(len, self._queue)) >= QUEUE_ROWS:
+            self._flush()
+
+    def take_queue(self) -> list[mx.array]:
+        queue, self._queue = self._queue, []
+        return queue
+
+    def catch_up(self, tokens: int) -> None:
+        """The queue is short, and joins the next draft."""
+
+    def release(self) -> None:
+        """Its cache could come back only with the trunk's taps."""
+
+    def copy(self, length: int | None = None) -> "BlockState":
+        self._flush()
+        return BlockState(self._drafter, self.cache.copy(length), self.rare_share)
+
+    def export_rest(self) -> list[mx.array]:
+        self._flush()
+        return []
+
+    def restore_rest(self, token_ids: Sequence[int], rest: list[mx.array] | None) -> None:
+        self.rare_share = self._drafter.output.rare_share(0.0, token_ids)
+
+    def _flush(self) -> None:
+        if self._queue:
+            self._drafter.fill(self.cache, join(self.take_queue()))
+            # Now, or a prompt that waits for its next chunk would hold the last one's taps.
+            mx.async_eval(self.cache.arrays())

@@ -12,6 +12,7 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import geometric_mean
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -21,7 +22,7 @@ import spec_bench
 from mtplxd.models.hub import locate
 
 # `mtplxd` on one core, with its collective calls counted in a file.
-RANK = """
+RANK = f"""#!{sys.executable}
 import os, sys
 rank = int(os.environ["MLX_RANK"])
 os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])
@@ -35,7 +36,7 @@ def counted(call):
     return count
 for name in ("all_sum", "all_gather", "send", "recv_like"):
     setattr(mx.distributed, name, counted(getattr(mx.distributed, name)))
-sys.exit(main())
+sys.exit(main(sys.argv[sys.argv.index("serve") :]))
 """
 
 
@@ -49,18 +50,19 @@ def two_ranks(*flags):
         (hostfile := Path(folder) / "hosts.json").write_text(json.dumps(hosts))
         calls = np.memmap(Path(folder) / "calls", np.int64, "w+", shape=2)
         shared = {"MLX_HOSTFILE": str(hostfile), "CALLS_FILE": str(calls.filename)}
-        program = [sys.executable, "-c", RANK]
-        follower = psutil.Popen(
-            [*program, "serve", *flags], env=os.environ | shared | {"MLX_RANK": "1"}
-        )
+        (program := Path(folder) / "rank").write_text(RANK)
+        program.chmod(0o700)
+        stack.enter_context(patch.dict(os.environ, shared, MLX_RANK="0"))
+        follower = psutil.Popen([program, "serve", *flags], env=os.environ | {"MLX_RANK": "1"})
         stack.callback(follower.terminate)
-        leader = servers.mtplxd(*flags, program=program, variables=shared | {"MLX_RANK": "0"})
-        yield stack.enter_context(leader), follower.pid, calls
+        yield stack.enter_context(servers.mtplxd(*flags, python=str(program))), calls
 
 
-def peak_megabytes(pid):
-    status = Path(f"/proc/{pid}/status").read_text()
-    return round(int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6)
+def peak_megabytes():
+    """Of each process that this one has started, the oldest first."""
+    children = sorted(psutil.Process().children(), key=lambda child: child.pid)
+    statuses = [Path(f"/proc/{child.pid}/status").read_text() for child in children]
+    return [round(int(each.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6) for each in statuses]
 
 
 def traffic(server, calls, prompt, depth):
@@ -97,13 +99,13 @@ def main():
     with servers.mtplxd("--model", args.model) as server:
         speed(server, warm_up)
         speeds = {task: {"one_process": speed(server, prompt)} for task, prompt in prompts.items()}
-        peaks = {"one_process": peak_megabytes(server.pid)}
-    with two_ranks("--model", args.model) as (server, follower, calls):
+        peaks = {"one_process": peak_megabytes()[0]}
+    with two_ranks("--model", args.model) as (server, calls):
         speed(server, warm_up)
         for task, prompt in prompts.items():  # Drafting goes first, or it would copy the reply.
             speeds[task]["drafting"] = speed(server, prompt)
             speeds[task]["plain"] = speed(server, prompt, draft_block_size=0)
-        peaks |= {"rank_0": peak_megabytes(server.pid), "rank_1": peak_megabytes(follower)}
+        peaks |= dict(zip(("rank_1", "rank_0"), peak_megabytes(), strict=True))
         server.call("POST", "/v1/mtplx/settings", {"context_drafts": False})
         rounds = {f"depth_{depth}": traffic(server, calls, warm_up, depth) for depth in (0, 3)}
     means = {

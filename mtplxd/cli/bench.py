@@ -1,30 +1,31 @@
 """`mtplxd bench`: speed by depth and by clients, prefill, and the policy simulated."""
 
 import argparse
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import product
-from statistics import fmean
 from typing import TYPE_CHECKING
 
-from pydantic import BaseModel
-
-from mtplxd.cli import bench_concurrency
-from mtplxd.cli.measuring import DaemonWatch, add_measuring_flags, number, numbers, within_maximum
-from mtplxd.cli.options import add_json_flag, settings_from
-from mtplxd.errors import UsageError, printable
-from mtplxd.paths import absolute, state_dir
+from mtplxd.cli import bench_concurrency, bench_policies
+from mtplxd.cli.measuring import (
+    DaemonWatch,
+    add_measuring_flags,
+    number,
+    numbers,
+    print_json,
+    within_maximum,
+)
+from mtplxd.cli.options import settings_from
+from mtplxd.errors import UsageError
+from mtplxd.paths import absolute
 from mtplxd.tuning.display import note, percent, plus_minus, progress_bar, table
 from mtplxd.tuning.prompts import KINDS, read_prompts
-from mtplxd.tuning.verdict import depth_label
 
 if TYPE_CHECKING:
     from mtplxd.tuning.grid import Grid
     from mtplxd.tuning.harness import Bench
     from mtplxd.tuning.prefill import PrefillRow
-    from mtplxd.tuning.simulation import Contest
 
 _CHART_WIDTH = 20
 _LONGEST = 10**7
@@ -67,27 +68,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     bench_concurrency.configure(add("concurrency", "Total speed and latency by number of clients"))
 
-    policies = add("policies", "The controller beside every fixed depth, on simulated machines")
-    policies.set_defaults(benchmark=_policies)
-    policies.add_argument(
-        "--profile",
-        nargs="?",
-        const="",
-        metavar="FILE",
-        help="Simulate this profile of tune's, or with no FILE all that it has stored.",
-    )
-    policies.add_argument(
-        "--tokens",
-        type=number(400, 10**6),
-        default=8000,
-        metavar="N",
-        help="The length of each simulation (default: %(default)s).",
-    )
-    policies.add_argument("--seed", type=number(0, 10**8), default=0, metavar="N")
-    policies.add_argument(
-        "--batches", action="store_true", help="Simulate 2 to 16 requests at once instead."
-    )
-    add_json_flag(policies)
+    about = "The controller beside every fixed depth, on simulated machines"
+    bench_policies.configure(add("policies", about))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -121,7 +103,7 @@ def _depth_grid(args: argparse.Namespace) -> None:
             if not args.json:
                 print(_grid_text(grid), end="\n\n", flush=True)
     if args.json:
-        _print_json(grids, model=bench.info.model_dump())
+        print_json(grids, model=bench.info.model_dump())
 
 
 def _prefill(args: argparse.Namespace) -> None:
@@ -141,47 +123,9 @@ def _prefill(args: argparse.Namespace) -> None:
                     )
                 )
     if args.json:
-        _print_json(rows, model=bench.info.model_dump())
+        print_json(rows, model=bench.info.model_dump())
     else:
         print(_prefill_text(rows))
-
-
-def _policies(args: argparse.Namespace) -> None:
-    from mtplxd.tuning.simulation import (
-        BATCH_MACHINES,
-        BATCH_SIZES,
-        MACHINES,
-        WORKLOADS,
-        Machine,
-        Workload,
-        batch_contest,
-        contest,
-    )
-    from mtplxd.tuning.store import Profile, read_stored
-
-    if args.batches and args.profile is not None:
-        raise UsageError("A profile has no costs of batches. Leave out --batches or --profile.")
-    if args.profile is None:
-        pairs = list(product(MACHINES, WORKLOADS))
-    else:
-        pairs, stored = [], sorted((state_dir() / "profiles").glob("*.json"))
-        for path in [absolute(args.profile)] if args.profile else stored:
-            profile = read_stored(path, Profile)
-            machine = Machine(profile.model, 1000 * profile.plain_seconds, profile.round_cost)
-            pairs += product([machine], [Workload("as tuned", [profile.acceptance]), *WORKLOADS])
-        if not pairs:
-            raise UsageError("No profile is stored yet. Run `mtplxd tune` first.")
-    if args.batches:
-        sized = product(BATCH_MACHINES, BATCH_SIZES)
-        results = [batch_contest(*each, args.tokens, args.seed) for each in sized]
-    else:
-        results = [contest(*each, args.tokens, args.seed) for each in pairs]
-    shares = [result.share_of_best for result in results]
-    if args.json:
-        _print_json(results, mean=fmean(shares), worst=min(shares))
-    else:
-        print(_policies_text(results))
-        print(f"auto / best fixed depth: mean {fmean(shares):.3f}, worst {min(shares):.3f}")
 
 
 @contextmanager
@@ -205,10 +149,6 @@ def _that_fit(lengths: Sequence[int], bench: "Bench", args: argparse.Namespace) 
     for length in lengths[len(kept) :]:
         note(f"Skipping length {length}: {reason}.")
     return kept
-
-
-def _print_json(results: Sequence[BaseModel], **about: object) -> None:
-    print(json.dumps({**about, "results": [each.model_dump() for each in results]}, indent=2))
 
 
 def _grid_text(grid: "Grid") -> str:
@@ -240,16 +180,4 @@ def _prefill_text(results: Sequence["PrefillRow"]) -> str:
                 prefill = [f"{side.prefill_tokens_per_second:.0f}", f"{ratio:.3f}×"]
                 rest = [f"{side.decode_tokens_per_second:.1f}", f"{side.peak_bytes / 2**20:.0f}"]
                 rows.append([str(row.prompt_tokens), head, *prefill, *rest])
-    return table(rows)
-
-
-def _policies_text(results: Sequence["Contest"]) -> str:
-    depths = range(max(len(result.fixed) for result in results))
-    rows = [["t/s", *map(depth_label, depths), "auto", "of best"]]
-    for result in results:
-        fixed = [f"{speed:.1f}" for speed in result.fixed] + [""] * len(depths)
-        name = f"{printable(result.machine)}, {result.workload}"
-        rows.append(
-            [name, *fixed[: len(depths)], f"{result.policy:.1f}", f"{result.share_of_best:.3f}"]
-        )
     return table(rows)

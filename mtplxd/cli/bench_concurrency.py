@@ -1,11 +1,10 @@
 """`mtplxd bench concurrency`: a daemon of its own, and clients that keep it busy."""
 
 import argparse
-import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from mtplxd.cli.measuring import DaemonWatch, add_measuring_flags, numbers
+from mtplxd.cli.measuring import DaemonWatch, add_measuring_flags, numbers, print_json
 from mtplxd.cli.options import settings_from
 from mtplxd.paths import absolute
 from mtplxd.schema.usage import Timings, Usage
@@ -59,8 +58,7 @@ def run(args: argparse.Namespace) -> None:
 
         rows = concurrency_rows(complete, args.clients, repeats=args.repeats, progress=bar)
     if args.json:
-        results = [row.model_dump() for row in rows]
-        print(json.dumps({"model": engine.info.model_dump(), "results": results}, indent=2))
+        print_json(rows, model=engine.info.model_dump())
     else:
         print(_text(rows))
     if watch.competed():

@@ -1,8 +1,11 @@
 """What `tune` and `bench` share: their flags, and keeping an eye on a daemon that competes."""
 
 import argparse
+import json
 import re
 from collections.abc import Callable, Sequence
+
+from pydantic import BaseModel
 
 from mtplxd.cli.options import add_json_flag, add_settings_flags
 from mtplxd.errors import MtplxError, UsageError
@@ -98,3 +101,7 @@ class DaemonWatch:
         self.model = stats.model.id if stats.model else None
         busy = stats.status == "loading" or stats.active_requests + stats.queued_requests > 0
         return busy, (stats.totals.prompt_tokens, stats.totals.rounds)
+
+
+def print_json(results: Sequence[BaseModel], **about: object) -> None:
+    print(json.dumps({**about, "results": [each.model_dump() for each in results]}, indent=2))

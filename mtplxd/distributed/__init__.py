@@ -5,6 +5,8 @@ its own share. They are followers, and only repeat that on their shares.
 """
 
 import os
+from contextlib import suppress
+from pathlib import Path
 
 from mtplxd.errors import RequestError
 from mtplxd.settings import Settings
@@ -18,7 +20,10 @@ _REFUSED = {
 
 
 def launched_rank() -> int | None:
-    """This process's rank, if `mlx.launch` started it."""
+    """This process's rank, if `mlx.launch` started it with others."""
+    with suppress(KeyError, OSError):
+        if not Path(os.environ["MLX_HOSTFILE"]).read_bytes().strip():
+            return None  # as the launcher leaves it for a ring of one
     for name in _RANK_VARIABLES:
         if (value := os.environ.get(name, "")).isdecimal():
             return int(value)

@@ -13,6 +13,7 @@ import pytest
 
 from mtplxd.cli import main
 from mtplxd.client import APIError, MTPLXClient, NotRunningError
+from mtplxd.distributed import launched_rank
 from tests.support.daemon import HELLO, running_daemon, wait_until
 from tests.support.models import tiny_model
 from tests.support.ranks import free_ports, started_ranks
@@ -143,3 +144,10 @@ def test_a_setting_that_cannot_work_is_refused_at_once(monkeypatch, capsys, rank
     monkeypatch.setenv("MLX_RANK", rank)
     assert main(["serve", flag, "100"]) == 2
     assert "cannot work on several ranks, since" in capsys.readouterr().err
+
+
+def test_a_ring_of_one_is_a_single_process(monkeypatch, tmp_path):
+    (hosts := tmp_path / "hosts").write_text("\n")
+    monkeypatch.setenv("MLX_HOSTFILE", str(hosts))
+    monkeypatch.setenv("MLX_RANK", "0")
+    assert launched_rank() is None

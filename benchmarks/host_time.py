@@ -9,10 +9,9 @@ Python time is a whole turn of the engine's loop, less the time inside MLX's eva
 on a CPU it is slow, so use few tokens. As on a GPU, small functions are compiled, which takes g++
 and some seconds the first time. The native kernel stands in for Metal's gated delta kernel.
 
-`--qwen-4b` builds those graphs for the layers and the vocabulary of a GPU's default model, with
-narrow matrices so that they can run. It then counts, at the true widths, the bytes of the matrices
-that a round multiplies by, and the longest row that it sorts. Its drafts are nearly all rejected,
-which costs Python most.
+`--qwen-4b` builds those graphs for the layers of a GPU's default model, with narrow matrices so that
+they can run. Its drafts are nearly all rejected, which costs Python most. It then counts, at the
+true widths, the bytes of the matrices that a round multiplies by, and the longest row that it sorts.
 """
 
 import argparse
@@ -180,9 +179,10 @@ def count_reads(model):
         for name in SORTS:
             stack.enter_context(patch.object(mx, name, meter.sorting(getattr(mx, name))))
         engine = stack.enter_context(metered_engine(meter, model, mlx_operations=True))
-        for _, request in requests(engine, 10):
-            rounds, depth = meter.run(engine, request), request.draft_block_size
-            read = median(each["bytes"] for each in rounds) / 1e6
+        for _, request in requests(engine, 0):
+            depth = request.draft_block_size
+            rounds = meter.run(engine, replace(request, max_tokens=2 * depth + 4))
+            read = rounds[1]["bytes"] / 1e6  # The first also has the head read the prompt.
             if not depth:
                 plain = read
             yield {

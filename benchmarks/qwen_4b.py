@@ -13,8 +13,10 @@ from mtplxd.models.one_layer import HeadLayers
 
 # A tiny pair of the same kind, which lends its tokenizer, its narrow widths and its other values.
 TINY = Path(__file__).parents[1] / "tests/golden/qwen3_5_split_4bit"
-STRUCTURE = {"num_hidden_layers": 32, "vocab_size": 248_320}
-WIDTHS = {
+# A narrow vocabulary is still large enough for drafts to leave some of it out.
+NARROW = {"num_hidden_layers": 32, "vocab_size": 98_304}
+WIDE = NARROW | {
+    "vocab_size": 248_320,
     "hidden_size": 2560,
     "intermediate_size": 9216,
     "num_attention_heads": 16,
@@ -30,7 +32,7 @@ DTYPES = {mx.uint32: "U32", mx.bfloat16: "BF16"}
 
 
 def write(folder: Path, *, wide: bool) -> dict[str, str]:
-    """The `model` and `head` settings for a pair with the 4B's layers and vocabulary.
+    """The `model` and `head` settings for a pair with the 4B's layers.
 
     A wide one has its true widths, and files of zeros that take no room. A narrow one has random
     weights, is quick to run, and builds the same graphs.
@@ -38,7 +40,7 @@ def write(folder: Path, *, wide: bool) -> dict[str, str]:
     shutil.copytree(TINY, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
     for part in ("head", "target"):
         config = json.loads((folder / part / "config.json").read_text())
-        config["text_config"] |= STRUCTURE | (WIDTHS if wide else {})
+        config["text_config"] |= WIDE if wide else NARROW
         config["text_config"]["layer_types"] *= 8
         (folder / part / "config.json").write_text(json.dumps(config))
     mx.random.seed(0)

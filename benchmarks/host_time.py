@@ -9,9 +9,9 @@ Python time is a whole turn of the engine's loop, less the time inside MLX's eva
 on a CPU it is slow, so use few tokens. As on a GPU, small functions are compiled, which takes g++
 and some seconds the first time. The native kernel stands in for Metal's gated delta kernel.
 
-`--qwen-4b` builds those graphs for the layers of a GPU's default model, with narrow matrices so that
-they can run. Its drafts are nearly all rejected, which costs Python most. It then counts, at the
-true widths, the bytes of the matrices that a round multiplies by, and the longest row that it sorts.
+`--qwen-4b` builds those graphs for the layers of a GPU's default model, with narrow matrices so
+that they can run. Its drafts are nearly all rejected, which costs Python most. It then counts, at
+the true widths, the bytes of the matrices that a round multiplies by, and its longest sorted row.
 """
 
 import argparse

@@ -47,7 +47,7 @@ class Runner:
 
     def open(self, sequence: int, request: Request) -> None:
         """Begin a sequence. Its state, under the same number, comes and goes by itself."""
-        self._samplers[sequence] = Sampler(request)
+        self._samplers[sequence] = Sampler(request, compiled=self._model.backend.on_gpu)
 
     def close(self, sequence: int) -> None:
         self._samplers.pop(sequence, None)

@@ -20,9 +20,9 @@ _LEAST_TEMPERATURE = 1e-5
 class Sampler:
     """How the tokens of one reply are picked. Position 0 is the reply's first token."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, *, compiled: bool = False) -> None:
         self._how = how = request.sampling
-        self.penalties = Penalties.asked_for(how, request.prompt)
+        self.penalties = Penalties.asked_for(how, request.prompt, compiled)
         self.grammar = request.grammar
         self.top_logprobs = request.top_logprobs
         self._seed = _mix64((secrets.randbits(64) if how.seed is None else how.seed) & _UINT64)

@@ -54,30 +54,42 @@ class Attention(_Adapter):
     """Grouped queries, with or without norms for each head, a window and an output gate."""
 
     def __call__(self, x: mx.array, mask: None, cache: LayerSpans) -> Any:
-        layer, gate = self.layer, None
+        projected, gates = self.project(x)
+        return self.merge(self.mix(projected, cache), gates)
+
+    def project(self, x: mx.array) -> tuple[list[mx.array], list[mx.array]]:
+        """The queries, keys and values, and the gate if there is one."""
+        layer, gates = self.layer, []
         queries = layer.q_proj(x)
         if hasattr(layer, "n_heads"):
             heads, key_heads = layer.n_heads, layer.n_kv_heads
         else:  # Qwen's hybrids, whose queries each come with a gate
             heads, key_heads = layer.num_attention_heads, layer.num_key_value_heads
-            queries, gate = mx.split(queries.reshape(1, x.shape[1], heads, -1), 2, axis=-1)
-
-        def attend(index: int, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
-            own = cache.caches[index]
-            queries, keys = (layer.rope(each, offset=own.offset) for each in (queries, keys))
-            seen = own.append(self._padded(keys), self._padded(values))
-            return self._attend(queries, seen[0], seen[1], values.shape[-1])
-
-        mixed = cache.each(
-            attend,
+            queries, *gates = mx.split(queries.reshape(1, x.shape[1], heads, -1), 2, axis=-1)
+        projected = [
             self._heads(queries, heads, "q_norm"),
             self._heads(layer.k_proj(x), key_heads, "k_norm"),
             self._heads(layer.v_proj(x), key_heads),
-            axis=2,
-        ).swapaxes(1, 2)
-        if gate is not None:
+        ]
+        return projected, gates
+
+    def mix(self, projected: Sequence[mx.array], cache: LayerSpans) -> mx.array:
+        """The only part that depends on positions and caches, and so cannot be compiled."""
+        rope = self.layer.rope
+
+        def attend(index: int, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
+            own = cache.caches[index]
+            queries, keys = rope(queries, offset=own.offset), rope(keys, offset=own.offset)
+            seen = own.append(self._padded(keys), self._padded(values))
+            return self._attend(queries, seen[0], seen[1], values.shape[-1])
+
+        return cache.each(attend, *projected, axis=2)
+
+    def merge(self, mixed: mx.array, gates: Sequence[mx.array]) -> Any:
+        mixed = mixed.swapaxes(1, 2)
+        for gate in gates:
             mixed = mixed * self._operations.sigmoid(gate)
-        return layer.o_proj(mixed.flatten(2))
+        return self.layer.o_proj(mixed.flatten(2))
 
 
 class Context(NamedTuple):

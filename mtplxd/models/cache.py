@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from mtplxd.models.exports import Layout, from_rows, require, shares, to_rows
 from mtplxd.models.narrow import Narrow
+from mtplxd.models.operations import Operations
 from mtplxd.models.protocols import Span
 from mtplxd.models.rows import join, split
 
@@ -140,12 +141,10 @@ class DeltaState:
 
     can_cut = False
 
-    def __init__(
-        self, recur: Callable[[Sequence[mx.array], mx.array], Sequence[mx.array]], layout: Layout
-    ) -> None:
+    def __init__(self, operations: Operations, layout: Layout) -> None:
         self.history: mx.array | None = None
         self.state: mx.array | None = None
-        self._recur, self._layout = recur, layout
+        self._operations, self._layout = operations, layout
         # For each reversible pass: the convolution's window, the inputs and the state before.
         self._passes: list[tuple[mx.array, Sequence[mx.array], mx.array]] = []
 
@@ -156,7 +155,7 @@ class DeltaState:
         """`window` is the history, then the new rows' inputs to the convolution."""
         assert self.state is not None
         self._passes = [*self._passes, (window, inputs, self.state)] if reversible else []
-        output, self.state = self._recur(inputs, self.state)
+        output, self.state = self._operations.gated_delta(inputs, self.state)
         # Contiguous, so that the cache does not keep a whole prefill chunk alive.
         self.history = mx.contiguous(window[:, inputs[0].shape[1] :])
         return output
@@ -171,12 +170,10 @@ class DeltaState:
             count = inputs[0].shape[1]
             kept = max(0, count - rows)
             rows -= count - kept
-            self.history = window[:, kept : kept - count]
-            if kept:
-                self.state = self._recur([each[:, :kept] for each in inputs], self.state)[1]
+            self.history, self.state = self._operations.replay(window, inputs, self.state, kept)
 
     def copy(self, length: int, room: int) -> "DeltaState":
-        twin = DeltaState(self._recur, self._layout)
+        twin = DeltaState(self._operations, self._layout)
         twin.history, twin.state = self.history, self.state  # Neither is written in place.
         return twin
 
@@ -282,5 +279,7 @@ class LayerSpans:
 
     def each(self, compute: Callable[..., mx.array], *packed: mx.array, axis: int) -> mx.array:
         """Join `compute(index, *rows)` over the sequences, with `axis` as that of the rows."""
+        if len(self.counts) == 1:
+            return compute(0, *packed)
         parts = zip(*(split(array, self.counts, axis) for array in packed), strict=True)
         return join([compute(index, *rows) for index, rows in enumerate(parts)], axis)

@@ -21,7 +21,7 @@ class DeltaNet(nn.Module):
         self._layout = Layout()
 
     def new_cache(self) -> DeltaState:
-        return DeltaState(self._operations.gated_delta, self._layout)
+        return DeltaState(self._operations, self._layout)
 
     def __call__(self, x: mx.array, mask: None, cache: LayerSpans) -> Any:
         layer, operations = self.layer, self._operations

@@ -15,9 +15,9 @@ from mtplxd.models.trunk import projection
 Output = Callable[[mx.array], mx.array]
 
 _DRAFT_BITS = 4
-# On a CPU, the rows of a large vocabulary cost several times as much as the rest of a draft.
+# The rows of a large vocabulary cost several times as much as the rest of a draft.
 # Tokenizers number their merges from the most frequent on, and put special tokens last.
-_COMMON_FIRST, _COMMON_LAST = 40_960, 1024
+_COMMON_FIRST, _COMMON_FIRST_ON_A_GPU, _COMMON_LAST = 40_960, 65_536, 1024
 # Text in which this share of the last tokens is rare (most scripts but Latin) gets all rows back.
 _RARE_LIMIT, _RARE_HORIZON = 0.15, 64
 
@@ -53,8 +53,9 @@ def draft_output(target: Target, vocabulary: mx.array | None) -> DraftOutput:
     matrix, size, rare = target.stored_output, target.anatomy.vocab_size, range(0)
     if matrix is None or target.settings.draft_lm_head == "full":
         return DraftOutput(whole, whole)
-    if vocabulary is None and not target.backend.on_gpu and size > 2 * _COMMON_FIRST:
-        rare = range(_COMMON_FIRST, size - _COMMON_LAST)
+    if vocabulary is None and size > 2 * _COMMON_FIRST:
+        common = _COMMON_FIRST_ON_A_GPU if target.backend.on_gpu else _COMMON_FIRST
+        rare = range(common, size - _COMMON_LAST)
         vocabulary = mx.concatenate([mx.arange(rare.start), mx.arange(rare.stop, size)])
     requantize = target.settings.quantize != "none" and getattr(matrix, "bits", 16) > _DRAFT_BITS
     if vocabulary is None and not requantize:

@@ -15,9 +15,10 @@ from mtplxd import cpu
 from mtplxd.errors import ModelError
 from mtplxd.models import adapters
 from mtplxd.models.anatomy import part
+from mtplxd.models.attention import Attention
 from mtplxd.models.backend import Backend
 from mtplxd.models.cache import LayerSpans
-from mtplxd.models.draft_output import DraftOutput, draft_output
+from mtplxd.models.draft_output import DraftOutput, Output, draft_output
 from mtplxd.models.family import Target
 from mtplxd.models.protocols import Cache, Choose, Drafter, Span
 from mtplxd.models.rows import join, last_rows, take
@@ -88,13 +89,17 @@ def attach(
     if anatomy.embedding is None or anatomy.projection is None:
         raise ModelError("this model has no embedding and output matrix that a head could share")
     output = draft_output(target, vocabulary)
+    embed = part(target.model, anatomy.embedding)
     block: Block | None = cpu.fuse(layers.layers, layers.norm) if backend.native else None
     if block is None:
         block = _PackedBlock(layers, backend)
     else:
         layers.layers = []
     adapters.adapt_weights(layers, backend)
-    return OneLayerHead(part(target.model, anatomy.embedding), layers, block, output), output.nbytes
+    if backend.on_gpu and isinstance(layers.layers[0].self_attn, Attention):
+        halves = _compiled_halves(embed, layers, output)
+        return _CompiledHead(embed, layers, block, output, *halves), output.nbytes
+    return OneLayerHead(embed, layers, block, output), output.nbytes
 
 
 @dataclass(frozen=True)
@@ -126,10 +131,10 @@ class OneLayerHead:
         hidden = join([each for _, queued in queues for each in queued])
         while True:
             spans = [Span(state.cache, n, True) for state, n in zip(states, counts, strict=True)]
-            hidden = take(self.block(self.rows(tokens, hidden), spans), last_rows(counts))
+            hidden, logits = self.guess(tokens, hidden, spans, output)
             for state in states:
                 state.speculated += 1
-            going, tokens = choose(output(hidden))
+            going, tokens = choose(logits)
             if not going:
                 return
             states, hidden, counts = (
@@ -138,8 +143,53 @@ class OneLayerHead:
                 [1] * len(going),
             )
 
+    def guess(
+        self, tokens: mx.array, hidden: mx.array, spans: Sequence[Span], output: Output
+    ) -> tuple[mx.array, mx.array]:
+        """Read some rows. Returns the head's output and logits after each sequence's last."""
+        hidden = self.block(self.rows(tokens, hidden), spans)
+        hidden = take(hidden, last_rows(span.rows for span in spans))
+        return hidden, output(hidden)
+
     def rows(self, tokens: mx.array, hidden: mx.array) -> mx.array:
         return self.layers.join(self.embed(tokens), hidden)
+
+
+@dataclass(frozen=True)
+class _CompiledHead(OneLayerHead):
+    """A GPU waits for Python to build a draft's graph, so all but attention is built only once."""
+
+    before_attention: Callable[..., Any]
+    after_attention: Callable[..., Any]
+
+    def guess(
+        self, tokens: mx.array, hidden: mx.array, spans: Sequence[Span], output: Output
+    ) -> Any:
+        x, projected, gates = self.before_attention(tokens, hidden)
+        mixed = self.layers.layers[0].self_attn.mix(projected, *LayerSpans.for_pass(spans))
+        last = last_rows(span.rows for span in spans)
+        places = mx.array(last) if len(last) < len(tokens) else None
+        return self.after_attention(x, mixed, gates, places, output is self.output.whole)
+
+
+def _compiled_halves(
+    embed: Callable[[mx.array], mx.array], layers: HeadLayers, output: DraftOutput
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    layer = layers.layers[0]
+
+    def before(tokens: mx.array, hidden: mx.array) -> Any:
+        x = layers.join(embed(tokens), hidden)[None]
+        return x, *layer.self_attn.project(layer.input_layernorm(x))
+
+    def after(
+        x: mx.array, mixed: mx.array, gates: list[mx.array], places: mx.array | None, whole: bool
+    ) -> Any:
+        x = x + layer.self_attn.merge(mixed, gates)
+        x = x if places is None else x[:, places]
+        hidden = layers.norm(x + layer.mlp(layer.post_attention_layernorm(x))).squeeze(0)
+        return hidden, (output.whole if whole else output.usual)(hidden)
+
+    return mx.compile(before), mx.compile(after)
 
 
 class OneLayerState:

@@ -56,9 +56,18 @@ class Operations:
         """The share of a delta state that survives each token."""
         return mx.exp(-mx.exp(log_rate.astype(mx.float32)) * mx.logaddexp(gate + bias, 0))
 
-    def gated_delta(self, inputs: Sequence[mx.array], state: mx.array) -> Any:
+    def gated_delta(self, inputs: Sequence[mx.array], state: mx.array) -> tuple[mx.array, mx.array]:
         """Queries, keys, values, decays and write gates to the outputs and the last state."""
-        return gated_delta.gated_delta_ops(*inputs, state, None)
+        output, state = gated_delta.gated_delta_ops(*inputs, state, None)
+        return output, state
+
+    def replay(
+        self, window: mx.array, inputs: Sequence[mx.array], state: mx.array, kept: int
+    ) -> Any:
+        """The convolution's history and the delta state after only the first rows of a pass."""
+        if kept:
+            _, state = self.gated_delta([each[:, :kept] for each in inputs], state)
+        return window[:, kept : kept - inputs[0].shape[1]], state
 
     def quantize(
         self, weight: mx.array, group_size: int, bits: int, fit: bool
@@ -72,6 +81,10 @@ class Operations:
 
 
 class GpuOperations(Operations):
+    def __init__(self) -> None:
+        # The GPU waits while each of dozens of layers is rolled back.
+        self._replay = mx.compile(super().replay)
+
     def silu(self, x: mx.array) -> mx.array:
         activate: Callable[[mx.array], mx.array] = nn.silu
         return activate(x)
@@ -84,6 +97,11 @@ class GpuOperations(Operations):
         if mx.metal.is_available() and state.shape[-1] % _SIMD_WIDTH == 0:
             return gated_delta.gated_delta_kernel(*inputs, state, None)
         return super().gated_delta(inputs, state)
+
+    def replay(
+        self, window: mx.array, inputs: Sequence[mx.array], state: mx.array, kept: int
+    ) -> Any:
+        return self._replay(window, inputs, state, kept)
 
     def sample(self, logits: mx.array, draws: Sequence[Draw]) -> tuple[mx.array, mx.array | None]:
         return sampler.sample(logits, draws, compiled=True), None

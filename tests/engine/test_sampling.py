@@ -1,4 +1,5 @@
 from collections import Counter
+from unittest.mock import patch
 
 import mlx.core as mx
 import numpy as np
@@ -7,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtplxd import cpu
+from mtplxd.engine import penalties as penalties_module
 from mtplxd.engine.messages import Request, Sampling
 from mtplxd.engine.penalties import Penalties
 from mtplxd.engine.sampling import Sampler
@@ -134,9 +136,12 @@ def test_no_penalties_are_applied_unless_asked_for():
 tokens = st.lists(st.integers(0, 5), max_size=6)
 
 
+@pytest.mark.parametrize("padded", [False, True])
 @settings(max_examples=60)
 @given(tokens, tokens, tokens, st.sampled_from([1.0, 1.5]), st.sampled_from([0.0, -0.7, 2.0]))
-def test_each_row_is_penalised_for_all_before_it(prompt, reply, drafts, repetition, presence):
+def test_each_row_is_penalised_for_all_before_it(
+    padded, prompt, reply, drafts, repetition, presence
+):
     logits = np.random.default_rng(3).normal(size=(len(drafts) + 1, 8)).astype(np.float32)
     penalties = Penalties(
         Sampling(
@@ -146,10 +151,12 @@ def test_each_row_is_penalised_for_all_before_it(prompt, reply, drafts, repetiti
             logit_bias={2: 0.5, 7: -3.0},
         ),
         prompt,
+        compiled=padded,
     )
     for token in reply:
         penalties.count(token)
-    actual = penalties.apply(mx.array(logits), mx.array(drafts, mx.int32) if drafts else None)
+    with patch.object(penalties_module, "_compiled_penalize", penalties_module._penalize):  # no g++
+        actual = penalties.apply(mx.array(logits), mx.array(drafts, mx.int32) if drafts else None)
 
     logits[:, [2, 7]] += [0.5, -3.0]
     for row, values in enumerate(logits):

@@ -26,6 +26,7 @@ _PAIRS = (
     (r"Qwen3\.5-(4B|9B|27B|35B-A3B|122B-A10B|397B-A17B)", "z-lab/Qwen3.5-{}-DFlash", DFLASH),
     (r"Qwen3\.6-(27B|35B-A3B)", "z-lab/Qwen3.6-{}-DFlash", DFLASH),
     (r"Qwen3-(Coder-30B-A3B|Coder-Next)(?:-Instruct)?", "z-lab/Qwen3-{}-DFlash", DFLASH),
+    (r"gpt-oss-(20b|120b)", "z-lab/gpt-oss-{}-DFlash", DFLASH),
     (r"Qwen3-(4b|8b|14b)", "deepseek-ai/dspark_qwen3_{}_block7", DSPARK),
     (r"Qwen3-(4B|8B)", "z-lab/Qwen3-{}-DFlash-b16", DFLASH),
     (r"(?:Meta-)?Llama-3\.1-8B-Instruct", "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat", DFLASH),

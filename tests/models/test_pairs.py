@@ -30,6 +30,7 @@ DSPARK, DFLASH = "deepseek-ai/dspark_qwen3_4b_block7", "z-lab/Qwen3-4B-DFlash-b1
         ),
         ("mlx-community/Qwen3.5-35B-A3B-4bit", "z-lab/Qwen3.5-35B-A3B-DFlash"),
         ("mlx-community/Qwen3-Coder-30B-A3B-Instruct-4bit", "z-lab/Qwen3-Coder-30B-A3B-DFlash"),
+        ("mlx-community/gpt-oss-20b-MXFP4-Q8", "z-lab/gpt-oss-20b-DFlash"),
         ("Qwen/Qwen3-14B", "deepseek-ai/dspark_qwen3_14b_block7"),
         ("Qwen/Qwen3-30B-A3B", "RedHatAI/Qwen3-30B-A3B-speculator.eagle3"),
         ("Qwen/Qwen3-4B-Instruct-2507", "Qwen/Qwen3-0.6B"),

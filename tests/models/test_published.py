@@ -12,8 +12,9 @@ from mtplxd.errors import ModelError
 from mtplxd.models.inspection import inspect
 from mtplxd.models.loading import load_model
 from mtplxd.models.published import layers
+from mtplxd.models.published.config import LayerConfig, parse
 from mtplxd.settings import Settings
-from tests.support.drafters import CONFIGS, random_pair
+from tests.support.drafters import CONFIGS, LAYERS, random_pair
 from tests.support.models import (
     GOLDEN,
     edit_json,
@@ -190,6 +191,36 @@ def test_a_quantized_drafter_beside_a_quantized_trunk(kind, native, tmp_path):
         assert_close(mx.where(offered, found, 0), mx.where(offered, expected, 0), 0.3)
 
 
+def test_a_trunk_with_no_adapter_can_be_tapped_too(tmp_path):
+    gpt_oss = {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 6,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 16,
+    }
+    model = load(random_pair(tmp_path, "dflash", **gpt_oss))
+    assert_close(scores(after(model, TEXT[:30], TEXT[30:33])), scores(after(model, TEXT[:33])))
+
+
+def test_yarns_ramp_is_rounded_only_if_the_config_says_so():
+    yarn = {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096}
+    rounded, exact = (
+        layers._rope(
+            parse(
+                LayerConfig,
+                LAYERS | {"rope_theta": 150_000, "rope_scaling": yarn | {"truncate": each}},
+            ),
+            64,
+        )._freqs
+        for each in (True, False)
+    )
+    # It runs from pair 8.09 to pair 17.40, and not from 8 to 18.
+    slowed = (12 - 8.0928) / (17.3980 - 8.0928)
+    assert exact[12].item() == pytest.approx(150_000 ** (12 / 32) / (1 - slowed * 31 / 32), 1e-3)
+    assert [i for i in range(32) if abs(exact[i] / rounded[i] - 1) > 1e-4] == [*range(9, 18)]
+
+
 def change(config, key, value):
     section, _, name = key.rpartition(".")
     (config[section] if section else config)[name] = value
@@ -262,12 +293,21 @@ def test_the_layout_of_eagles_authors_is_not_taken_for_a_small_llama(tmp_path):
         load_model(golden(EAGLE3, head=str(tmp_path)))
 
 
-def test_a_variant_that_is_switched_off_is_no_variant(tmp_path):
-    settings = golden_copy(EAGLE3, tmp_path)
-    off = {"fc_norm": False, "norm_before_fc": False, "eagle_aux_hidden_state_layer_ids": None}
+@pytest.mark.parametrize(
+    ("name", "off"),
+    [
+        (
+            EAGLE3,
+            {"fc_norm": False, "norm_output": False, "eagle_aux_hidden_state_layer_ids": None},
+        ),
+        (DSPARK, {"dflash_config": {"output_multiplier": 1.0}, "draft_vocab_size": 320}),
+    ],
+)
+def test_a_variant_that_is_switched_off_is_no_variant(name, off, tmp_path):
+    settings = golden_copy(name, tmp_path)
     edit_json(tmp_path / "head/config.json", **off, transformers_version="5.1", dtype="bfloat16")
-    sequence = Sequence(load_model(settings), golden_case(EAGLE3)["input_ids"])
-    assert sequence.draft(3)[0] == golden_case(EAGLE3)["round_drafts"][0]
+    sequence = Sequence(load_model(settings), golden_case(name)["input_ids"])
+    assert sequence.draft(3)[0] == golden_case(name)["round_drafts"][0]
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ LAYERS = SIZES | {
 }
 BLOCKS = LAYERS | {"block_size": 11, "mask_token_id": 300, "target_layer_ids": [3, 0]}
 SLIDING = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
-YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64, "truncate": False}
 CONFIGS = {
     "dflash": BLOCKS
     | SLIDING

@@ -5,6 +5,7 @@ taps and is all that the cache keeps, so a rejection has nothing to undo.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import mlx.core as mx
@@ -43,7 +44,10 @@ class BlockLayers(Protocol):
 
 
 def attach(layers: BlockLayers, target: Target) -> tuple[Drafter, int]:
-    embed, output = target.embedding(), draft_output(target, None)
+    # A round reads the output matrix only once or twice. On a GPU, a cheaper copy would save less
+    # than its errors cost along a block.
+    copied = None if target.backend.on_gpu else target.stored_output
+    embed, output = target.embedding(), draft_output(replace(target, stored_output=copied), None)
     adapters.adapt_weights(layers, target.backend)
     drafter = BlockDrafter(layers, embed, output, target)
     target.trunk.tap(layers.config.target_layer_ids)

@@ -24,7 +24,7 @@ _IRRELEVANT = re.compile(
     r"_.*|.*(_dropout|_version|dtype)|(bos|eos|pad)_token_id|architectures|auto_map|use_cache"
     r"|initializer_range|pretraining_tp|tie_word_embeddings|max_window_layers|(num|max)_anchors"
     r"|quantization(_config)?|speculators_(config|model_type)|embed_requires_grad"
-    r"|has_no_defaults_at_init"
+    r"|has_no_defaults_at_init|initial_context_length"
 )
 # Variants that are not implemented, and the value that turns each off.
 _OFF = {
@@ -32,7 +32,6 @@ _OFF = {
     "output_multiplier": 1,
     "final_logit_softcapping": 0,
     "partial_rotary_factor": 1,
-    "truncate": True,
     "mlp_bias": False,
     "norm_before_fc": False,
     "fc_norm": False,
@@ -64,14 +63,15 @@ class Rotation(Section):
     original_max_position_embeddings: Size | None = None
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
-    beta_fast: Positive | None = None
-    beta_slow: Positive | None = None
+    beta_fast: Positive = 32
+    beta_slow: Positive = 1
+    truncate: bool = True
 
 
 class LayerConfig(Section):
     """Decoder layers like Llama's, or like Qwen3's, which have norms for queries and keys."""
 
-    model_type: Literal["llama", "qwen3"]
+    model_type: Literal["llama", "qwen3", "gpt_oss"]
     hidden_act: Literal["silu"] = "silu"
     vocab_size: Size
     hidden_size: Size

@@ -21,7 +21,7 @@ from mtplxd.schema.model import DepthRange
 class DFlashConfig(LayerConfig):
     first_row: ClassVar[int] = 1  # of those that draft
 
-    model_type: Literal["qwen3"]
+    model_type: Literal["qwen3", "gpt_oss"]  # The layers are Qwen3's either way.
     block_size: Annotated[int, Field(ge=2, le=256)]
     mask_token_id: Annotated[int, Field(ge=0)]
     target_layer_ids: Annotated[list[int], Field(min_length=1, max_length=256)]

@@ -22,6 +22,7 @@ from mtplxd.schema.model import DepthRange
 
 
 class _LayerConfig(LayerConfig):
+    model_type: Literal["llama", "qwen3"]
     num_hidden_layers: Literal[1]
 
 

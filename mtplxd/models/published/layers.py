@@ -1,5 +1,6 @@
 """The decoder layer of the published drafters, on the packed rows of several sequences."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.rope_utils import initialize_rope
 
+from mtplxd import cpu
 from mtplxd.models.backend import current_backend
 from mtplxd.models.cache import KeyValues, LayerCaches, LayerSpans
 from mtplxd.models.published.config import LayerConfig, Rotation
@@ -27,20 +29,14 @@ class Attention(nn.Module):
         self.k_proj = nn.Linear(inputs, config.num_key_value_heads * size, bias=bias)
         self.v_proj = nn.Linear(inputs, config.num_key_value_heads * size, bias=bias)
         self.o_proj = nn.Linear(heads * size, config.hidden_size, bias=bias)
-        if config.model_type == "qwen3":
+        if config.model_type != "llama":
             self.q_norm = nn.RMSNorm(size, eps=config.rms_norm_eps)
             self.k_norm = nn.RMSNorm(size, eps=config.rms_norm_eps)
-        rotation = config.rope_parameters or config.rope_scaling or Rotation()
-        self.rope = initialize_rope(
-            size,
-            rotation.rope_theta or config.rope_theta,
-            traditional=False,
-            scaling_config=rotation.model_dump(exclude_none=True),
-            max_position_embeddings=config.max_position_embeddings,
-        )
+        self.rope = _rope(config, size)
         self.window = window or TRAINED_CONTEXT
         self._slides, self._causal, self._size = window is not None, causal, size
         self._operations = current_backend().operations
+        self._both_ways = _native_both_ways if current_backend().native else _both_ways
 
     def __call__(
         self, x: mx.array, rows: Sequence[int], source: mx.array, cache: LayerSpans
@@ -70,14 +66,8 @@ class Attention(nn.Module):
         if self._causal:
             mixed = self._operations.attention(queries, keys, values, scale, window)
         else:
-            mask, length = None, keys.shape[2]
-            if self._slides and length > window:
-                mask = (
-                    mx.abs(mx.arange(length - rows, length)[:, None] - mx.arange(length)) < window
-                )
-            mixed = mx.fast.scaled_dot_product_attention(
-                queries, keys, values, scale=scale, mask=mask
-            )
+            reach = window if self._slides and keys.shape[2] > window else None
+            mixed = self._both_ways(queries, keys, values, scale, reach)
         return mixed if mixed.shape[-1] == self._size else mixed[..., : self._size]
 
     def _heads(self, x: mx.array, norm: str = "") -> mx.array:
@@ -88,6 +78,48 @@ class Attention(nn.Module):
     def _padded(self, x: mx.array) -> mx.array:
         missing = -self._size % self._operations.channel_multiple
         return mx.pad(x, [(0, 0), (0, 0), (0, 0), (0, missing)]) if missing else x
+
+
+def _both_ways(
+    queries: mx.array, keys: mx.array, values: mx.array, scale: float, reach: int | None
+) -> mx.array:
+    """The last keys' queries see all keys, or those less than `reach` positions away."""
+    positions, rows = mx.arange(keys.shape[2]), queries.shape[2]
+    mask = mx.abs(positions[-rows:, None] - positions) < reach if reach else None
+    return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
+
+
+def _native_both_ways(
+    queries: mx.array, keys: mx.array, values: mx.array, scale: float, reach: int | None
+) -> Any:
+    """The kernel is causal, but a lone query sees every key that it is given."""
+    attend, (_, heads, rows, size) = cpu.native().attention, queries.shape
+    if not reach:
+        mixed = attend(queries.reshape(1, heads * rows, 1, size), keys, values, scale, None)
+        return mixed.reshape(queries.shape)
+    parts = []
+    for row, position in enumerate(range(keys.shape[2] - rows, keys.shape[2])):
+        near = slice(max(0, position + 1 - reach), position + reach)
+        query = queries[:, :, row : row + 1]
+        parts.append(attend(query, keys[:, :, near], values[:, :, near], scale, None))
+    return join(parts, axis=2)
+
+
+def _rope(config: LayerConfig, size: int) -> nn.Module:
+    rotation = config.rope_parameters or config.rope_scaling or Rotation()
+    base, scaling = rotation.rope_theta or config.rope_theta, rotation.model_dump(exclude_none=True)
+    rope = initialize_rope(size, base, False, scaling, config.max_position_embeddings)
+    if "yarn" in (rotation.rope_type, rotation.type) and not rotation.truncate:
+        # mlx-lm always rounds the ends of YaRN's ramp to whole channels.
+        span = scaling.get("original_max_position_embeddings", 4096) / (2 * math.pi)
+        low, high = (
+            min(max(size / 2 * math.log(span / turns, base), 0), size - 1)
+            for turns in (rotation.beta_fast, rotation.beta_slow)
+        )
+        pairs = mx.arange(size // 2)
+        slowed = mx.clip((pairs - low) / max(high - low, 1e-3), 0, 1)
+        rope._freqs = base ** (2 * pairs / size) / (1 - slowed + slowed / scaling["factor"])
+    return rope
 
 
 class FeedForward(nn.Module):

@@ -22,17 +22,21 @@ class ReplyPrinter:
     def reasoning(self, text: str) -> None:
         if text:
             self._thinking = True
-            print(_CONTROLS.sub("", text), end="", file=sys.stderr, flush=True)
+            print(without_controls(text), end="", file=sys.stderr, flush=True)
 
     def content(self, text: str) -> None:
         if text:
             self.end_reasoning()
-            print(text if self._exact else _CONTROLS.sub("", text), end="", flush=True)
+            print(text if self._exact else without_controls(text), end="", flush=True)
 
     def end_reasoning(self) -> None:
         if self._thinking:
             self._thinking = False
             print("\n", file=sys.stderr, flush=True)
+
+
+def without_controls(text: str) -> str:
+    return _CONTROLS.sub("", text)
 
 
 def note(text: str) -> None:

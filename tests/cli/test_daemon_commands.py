@@ -133,14 +133,14 @@ def test_chat_sets_thinking_apart_from_what_follows(run, reply):
 
 
 def test_chat_on_a_terminal_outlasts_a_restart_of_the_daemon(model, monkeypatch, capsys):
-    def typed(_interactive):
+    def typed(**_):
         yield "one"
         running.close()
         yield "lost"
         running.enter_context(running_daemon(model.load))
         yield "two"
 
-    monkeypatch.setattr("mtplxd.cli.chat._lines", typed)
+    monkeypatch.setattr("mtplxd.cli.chat._typed", typed)
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
     with ExitStack() as running:
         running.enter_context(running_daemon(model.load))

@@ -1,0 +1,1 @@
+"""`mtplxd chat` on a terminal: typing, waiting, and replies as they come."""

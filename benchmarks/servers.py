@@ -60,13 +60,15 @@ class Server:
 
 
 @contextmanager
-def mtplxd(*flags: str, python: str = sys.executable) -> Iterator[Server]:
-    """It knows nothing of earlier runs, but for the weights that they quantized."""
-    with tempfile.TemporaryDirectory() as home:
+def mtplxd(*flags: str, python: str = sys.executable, home: Path | None = None) -> Iterator[Server]:
+    """With no `home`, it knows nothing of earlier runs, but for the weights that they quantized."""
+    with tempfile.TemporaryDirectory() as fresh:
+        home = home or Path(fresh)
         (weights := state_dir() / "weights").mkdir(parents=True, exist_ok=True)
-        (Path(home) / "weights").symlink_to(weights)
+        with suppress(FileExistsError):
+            (home / "weights").symlink_to(weights)
         command = [python, "-m", "mtplxd", "serve", *flags]
-        with _serving(command, Path(home) / "mtplxd.sock", {"MTPLX_HOME": home}) as server:
+        with _serving(command, home / "mtplxd.sock", {"MTPLX_HOME": str(home)}) as server:
             yield server
 
 

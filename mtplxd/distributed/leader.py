@@ -127,7 +127,7 @@ class _Trunk:
 
     def __init__(self, own: Trunk, leader: Leader, scale: float) -> None:
         self.leader, self.scale, self._own = leader, scale, own
-        self.logits, self.tap = own.logits, own.tap
+        self.logits, self.tap, self.cache_format = own.logits, own.tap, own.cache_format
 
     def new_cache(self) -> Cache:
         cache = _Cache(self._own.new_cache(), self)
@@ -147,6 +147,9 @@ class _Cache:
     def __init__(self, own: Cache, trunk: _Trunk) -> None:
         self.own, self.number = own, trunk.leader.new_number()
         self.can_cut, self.arrays = own.can_cut, own.arrays
+        # These reach this rank's part alone, which is why `disk_cache_bytes` is refused.
+        self.export_rows, self.export_rest = own.export_rows, own.export_rest
+        self.restore_rows, self.restore_rest = own.restore_rows, own.restore_rest
         self._trunk, self._note = trunk, trunk.leader.note
 
     def __del__(self) -> None:

@@ -10,7 +10,16 @@ import numpy as np
 
 from mtplxd.controller import MAX_COPY_WIDTH
 from mtplxd.engine import memory
-from mtplxd.engine.prefix_cache import Entry, Hit, PrefixCache, checkpoint_lengths, shared_length
+from mtplxd.engine.disk.cache import DiskCache
+from mtplxd.engine.disk.restoring import Restore, RestoreError
+from mtplxd.engine.prefix_cache import (
+    Entry,
+    Hit,
+    PrefixCache,
+    Tokens,
+    checkpoint_lengths,
+    shared_length,
+)
 from mtplxd.engine.sequence import Sequence
 from mtplxd.engine.states import States
 from mtplxd.models.protocols import LoadedModel
@@ -20,6 +29,7 @@ _RUNNING_REQUESTS = 16
 _LONGEST_ROUND = MAX_COPY_WIDTH + 1
 _PATIENCE_SECONDS = 30.0  # after which a request goes before all newer ones, whatever its priority
 _WORTH_WAITING_FOR = 64  # tokens of a prompt that another sequence is about to read
+_DISK_SECONDS = 0.02  # between looks at new requests, while there is nothing to do but restore
 
 
 def max_running(settings: Settings) -> int:
@@ -37,6 +47,8 @@ class Admission:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.prefixes = PrefixCache(states.free, can_cut=states.can_cut)
+        self.disk: DiskCache | None = None
+        self.restoring: dict[Sequence, Restore] = {}  # running, but not yet fit for a step
         self._states = states
         self._plan = plan
         self._whole_size = lru_cache(maxsize=256)(model.cache_bytes)
@@ -65,6 +77,8 @@ class Admission:
         self.waiting.remove(sequence)
         self.running.append(sequence)
         self._reserve(sequence)
+        if restore := self._look_on_disk(sequence, hit, settings):
+            self.restoring[sequence], hit = restore, Hit(None, 0, hit.shared)
         entry, number, room = hit.entry, sequence.number, len(sequence.token_ids)
         cached = entry is not None and self.prefixes.touch(entry)
         self.fit_prefixes(settings, spare=entry)
@@ -80,7 +94,23 @@ class Admission:
                     self.prefixes.remove(entry)
         sequence.num_computed_tokens = hit.length
         self._release_drafter(sequence)
-        self._plan_checkpoints(sequence, hit)
+        self._plan_checkpoints(sequence, hit._replace(length=restore.length) if restore else hit)
+
+    def restore(self) -> Sequence | None:
+        """Go on with the oldest restore, and return its sequence if its state is now whole."""
+        sequence, restore = next(iter(self.restoring.items()))
+        patience = _DISK_SECONDS if len(self.restoring) == len(self.running) else 0.0
+        try:
+            if not restore.advance(self._states[sequence.number], patience):
+                return None
+        except RestoreError:
+            self.preempt(sequence)  # It starts again from what is left.
+            return None
+        del self.restoring[sequence]
+        sequence.num_computed_tokens = restore.length
+        # Others that wait for it may have asked for some.
+        sequence.checkpoints = [each for each in sequence.checkpoints if each > restore.length]
+        return sequence
 
     def grow(self, settings: Settings) -> None:
         """Set memory aside for the next step. If there is none, the least urgent gives way."""
@@ -111,6 +141,7 @@ class Admission:
     def preempt(self, sequence: Sequence) -> None:
         """Take a sequence's state away. It waits, reads its text again and goes on as before."""
         self.running.remove(sequence)
+        self.restoring.pop(sequence, None)
         self.waiting.append(sequence)
         self._states.free(sequence.number)
         sequence.num_computed_tokens, sequence.waiting_since = 0, perf_counter()
@@ -132,6 +163,7 @@ class Admission:
         if sequence in self.waiting:
             return self.waiting.remove(sequence)
         self.running.remove(sequence)
+        self.restoring.pop(sequence, None)
         self.fit_prefixes(settings)  # its memory is free to become an entry
         is_new = sequence.num_computed_tokens > sequence.usage.prompt_tokens_details.cached_tokens
         wanted = sequence.leaves_state or sequence.checkpoints
@@ -187,22 +219,27 @@ class Admission:
     def _store(self, state: int, sequence: Sequence) -> None:
         tokens = np.asarray(sequence.token_ids[: sequence.num_computed_tokens], np.int32)
         try:
-            self.prefixes.store(Entry(state, tokens, self._states.settle(state)))
+            self.prefixes.store(entry := Entry(state, tokens, self._states.settle(state)))
         except BaseException:
             self._states.free(state)
             raise
+        if self.disk:
+            self.disk.saver.note(entry, sequence, is_last=sequence not in self.running)
 
     def _look_up(self, sequence: Sequence) -> Hit:
-        request = sequence.request
-        if (request.on_prompt and not sequence.written) or not request.use_drafter:
+        if (tokens := _reusable(sequence)) is None:
             return Hit(None, 0, 0)
         running = [
             Entry(other.number, other.prompt[: other.num_computed_tokens], 0)
             for other in self._sharers()
         ]
-        # One that resumes must not go straight to a round: a cut head has no row to draft from.
-        token_ids = sequence.token_ids[:-1] if sequence.written else sequence.token_ids
-        return self.prefixes.lookup(np.asarray(token_ids, np.int32), running)
+        return self.prefixes.lookup(tokens, running)
+
+    def _look_on_disk(self, sequence: Sequence, hit: Hit, settings: Settings) -> Restore | None:
+        tokens = _reusable(sequence) if self.disk and settings.prefix_cache_bytes != 0 else None
+        if self.disk is None or tokens is None:
+            return None
+        return self.disk.find(tokens, hit.length, with_drafter=sequence.drafter_fits)
 
     def _sharers(self) -> list[Sequence]:
         """The running sequences whose work others may start from."""
@@ -243,6 +280,15 @@ class Admission:
             lengths, sequence.leaves_state = {boundaries[-1]}, False
         wanted = (each for each in lengths if hit.length < each < length)
         sequence.checkpoints = sorted(each for each in wanted if self._size(each) <= budget)
+
+
+def _reusable(sequence: Sequence) -> Tokens | None:
+    """The text to find a state for, unless it must all be read anew."""
+    request = sequence.request
+    if (request.on_prompt and not sequence.written) or not request.use_drafter:
+        return None
+    # One that resumes must not go straight to a round: a cut head has no row to draft from.
+    return np.asarray(sequence.token_ids[:-1] if sequence.written else sequence.token_ids, np.int32)
 
 
 def _reach(sequence: Sequence) -> int:

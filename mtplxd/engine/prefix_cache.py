@@ -44,6 +44,10 @@ class PrefixCache:
         self._free = free
         self._entries: list[Entry] = []  # the most recently used is last
 
+    @property
+    def entries(self) -> Sequence[Entry]:
+        return self._entries
+
     def resize(self, budget: int, spare: Entry | None = None) -> None:
         """`spare` stays for now, whatever the budget."""
         self.budget = max(budget, 0)

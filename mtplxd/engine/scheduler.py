@@ -1,6 +1,8 @@
 """Decides each step, has the runner run it, and records what it gave. It holds no arrays."""
 
+from collections.abc import Callable
 from itertools import count
+from math import inf
 from time import perf_counter
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from mtplxd.engine import memory
 from mtplxd.engine.admission import Admission
 from mtplxd.engine.chunks import Chunker
 from mtplxd.engine.context import ReplyIndex
+from mtplxd.engine.disk.cache import DiskCache
 from mtplxd.engine.intake import Intake
 from mtplxd.engine.messages import Round
 from mtplxd.engine.planner import Plan, Planner
@@ -24,6 +27,7 @@ from mtplxd.settings import Settings
 from mtplxd.telemetry import Telemetry
 
 _MEMORY_CHECK_SECONDS = 1.0
+_LAST_SAVE_SECONDS = 2.5  # of the 3.5 in which the daemon exits
 
 log = structlog.get_logger()
 
@@ -80,6 +84,31 @@ class Scheduler:
         self._admission.check_machine(settings)
         self._telemetry.memory(memory.in_use(), self._admission.prefixes.nbytes)
 
+    def use_disk(self, model: LoadedModel, settings: Settings) -> None:
+        if settings.disk_cache_bytes and model.cache_key:
+            self._admission.disk = DiskCache(model, self._runner.states, settings)
+
+    def save(self, idle: float, interrupted: Callable[[], bool]) -> bool:
+        """Write what is due to the disk cache. Says whether all of it has been."""
+        disk, entries = self._admission.disk, self._admission.prefixes.entries
+        return disk.saver.save(entries, idle, interrupted) if disk else True
+
+    def close(self, settings: Settings) -> None:
+        """Save all that there is time for, with what the running sequences have read."""
+        if self._admission.disk is None:
+            return
+        deadline = perf_counter() + _LAST_SAVE_SECONDS
+        try:
+            if batch := self._ahead:
+                self._ahead = None
+                self._record(batch, self._runner.finish(), perf_counter() - self._finished)
+            for sequence in list(self._admission.running):
+                self._admission.retire(sequence, settings)
+        except Exception:
+            log.exception("the running requests' states could not be cached")
+        if not self.save(inf, lambda: perf_counter() > deadline):
+            log.warning("there was no time to write all of the prefix cache to the disk")
+
     def demand(self) -> tuple[int, int]:
         return self._admission.demand()
 
@@ -101,7 +130,8 @@ class Scheduler:
         if reading := [sequence for sequence in running if not sequence.is_decoding]:
             plain = self._controller.allocator.plain_seconds(len(decoding)) if decoding else None
             chunks = self._chunker.plan(reading, plain)
-        plans = self._planner.plan(decoding, settings, timed=not chunks) if decoding else []
+        timed = not (chunks or self._admission.restoring)
+        plans = self._planner.plan(decoding, settings, timed=timed) if decoding else []
         return _Batch(dict(zip(decoding, plans, strict=True)), chunks) if plans or chunks else None
 
     def _run(self, batch: _Batch, settings: Settings) -> list[Result]:
@@ -127,7 +157,7 @@ class Scheduler:
             self._chunker.observe(rows, seconds)
         if rounds:
             # The first and last of a run of overlapped steps do not show what plain decoding costs.
-            timed = not read and batch.is_ahead == bool(self._ahead)
+            timed = not (read or self._admission.restoring) and batch.is_ahead == bool(self._ahead)
             try:
                 self._planner.learn_cost(rounds, seconds, timed=timed)
             except Exception:
@@ -203,18 +233,30 @@ class Scheduler:
         for sequence, hit in admission.admit(settings) if admission.waiting else ():
             try:
                 admission.start(sequence, hit, settings)
-                if not sequence.has_started:
-                    sequence.has_started = True
-                    sequence.usage.prompt_tokens_details.cached_tokens = hit.length
-                    self._runner.open(sequence.number, sequence.request)
-                    self._telemetry.request_started(sequence.request.id, hit.length)
-                sequence.backlog = self._runner.states.backlog(sequence.number)
             except Exception as error:
                 sequence.error = _failure(sequence, error)
+                admission.restoring.pop(sequence, None)
+            if not sequence.error and sequence not in admission.restoring:
+                self._begin(sequence)
+        if admission.restoring and (restored := admission.restore()):
+            self._begin(restored)
+
+    def _begin(self, sequence: Sequence) -> None:
+        """Its state is ready."""
+        try:
+            if not sequence.has_started:
+                sequence.has_started, cached = True, sequence.num_computed_tokens
+                sequence.usage.prompt_tokens_details.cached_tokens = cached
+                self._runner.open(sequence.number, sequence.request)
+                self._telemetry.request_started(sequence.request.id, cached)
+            sequence.backlog = self._runner.states.backlog(sequence.number)
+        except Exception as error:
+            sequence.error = _failure(sequence, error)
 
     def _whose_turn(self) -> list[Sequence]:
         """All running sequences, unless some must have passes of their own."""
-        running = [sequence for sequence in self._admission.running if not sequence.has_ended]
+        running, restoring = self._admission.running, self._admission.restoring
+        running = [each for each in running if not each.has_ended and each not in restoring]
         groups = [[sequence] for sequence in running if sequence.is_isolated]
         if not groups:
             return running

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
+from math import inf
 from time import monotonic, perf_counter
 from typing import Any, Literal, Self
 
@@ -198,6 +199,8 @@ class Engine:
             self._loaded_or_failed.set()
             self._serve()
             self._save()
+            if self._scheduler:
+                self._scheduler.close(self.settings)
             self.status = "stopped"
         except BaseException as error:
             self.error = _explain(error, loading=self._scheduler is None)
@@ -247,6 +250,7 @@ class Engine:
         self._scheduler = Scheduler(
             model, plan, self.controller, self._intake, self._telemetry, self._replies
         )
+        self._scheduler.use_disk(model, settings)
         self._scheduler.check_memory(settings)
         self._last_work = monotonic()
         if self.status != "loading":
@@ -350,12 +354,16 @@ class Engine:
             return None
         idle, patience = now - self._last_work, settings.idle_unload_seconds
         if self._share.must_leave():
+            self._scheduler.close(settings)
             self._unload()
             log.info("unloaded a model to make room for another", model=self.info.id)
         elif patience and idle >= patience and not self._intake.has_new:
+            if not self._scheduler.save(inf, self._intake.changed.is_set):
+                return None
             self._unload()
             log.info("unloaded an idle model; its next request loads it again", model=self.info.id)
         else:
+            self._scheduler.save(idle, self._intake.changed.is_set)
             self._scheduler.check_memory(settings)
             if idle >= _TRIM_AFTER_SECONDS and self._last_trim < self._last_work:
                 self._last_trim = now

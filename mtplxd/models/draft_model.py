@@ -129,6 +129,7 @@ class DraftModelState:
     cache: Cache
     token_ids: list[int]  # all that the trunk has read
     rare_share: float = 0.0
+    can_catch_up = True
 
     @property
     def nbytes(self) -> int:
@@ -165,6 +166,13 @@ class DraftModelState:
         else:
             cache = self.cache.copy(length) if self.cache.can_cut else self.model.trunk.new_cache()
         return DraftModelState(self.model, cache, token_ids, self.rare_share)
+
+    def export_rest(self) -> list[mx.array]:
+        return []
+
+    def restore_rest(self, token_ids: Sequence[int], rest: list[mx.array] | None) -> None:
+        self.token_ids = list(token_ids)
+        self.rare_share = self.model.output.rare_share(0.0, token_ids)
 
 
 FAMILY = Family(

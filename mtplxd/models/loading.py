@@ -14,6 +14,7 @@ from mtplxd.models.anatomy import Anatomy, dissect, part
 from mtplxd.models.backend import Backend, current_backend
 from mtplxd.models.discovery import read_trunk
 from mtplxd.models.family import StoredHead, Target, blamed_on
+from mtplxd.models.identity import cache_key, checkpoint_identity
 from mtplxd.models.protocols import Drafter, LoadedModel
 from mtplxd.models.stored import StoredTrunk
 from mtplxd.models.trunk import build_trunk
@@ -51,6 +52,8 @@ def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
     # A head that the user named is checked before the long wait for the trunk's weights.
     found = _find_head(stored, model, settings)
     tokenizer = stock.open_tokenizer(stored, trust_remote_code=trust)
+    sources = (stored, found[0]) if found else (stored,)
+    identities = [checkpoint_identity(each) for each in sources if settings.disk_cache_bytes]
 
     bits = trunk_bits(settings, backend, anatomy)
     quantization, nbytes = read_weights(stored, model, bits, cut=cut)
@@ -86,6 +89,7 @@ def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
         tokenizer,
         frozenset(tokenizer.eos_token_ids),
         stock.generation_config(stored),
+        cache_key(identities[: 2 if head else 1], trunk, settings) if identities else "",
     )
 
 

@@ -199,7 +199,7 @@ class OneLayerState:
     It is empty only at the start and after a cut, when the next token has no row to complete.
     """
 
-    backlog = 0
+    backlog, can_catch_up = 0, False
 
     def __init__(self, head: OneLayerHead, cache: Cache) -> None:
         self.cache = cache
@@ -250,6 +250,15 @@ class OneLayerState:
             twin._hidden = [mx.contiguous(join(self._hidden)[:queued])]
             twin._token_ids = self._token_ids[: queued - 1]
         return twin
+
+    def export_rest(self) -> list[mx.array]:
+        if self._token_ids:
+            self._flush()
+        return self._hidden
+
+    def restore_rest(self, token_ids: Sequence[int], rest: list[mx.array] | None) -> None:
+        self._hidden = rest or []
+        self.rare_share = self._head.output.rare_share(0.0, token_ids)
 
     def _flush(self) -> None:
         head, hidden = self._head, join(self._hidden)

@@ -43,6 +43,18 @@ class Cache(Protocol):
         With `consume`, this one is never used again, and may be freed as it is copied.
         """
 
+    def export_rows(self, start: int, stop: int) -> list[mx.array]:
+        """What it holds of these tokens that later ones never change, with the tokens on axis 0."""
+
+    def export_rest(self) -> list[mx.array]:
+        """All else, as it stands: recurrent states and windows. Nothing if it can be cut."""
+
+    def restore_rows(self, arrays: Sequence[mx.array]) -> None:
+        """Append exported rows to a new cache. Raises ValueError for those of another model."""
+
+    def restore_rest(self, arrays: Sequence[mx.array], length: int) -> None:
+        """After all the rows, add what `export_rest` gave at this length."""
+
 
 class Span(NamedTuple):
     """One sequence's rows in a pass. After reversible ones, the cache must be rolled back."""
@@ -53,6 +65,10 @@ class Span(NamedTuple):
 
 
 class Trunk(Protocol):
+    @property
+    def cache_format(self) -> str:
+        """Names the kernels and the layout, which decide its caches' bits as its weights do."""
+
     def new_cache(self) -> Cache: ...
 
     def tap(self, layers: Sequence[int]) -> None:
@@ -81,6 +97,14 @@ class DrafterState(Protocol):
     def backlog(self) -> int:
         """Tokens that the drafter must still read, in passes of its own, before it can draft."""
 
+    @property
+    def can_catch_up(self) -> bool:
+        """Whether it can fill its cache by itself, from the tokens alone."""
+
+    @property
+    def cache(self) -> Cache | None:
+        """Its own, if it has one. Row i may depend on the tokens up to i + 1, and on no others."""
+
     def observe(self, token_ids: Sequence[int], hidden: mx.array) -> None:
         """Note tokens that the trunk has read for good, and their hidden states.
 
@@ -101,6 +125,15 @@ class DrafterState(Protocol):
 
         A head's row pairs a hidden state with the token after it. So after a cut, the next
         token observed must be the one that stood at index `length` before.
+        """
+
+    def export_rest(self) -> list[mx.array]:
+        """Move what can be moved into its cache, and return whatever else it holds."""
+
+    def restore_rest(self, token_ids: Sequence[int], rest: list[mx.array] | None) -> None:
+        """Finish a new state whose cache has been refilled, for a trunk that holds these tokens.
+
+        With no `rest`, it becomes what `copy` gives after a cut.
         """
 
 
@@ -147,6 +180,7 @@ class LoadedModel:
     tokenizer: Any  # mlx-lm's TokenizerWrapper
     eos_tokens: frozenset[int]
     generation_config: Mapping[str, Any]
+    cache_key: str = ""  # for all that decides its caches' bits, if they are to be stored
 
     def cache_bytes(self, tokens: int) -> int:
         """The most that the trunk and the drafter hold for a sequence of this length."""

@@ -125,7 +125,7 @@ class _Assistant:
 @dataclass
 class _State:
     hidden: mx.array | None = None
-    backlog = 0
+    backlog, cache, can_catch_up = 0, None, False
 
     @property
     def nbytes(self) -> int:
@@ -147,6 +147,12 @@ class _State:
 
     def copy(self, length: int | None = None) -> "_State":
         return _State()  # A copy always reads more of a prompt before it drafts.
+
+    def export_rest(self) -> list[mx.array]:
+        return []
+
+    def restore_rest(self, token_ids: Sequence[int], rest: list[mx.array] | None) -> None:
+        """It is like a copy."""
 
 
 def _attach(layers: _Layers, target: Target) -> tuple[Drafter, int]:

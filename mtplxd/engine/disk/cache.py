@@ -1,0 +1,41 @@
+"""One loaded model's use of the disk cache. It lives on the engine's thread."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+
+from mtplxd.engine.disk.index import rows
+from mtplxd.engine.disk.layout import Layout
+from mtplxd.engine.disk.records import FORMAT_VERSION
+from mtplxd.engine.disk.restoring import Restore, plan
+from mtplxd.engine.disk.saving import Saver
+from mtplxd.engine.disk.store import Store
+from mtplxd.engine.prefix_cache import Tokens
+from mtplxd.engine.states import States
+from mtplxd.models.protocols import LoadedModel
+from mtplxd.paths import state_dir
+from mtplxd.settings import Settings
+
+_LEAST_GAIN = 16  # tokens
+_SPEED_UP = 16  # Restoring a token is taken to be this much faster than computing it.
+
+
+class DiskCache:
+    def __init__(self, model: LoadedModel, states: States, settings: Settings) -> None:
+        key = hashlib.sha256(f"{FORMAT_VERSION} {model.cache_key}".encode()).hexdigest()[:32]
+        self._store = Store(state_dir() / "prefixes", key, settings.disk_cache_bytes)
+        self._layout = Layout.of(model)
+        self._reader = ThreadPoolExecutor(1, "mtplxd-disk-reader")
+        self.saver = Saver(self._store, self._layout, states)
+        if settings.prefix_cache_bytes != 0:
+            try:
+                self._store.refresh()
+            except OSError as error:
+                self.saver.report(error)
+
+    def find(self, tokens: Tokens, in_memory: int, *, with_drafter: bool) -> Restore | None:
+        """The longest stored state for a prompt, if that beats going on from the one in memory."""
+        links = self._store.index.along(tokens)
+        links = plan(links, self._layout, len(tokens) - 1, with_drafter=with_drafter)
+        if rows(links) - in_memory < max(_LEAST_GAIN, rows(links) // _SPEED_UP):
+            return None
+        return Restore(self._store, self._reader, links, tokens)

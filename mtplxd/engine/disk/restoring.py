@@ -1,0 +1,90 @@
+"""Fills a sequence's new state from the disk, a few pieces between one step and the next."""
+
+from collections import Counter, deque
+from concurrent.futures import Executor, Future, wait
+from itertools import islice
+from time import perf_counter
+
+import mlx.core as mx
+
+from mtplxd.engine.disk.index import Link, chain, rows, snapshots
+from mtplxd.engine.disk.layout import Layout
+from mtplxd.engine.disk.pieces import unpack
+from mtplxd.engine.disk.records import Piece
+from mtplxd.engine.disk.store import Store
+from mtplxd.engine.prefix_cache import Tokens
+from mtplxd.engine.states import State
+
+_READ_AHEAD = 4  # pieces, which bounds both the memory and the time between two steps
+
+
+class RestoreError(Exception):
+    """The state is unusable, and the record at fault will not be offered again."""
+
+
+def plan(links: list[Link], layout: Layout, most: int, *, with_drafter: bool) -> list[Link]:
+    """The records that make the longest state of at most `most` tokens. The last ends with it."""
+    stored = [
+        link for link in snapshots(links, needs_drafter=layout.needs_drafter) if link.stop <= most
+    ]
+    if layout.has_snapshots:
+        length, drafted = rows(stored), stored[-1].record.drafter_rows if stored else 0
+    else:
+        length = rows(chain(links, "trunk", most))
+        drafted = rows(chain(links, "drafter", length))
+        length = drafted if layout.needs_drafter else length
+    drafter = chain(links, "drafter", drafted if with_drafter else 0)
+    drafter = drafter if rows(drafter) == drafted else []  # A draft model can read the text again.
+    return [*drafter, *chain(links, "trunk", length), *stored[-1:]]
+
+
+class Restore:
+    def __init__(self, store: Store, reader: Executor, links: list[Link], tokens: Tokens) -> None:
+        self.length = rows(links)
+        self._store, self._reader = store, reader
+        self._token_ids: list[int] = tokens[: self.length].tolist()
+        self._links = deque(links)
+        self._reading: deque[Future[Piece]] = deque()
+        self._restored = Counter[str]()  # rows, of either cache
+
+    def advance(self, state: State, patience: float) -> bool:
+        """Take what has been read, and wait this long for more. Says whether the state is whole."""
+        deadline = perf_counter() + patience
+        for _ in range(len(self._links) if patience else _READ_AHEAD):
+            self._read_ahead()
+            if not wait([self._reading[0]], max(deadline - perf_counter(), 0)).done:
+                break
+            link, reading = self._links.popleft(), self._reading.popleft()
+            try:
+                self._apply(state, link, reading.result())
+            except Exception as error:
+                self._store.discard(link.record.name, error)
+                raise RestoreError from None
+            if not self._links or (patience and perf_counter() > deadline):
+                break
+        self._read_ahead()
+        return not self._links
+
+    def _read_ahead(self) -> None:
+        for link in islice(self._links, len(self._reading), _READ_AHEAD):
+            self._reading.append(self._reader.submit(self._store.read, link.record))
+
+    def _apply(self, state: State, link: Link, piece: Piece) -> None:
+        drafter, record, rest = state.drafter, link.record, None
+        own = drafter.cache if drafter else None
+        if record.kind in ("trunk", "drafter"):
+            cache = state.cache if record.kind == "trunk" else own
+            assert cache
+            cache.reserve(self.length)
+            done = self._restored[record.kind]
+            wanted = slice(done - record.start, link.stop - record.start)
+            cache.restore_rows(unpack(piece, "rows", wanted))
+            self._restored[record.kind] = link.stop
+        else:
+            state.cache.restore_rest(unpack(piece, "trunk"), record.stop)
+            if own and self._restored["drafter"] == record.drafter_rows > 0:
+                own.restore_rest(unpack(piece, "drafter"), record.drafter_rows)
+            rest = unpack(piece, "rest")
+        if drafter and not self._links:
+            drafter.restore_rest(self._token_ids, rest)
+        mx.eval(state.arrays())

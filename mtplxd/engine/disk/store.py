@@ -1,0 +1,169 @@
+"""The folder that all models and daemons share, within one budget. It knows nothing of MLX.
+
+A file's time is when its text was last used, and the oldest go first: of equals, those furthest
+into their text, so that what remains is a prefix. Any file may vanish at any time.
+"""
+
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import structlog
+
+from mtplxd.engine.disk import records
+from mtplxd.engine.disk.index import Index
+from mtplxd.engine.disk.records import DamagedError, Piece, Record
+
+LEFT_FREE_BYTES = 10**9  # on the disk, for everything else
+_LOCK_SECONDS = 2.0
+_CLOCK_SLACK_NS = 60 * 10**9
+_UNFINISHED = ".unfinished"
+
+log = structlog.get_logger()
+
+
+class _File(NamedTuple):
+    used: int  # nanoseconds since the epoch
+    start: int
+    nbytes: int
+
+
+class Store:
+    """One thread at a time may change it. Each change may raise OSError."""
+
+    def __init__(self, folder: Path, key: str, budget: int) -> None:
+        self.folder, self.key, self.budget = folder, key, budget
+        self.index = Index()
+        self._files: dict[str, _File] = {}  # of every model
+        self._mark: bytes | None = None  # in the lock file, while no other has changed the folder
+
+    def refresh(self) -> None:
+        """Learn what others have written or deleted, and keep to a budget that is now lower."""
+        with self._locked():
+            self._make_room(0, self.budget, time.time_ns() + _CLOCK_SLACK_NS)
+
+    def add(self, record: Record, piece: Piece, used: int) -> bool:
+        """Says whether there was room, without deleting what is as recent as this."""
+        parts = records.encode(record, piece)
+        nbytes, unfinished = sum(map(len, parts)), self.folder / _UNFINISHED
+        with self._locked():
+            spare = shutil.disk_usage(self.folder).free - LEFT_FREE_BYTES
+            available = sum(file.nbytes for file in self._files.values()) + spare
+            if not self._make_room(nbytes, min(self.budget, available), used):
+                if available < self.budget:
+                    raise OSError("the disk is nearly full")
+                return False
+            # No fsync: a file that a power cut spoils fails its checksum.
+            try:
+                with open(unfinished, "xb", opener=_private) as file:
+                    file.writelines(parts)
+                os.utime(unfinished, ns=(used, used))
+                unfinished.replace(self.folder / record.name)
+            finally:
+                unfinished.unlink(missing_ok=True)
+            self._files[record.name] = _File(used, record.start, nbytes)
+            self.index.add(record)
+        return True
+
+    def touch(self, wanted: Iterable[Record], used: int) -> None:
+        """Count records as used at this time, or with 0, let them be the first to go."""
+        with self._locked():
+            for name in (record.name for record in wanted):
+                if file := self._files.get(name):
+                    self._files[name] = file = file._replace(used=used and max(used, file.used))
+                    try:
+                        os.utime(self.folder / name, ns=(file.used, file.used))
+                    except FileNotFoundError:
+                        self._delete(name)
+
+    def read(self, record: Record) -> Piece:
+        """Any thread may call this. After OSError or DamagedError, `discard` the record."""
+        return records.read_piece(self.folder / record.name, record)
+
+    def discard(self, name: str, error: Exception) -> None:
+        """Any thread may call this."""
+        self.index.forget(name)
+        if not isinstance(error, FileNotFoundError):
+            reason = f"{self.folder / name}: {error}"
+            log.warning("ignoring a file of the disk cache", reason=reason)
+        if not isinstance(error, OSError):  # which may pass
+            with suppress(OSError):
+                (self.folder / name).unlink()
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        if (found := self.folder.stat()).st_uid != os.getuid():
+            raise OSError("it belongs to another user")
+        if found.st_mode & 0o077:
+            self.folder.chmod(0o700)
+        lock = _private(self.folder / "lock", os.O_RDWR | os.O_CREAT)
+        try:
+            _acquire(lock)
+            if os.pread(lock, 16, 0) != self._mark:
+                self._scan()
+            self._mark = os.urandom(16)
+            os.pwrite(lock, self._mark, 0)
+            yield
+        finally:
+            os.close(lock)
+
+    def _scan(self) -> None:
+        (self.folder / _UNFINISHED).unlink(missing_ok=True)  # of a writer that was killed
+        self._files, latest = {}, time.time_ns() + _CLOCK_SLACK_NS
+        with os.scandir(self.folder) as found:
+            for each in found:
+                if (name := records.NAME.fullmatch(each.name)) and each.is_file():
+                    with suppress(FileNotFoundError):
+                        stat = each.stat()
+                        # A time from a clock that was wrong would keep a file for ever.
+                        used = stat.st_mtime_ns if stat.st_mtime_ns < latest else 0
+                        self._files[each.name] = _File(used, int(name["start"]), stat.st_size)
+        known, ours = self.index.names(), {n for n in self._files if n.startswith(f"{self.key}-")}
+        for gone in known - ours:
+            self.index.forget(gone)
+        for new in ours - known:
+            try:
+                self.index.add(records.read_record(self.folder / new))
+            except (OSError, DamagedError) as error:
+                self.discard(new, error)
+
+    def _make_room(self, nbytes: int, limit: int, used: int) -> bool:
+        excess = sum(file.nbytes for file in self._files.values()) + nbytes - limit
+        if excess <= 0:
+            return True
+        older = [(name, file) for name, file in self._files.items() if file.used < used]
+        if sum(file.nbytes for _, file in older) < excess:
+            return False
+        for name, file in sorted(older, key=lambda each: (each[1].used, -each[1].start)):
+            if excess > 0:
+                self._delete(name)
+                excess -= file.nbytes
+        return True
+
+    def _delete(self, name: str) -> None:
+        self.index.forget(name)
+        (self.folder / name).unlink(missing_ok=True)
+        del self._files[name]
+
+
+def _private(path: str | Path, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+
+
+def _acquire(lock: int) -> None:
+    """With a limit, as its holder may have been suspended."""
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while True:
+        try:
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise OSError("another daemon keeps it locked") from None
+            time.sleep(0.002)

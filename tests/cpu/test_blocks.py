@@ -63,10 +63,19 @@ def test_fused_blocks_match_mlx_lm(kernels, family, bits, changes):
     assert mx.abs(found - expected).max() < (1e-2 if bits else 1e-4)
 
 
-@pytest.mark.parametrize("bits", [None, 8])
-def test_bits_do_not_depend_on_how_rows_are_split_into_passes(kernels, bits):
-    model = build(bits=bits)
-    fused, x = cpu.fuse(model.layers, model.norm), model.embed_tokens(TOKENS)
+@pytest.mark.parametrize("size", [16, 48, 64])
+def test_keys_and_values_of_8_bits_change_the_states_a_little(kernels, size):
+    model = build(head_dim=size)
+    expected, x = model(TOKENS[None, :80])[0], model.embed_tokens(TOKENS[:80])
+    error = mx.abs(in_passes(cpu.fuse(model.layers, model.norm, 8), x, [70, 1]) - expected)
+    assert 1e-4 < error.mean() < 0.02
+    assert error.max() < 0.3
+
+
+@pytest.mark.parametrize(("bits", "kv_bits"), [(None, None), (8, None), (8, 8)])
+def test_bits_do_not_depend_on_how_rows_are_split_into_passes(kernels, bits, kv_bits):
+    model = build(bits=bits, head_dim=48)
+    fused, x = cpu.fuse(model.layers, model.norm, kv_bits), model.embed_tokens(TOKENS)
     whole = in_passes(fused, x, [300])
     assert mx.array_equal(in_passes(fused, x, [1]), whole)
     assert mx.array_equal(in_passes(fused, x, [2, 7, 41, 3, 4]), whole)

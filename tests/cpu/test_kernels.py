@@ -172,6 +172,29 @@ def test_attention(kernels, rows, past, key_heads, sharing, tiles, window):
     assert_close(Operations().attention(q, k, v, 0.3, window), expected)
 
 
+def widened(levels, scales):
+    return levels * mx.repeat(scales.astype(mx.float32), 32, axis=-1)[..., : levels.shape[-1]]
+
+
+@few
+@given(st.integers(1, 9), st.integers(0, 150), st.integers(1, 5), st.none() | st.integers(1, 100))
+def test_attention_on_int8(kernels, rows, past, tiles, window):
+    length, size = past + rows, 16 * tiles
+    q, x = normal(1, 4, rows, size), normal(1, 2, length + 5, size)
+    x *= mx.exp(normal(1, 2, length + 5, 1)) * (mx.arange(size) // 32 + 1)
+    (k, k_scales), (v, v_scales) = (
+        [part[:, :, :length] for part in kernels.to_int8(each)] for each in (x, -x[..., ::-1])
+    )
+    steps = widened(mx.ones(k.shape), k_scales)
+    assert (mx.abs(widened(k, k_scales) - x[:, :, :length]) <= 0.501 * steps).all()
+    assert mx.abs(k[..., :32]).max(axis=-1).min() >= 126
+    expected = kernels.attention(q, widened(k, k_scales), widened(v, v_scales), 0.1, window)
+    assert_close(kernels.attention(q, k, v, 0.1, window, [k_scales, v_scales]), expected)
+    for scales in [], [k_scales], [k_scales, v_scales[:, :1]]:
+        with pytest.raises(ValueError, match="int8 with its scales"):
+            kernels.attention(q, k, v, 0.1, window, scales)
+
+
 @few
 @given(st.integers(1, 9), st.integers(1, 1200), st.integers(1, 4))
 def test_depthwise_convolution(kernels, rows, channels, taps):

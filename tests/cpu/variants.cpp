@@ -117,7 +117,10 @@ static void attention(const Kernels& kernels, Precision precision, bool paged) {
     for (int i = 0; i < size; i++) expected[q * size + i] /= total;
   }
   kernels.attend(job);
-  check("attention", found, expected, layout.scales() ? 2e-2 : precision == Precision::float16 ? 3e-3 : 1e-5);
+  check("attention", found, expected,
+        layout.scales()                   ? 2e-2
+        : precision == Precision::float16 ? 3e-3
+                                          : 1e-5);
 }
 
 static void by_row(const Kernels& kernels) {

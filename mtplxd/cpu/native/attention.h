@@ -42,7 +42,8 @@ INLINE void score_tiles(const Attention& job, int length, size_t stride) {
   for (int first = 0; first < length; first += TILE) {
     const Stored* keys = in_page<Stored>(job, job.key_offset, first);
     // The processor foresees neither the jump to the next page nor the order of the values.
-    const int ahead = smaller(first + (HAS_SCALES<Stored> ? 4 : 2) * TILE, length - 1) / TILE * TILE;
+    const int ahead =
+        smaller(first + (HAS_SCALES<Stored> ? 4 : 2) * TILE, length - 1) / TILE * TILE;
     const Stored* later = in_page<Stored>(job, job.key_offset, ahead);
     const Stored* values = in_page<Stored>(job, job.value_offset, first);
     for (int start = 0; start < job.key_size; start += group) {
@@ -123,7 +124,8 @@ template <int COUNT>
 INLINE void scale_weights(const Attention& job, int first, int count, int channel, size_t stride,
                           float* out) {
   Scale gathered[PAGE];
-  const Scale* scales = job.pages ? scales_in_page(job, job.value_offset, first, channel) : gathered;
+  const Scale* scales =
+      job.pages ? scales_in_page(job, job.value_offset, first, channel) : gathered;
   for (int i = 0; !job.pages && i < PAGE; i++) {
     const size_t row = (first + i) * job.values.scale_stride;
     gathered[i] = i < count ? job.values.scales[row + channel / SCALED] : 0;
@@ -225,7 +227,8 @@ void to_int8(const float* x, int size, int8_t* out, Scale* scales) {
     *scales = (__builtin_bit_cast(uint32_t, maximum(tops) / 127) + 0xffff) >> 16;
     const float inverse = 1 / load_scale(scales);
     for (int i = start; i < end; i += LANES) {
-      store(out + i, __builtin_convertvector((Ints)(load<Floats>(x + i) * inverse + ROUNDER), Int8s));
+      store(out + i,
+            __builtin_convertvector((Ints)(load<Floats>(x + i) * inverse + ROUNDER), Int8s));
     }
   }
 }

@@ -48,8 +48,7 @@ void prepare_bytes(const Matrix& matrix, const float* row, uint32_t* prepared) {
 template <int BITS, int ROWS>
 INLINE void sum_byte_group(const uint32_t*& line, int lines, const uint32_t*& x, size_t stride,
                            Prefetcher& prefetch, Ints (&sums)[ROWS][PER_TILE]) {
-  const uint32_t* x3 = x + 3 * stride;
-  asm volatile(R"(
+  SUM_LOOP(R"(
     .macro ROW row, low, high, input:vararg
       .if \row < %c[rows]
         vpbroadcastd \input, %%ymm14
@@ -75,11 +74,7 @@ INLINE void sum_byte_group(const uint32_t*& line, int lines, const uint32_t*& x,
         vpand %[nibbles], %%ymm\to, %%ymm\to
       .endif
     .endm
-    .irp sum, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11
-      .if \sum < 2 * %c[rows]
-        vpxor %%xmm\sum, %%xmm\sum, %%xmm\sum
-      .endif
-    .endr
+    EACH_SUM CLEAR
   1:
     .irp word, 0, 1, 2, 3
       .if %c[bits] == 8 || (\word & 1) == 0
@@ -88,34 +83,22 @@ INLINE void sum_byte_group(const uint32_t*& line, int lines, const uint32_t*& x,
       .endif
       UNPACK \word, 0, 12
       UNPACK \word, 1, 13
-      ROW 0, 0, 1, 4*\word(%[x])
-      ROW 1, 2, 3, 4*\word(%[x],%[stride],4)
-      ROW 2, 4, 5, 4*\word(%[x],%[stride],8)
-      ROW 3, 6, 7, 4*\word(%[x3])
-      ROW 4, 8, 9, 4*\word(%[x3],%[stride],4)
-      ROW 5, 10, 11, 4*\word(%[x3],%[stride],8)
+      EACH_ROW \word
     .endr
     add $16, %[x]
     add $16, %[x3]
     add $(32 * %c[bits]), %[line]
     sub $(%c[bits] / 2), %[lines]
     jnz 1b
-    .irp sum, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11
-      .if \sum < 2 * %c[rows]
-        .if %c[bits] == 4
-          vpmaddwd %[ones], %%ymm\sum, %%ymm\sum
-        .endif
-        vmovdqa %%ymm\sum, 32*\sum(%[sums])
+    .macro FINISH sum
+      .if %c[bits] == 4
+        vpmaddwd %[ones], %%ymm\sum, %%ymm\sum
       .endif
-    .endr
-    .purgem ROW
-    .purgem UNPACK)"
-               : [line] "+&r"(line), [lines] "+&r"(lines), [x] "+&r"(x), [x3] "+&r"(x3),
-                 [next] "+&r"(prefetch.next)
-               : [stride] "r"(stride), [step] "r"(prefetch.step), [sums] "r"(sums),
-                 [ones] "m"(ONES), [nibbles] "m"(NIBBLES), [rows] "i"(ROWS), [bits] "i"(BITS)
-               : "memory", "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7",
-                 "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");
+      SAVE \sum
+    .endm
+    EACH_SUM FINISH
+    .purgem FINISH)",
+           [ones] "m"(ONES), [nibbles] "m"(NIBBLES));
 }
 #else
 constexpr bool HAS_BYTE_SUMS = false;

@@ -54,8 +54,8 @@ void StackCache::restore_rows(const std::vector<mx::array>& arrays) {
   if (!rows.size()) return;
   const int start = offset, stop = offset + rows.shape(0);
   const Buffer shared = own_pages(stop);
-  auto held = std::make_shared<std::pair<Buffer, std::vector<Buffer>>>(shared,
-                                                                       pages_between(start, stop));
+  auto held =
+      std::make_shared<std::pair<Buffer, std::vector<Buffer>>>(shared, pages_between(start, stop));
   offset = stop;
   Work work = [=](auto& device, Views& in, Views&) {
     const auto [shared, pages] = std::move(*held);
@@ -80,9 +80,9 @@ std::vector<mx::array> StackCache::export_rest() const {
       std::copy_n((const float*)memory(tape) + block * stride, size, out[1].flat() + block * size);
     }
   };
-  return queued(operation({{blocks, delta.heads, delta.value_size, delta.key_size},
-                           {blocks, rows, delta.tape_width()}},
-                          {mx::float32, mx::float32}, {}, work));
+  return queued(operation(
+      {{blocks, delta.heads, delta.value_size, delta.key_size}, {blocks, rows, delta.tape_width()}},
+      {mx::float32, mx::float32}, {}, work));
 }
 
 void StackCache::restore_rest(const std::vector<mx::array>& arrays, int length) {

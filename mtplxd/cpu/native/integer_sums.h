@@ -16,16 +16,47 @@ struct Prefetcher {
   }
 };
 
-// The exact integer sums of one group. Leaves `line` and `x` at the group's scales.
 #if defined(__AVX2__) && !defined(__AVX512VNNI__)
-// In assembly, because it needs all 16 registers, and compilers spill. Registers 0 to 11 are the
-// sums, 12 and 13 the weights, and 14 a pair of inputs.
+// The loops are in assembly, because they need all 16 registers, and compilers spill. Registers 0
+// to 11 are the sums, 12 and 13 the weights, and 14 a word of inputs. `text` defines ROW and
+// UNPACK.
+// clang-format off
+#define SUM_LOOP(text, ...)                                                                        \
+  const uint32_t* x3 = x + 3 * stride;                                                             \
+  asm volatile(SUM_MACROS text "\n.irp name, ROW, UNPACK, EACH_ROW, EACH_SUM, CLEAR, SAVE\n"       \
+               ".purgem \\name\n.endr"                                                             \
+               : [line] "+&r"(line), [lines] "+&r"(lines), [x] "+&r"(x), [x3] "+&r"(x3),           \
+                 [next] "+&r"(prefetch.next)                                                       \
+               : [stride] "r"(stride), [step] "r"(prefetch.step), [sums] "r"(sums),                \
+                 [rows] "i"(ROWS), [bits] "i"(BITS), __VA_ARGS__                                   \
+               : "memory", "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7",   \
+                 "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15")
+#define SUM_MACROS                                                                                 \
+  ".macro EACH_ROW word\n"                                                                         \
+  "  ROW 0, 0, 1, 4*\\word(%[x])\n"                                                                \
+  "  ROW 1, 2, 3, 4*\\word(%[x],%[stride],4)\n"                                                    \
+  "  ROW 2, 4, 5, 4*\\word(%[x],%[stride],8)\n"                                                    \
+  "  ROW 3, 6, 7, 4*\\word(%[x3])\n"                                                               \
+  "  ROW 4, 8, 9, 4*\\word(%[x3],%[stride],4)\n"                                                   \
+  "  ROW 5, 10, 11, 4*\\word(%[x3],%[stride],8)\n"                                                 \
+  ".endm\n"                                                                                        \
+  ".macro EACH_SUM do\n"                                                                           \
+  "  .irp sum, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11\n"                                             \
+  "    .if \\sum < 2 * %c[rows]\n"                                                                 \
+  "      \\do \\sum\n"                                                                             \
+  "    .endif\n"                                                                                   \
+  "  .endr\n"                                                                                      \
+  ".endm\n"                                                                                        \
+  ".macro CLEAR sum\n vpxor %%xmm\\sum, %%xmm\\sum, %%xmm\\sum\n.endm\n"                           \
+  ".macro SAVE sum\n vmovdqa %%ymm\\sum, 32*\\sum(%[sums])\n.endm\n"
+// clang-format on
+
+// The exact integer sums of one group. Leaves `line` and `x` at the group's scales.
 template <int BITS, int ROWS>
 INLINE void sum_group(const uint32_t*& line, int lines, const uint32_t*& x, size_t stride,
                       Prefetcher& prefetch, Ints (&sums)[ROWS][PER_TILE]) {
   static constexpr Shorts MASK = Shorts{} + uint16_t((1 << BITS) - 1);
-  const uint32_t* x3 = x + 3 * stride;
-  asm volatile(R"(
+  SUM_LOOP(R"(
     .macro ROW row, low, high, input:vararg
       .if \row < %c[rows]
         vpbroadcastd \input, %%ymm14
@@ -44,23 +75,14 @@ INLINE void sum_group(const uint32_t*& line, int lines, const uint32_t*& x, size
         vpand %[mask], %%ymm\to, %%ymm\to
       .endif
     .endm
-    .irp sum, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11
-      .if \sum < 2 * %c[rows]
-        vpxor %%xmm\sum, %%xmm\sum, %%xmm\sum
-      .endif
-    .endr
+    EACH_SUM CLEAR
   1:
     prefetcht1 (%[next])
     .irp pair, 0, 1, 2, 3
       .if \pair < %c[pairs]
         UNPACK \pair, 0, 12
         UNPACK \pair, 32, 13
-        ROW 0, 0, 1, 4*\pair(%[x])
-        ROW 1, 2, 3, 4*\pair(%[x],%[stride],4)
-        ROW 2, 4, 5, 4*\pair(%[x],%[stride],8)
-        ROW 3, 6, 7, 4*\pair(%[x3])
-        ROW 4, 8, 9, 4*\pair(%[x3],%[stride],4)
-        ROW 5, 10, 11, 4*\pair(%[x3],%[stride],8)
+        EACH_ROW \pair
       .endif
     .endr
     add %[step], %[next]
@@ -69,19 +91,8 @@ INLINE void sum_group(const uint32_t*& line, int lines, const uint32_t*& x, size
     add $64, %[line]
     dec %[lines]
     jnz 1b
-    .irp sum, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11
-      .if \sum < 2 * %c[rows]
-        vmovdqa %%ymm\sum, 32*\sum(%[sums])
-      .endif
-    .endr
-    .purgem ROW
-    .purgem UNPACK)"
-               : [line] "+&r"(line), [lines] "+&r"(lines), [x] "+&r"(x), [x3] "+&r"(x3),
-                 [next] "+&r"(prefetch.next)
-               : [stride] "r"(stride), [step] "r"(prefetch.step), [sums] "r"(sums),
-                 [mask] "m"(MASK), [rows] "i"(ROWS), [bits] "i"(BITS), [pairs] "i"(16 / BITS)
-               : "memory", "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7",
-                 "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");
+    EACH_SUM SAVE)",
+           [mask] "m"(MASK), [pairs] "i"(16 / BITS));
 }
 #else
 template <int BITS, int ROWS>

@@ -118,7 +118,9 @@ INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
 INLINE bool any_above(Floats x, float bar) { return _mm512_cmp_ps_mask(x, splat(bar), _CMP_GT_OQ); }
 INLINE Floats widen(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE Halves narrow(Floats x) { return (Halves)_mm512_cvtps_ph(x, 0); }
-INLINE Ints load_int8(const int8_t* from) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)); }
+INLINE Ints load_int8(const int8_t* from) {
+  return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from));
+}
 #elif defined(__AVX2__)
 INLINE Floats madd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE bool any_above(Floats x, float bar) { return _mm256_movemask_ps((Floats)(x > bar)); }

@@ -139,7 +139,8 @@ size_t FusedStack::cache_bytes(size_t tokens) const {
 
 mx::array FusedStack::run(const mx::array& x, const std::vector<SegmentArguments>& arguments,
                           const std::vector<int>& taps, bool wants_hidden) const {
-  for (int tap : taps) require(tap >= -1 && tap < int(stack_.blocks.size()), "a block for each tap");
+  for (int tap : taps)
+    require(tap >= -1 && tap < int(stack_.blocks.size()), "a block for each tap");
   int64_t total = 0;
   for (const auto& [cache, rows, reversible] : arguments) {
     auto same = [&](auto& other) { return std::get<0>(other) == cache; };

@@ -61,6 +61,9 @@ class Settings(BaseSettings):
         "auto, none, 8 or 4",
         "Bits for unquantized weights; auto quantizes the head, and on a CPU the trunk to 8.",
     )
+    kv_bits: Annotated[Literal[8] | None, words(auto=None, off=None, **{"8": 8})] = _setting(
+        None, "auto or 8", "Bits for cached keys and values; 8 nearly halves their memory."
+    )
     draft_lm_head: Annotated[Literal["auto", "full"], choice()] = _setting(
         "auto", "auto or full", "The drafter's output layer; auto is quantized or reduced."
     )

@@ -17,6 +17,9 @@ from mtplxd.host import interrupts
 COMMANDS = {
     "generate": "Write one reply, with no daemon",
     "serve": "Run the daemon in the foreground (also: server start)",
+    "stop": "Stop a daemon that was started by hand",
+    "models": "List, download or remove models",
+    "use": "Change the running daemon's default model",
     "chat": "Talk to the running daemon",
     "connect": "Print the set-up of a coding agent for the running daemon",
     "status": "Show the daemon's state, and where each setting came from",

@@ -14,10 +14,13 @@ _SOURCES = {"live": "live change", "file": "config.toml"}
 
 def add_connection_flags(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
-    where.add_argument(
-        "--socket", metavar="PATH", help="The daemon's socket, if not the usual one."
-    )
+    add_socket_flag(where)
     where.add_argument("--url", help="Use TCP instead. The key comes from MTPLX_API_KEY.")
+
+
+def add_socket_flag(parser: "argparse._ActionsContainer", default: str | None = None) -> None:
+    about = "The daemon's socket, if not the usual one."
+    parser.add_argument("--socket", metavar="PATH", default=default, help=about)
 
 
 def client_from(args: argparse.Namespace) -> "MTPLXClient":

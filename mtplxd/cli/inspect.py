@@ -5,6 +5,7 @@ import dataclasses
 import json
 
 from mtplxd.cli.options import add_json_flag, add_settings_flags, settings_from
+from mtplxd.cli.tables import size
 from mtplxd.errors import printable
 
 
@@ -29,9 +30,9 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(dataclasses.asdict(report) | {"depths": report.depths.model_dump()}))
     else:
-        memory = f"{_size(report.weight_bytes)} of weights"
+        memory = f"{size(report.weight_bytes)} of weights"
         if report.cache_bytes is not None:
-            memory += f", plus about {_size(report.cache_bytes)} for {CACHE_TOKENS:,} tokens"
+            memory += f", plus about {size(report.cache_bytes)} for {CACHE_TOKENS:,} tokens"
         depths = report.depths
         head = ", ".join(filter(None, [report.head_status, report.head_layout]))
         lines = {
@@ -52,7 +53,3 @@ def run(args: argparse.Namespace) -> int:
         for label, value in lines.items():
             print(f"{label:<14}{printable(value)}")
     return 1 if report.head_status == "unusable" else 0
-
-
-def _size(nbytes: int) -> str:
-    return f"{nbytes / 1e9:.1f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.1f} MB"

@@ -99,8 +99,12 @@ class DaemonWatch:
         except MtplxError:
             return True, None  # it is there, and cannot say that it is idle
         self.model = stats.model.id if stats.model else None
-        busy = stats.status == "loading" or stats.active_requests + stats.queued_requests > 0
-        return busy, (stats.totals.prompt_tokens, stats.totals.rounds)
+        busy = any(
+            model.status == "loading" or model.active_requests + model.queued_requests
+            for model in stats.models
+        )
+        totals = [model.totals for model in stats.models]
+        return busy, (sum(t.prompt_tokens for t in totals), sum(t.rounds for t in totals))
 
 
 def print_json(results: Sequence[BaseModel], **about: object) -> None:

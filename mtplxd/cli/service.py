@@ -118,7 +118,7 @@ def _status(manager: Manager, args: argparse.Namespace) -> int:
 def _refuse_a_rival(manager: Manager, socket: Path) -> None:
     if is_listening(socket) and not manager.is_active():
         raise MtplxError(
-            f"A daemon that was started by hand is running on {socket}. Stop it first."
+            f"A daemon that was started by hand is running on {socket}. Run `mtplxd stop` first."
         )
 
 

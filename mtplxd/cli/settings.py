@@ -13,7 +13,7 @@ from mtplxd.errors import UsageError
 from mtplxd.settings import LIVE_SETTINGS, save_settings
 from mtplxd.settings.file import read_config
 from mtplxd.settings.loading import read_key
-from mtplxd.settings.model import as_typed, parse_value, setting_name
+from mtplxd.settings.model import MODEL_SETTINGS, as_typed, parse_value, setting_name
 
 if TYPE_CHECKING:
     from mtplxd.client import MTPLXClient
@@ -72,7 +72,7 @@ def _change(word: str) -> tuple[str, str | None]:
 def _live_changes(client: "MTPLXClient") -> dict[str, str | None]:
     applied = client.settings()
     changes: dict[str, str | None] = {
-        name: as_typed(name, value)
+        name: None if value is None and name in MODEL_SETTINGS else as_typed(name, value)
         for name, value in applied.values().items()
         if applied.sources[name] == "live"
     }
@@ -98,6 +98,8 @@ def _apply_and_save(client: "MTPLXClient", changes: Changes) -> "AppliedSettings
     for name, value in changes.items():
         if (source := sources[name]) in ("flag", "variable"):
             note(f"The daemon starts with {name} from a {source}, which wins over the file.")
+        elif source == "live" and name in MODEL_SETTINGS and value == applied.values()[name]:
+            continue  # `use` has applied it.
         elif name not in live or (value is None and applied.sources[name] == "file"):
             note(f"Restart the daemon for {name} to change.")
     return applied

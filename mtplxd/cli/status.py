@@ -11,7 +11,7 @@ from mtplxd.errors import printable
 from mtplxd.schema.controls import DEPTH_SOURCE_NAMES
 
 if TYPE_CHECKING:
-    from mtplxd.schema.stats import Stats
+    from mtplxd.schema.stats import ModelStats, Stats
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +30,8 @@ def run(args: argparse.Namespace) -> int:
         print(printable(f"mtplxd {stats.version} is {stats.status} at {client.address}"))
         for label, text in {"uptime": str(uptime), **_model(stats), **_work(stats)}.items():
             print(f"  {label:9} {printable(text)}")
+        for model in stats.models[1:]:
+            print(f"  {'also':9} {printable(_other_model(model))}")
         print(f"\n{settings_table(applied)}")
     return 0 if stats.status in ("loading", "ready", "unloaded") else 1
 
@@ -54,6 +56,15 @@ def _model(stats: "Stats") -> dict[str, str]:
             f"starts at {control.default}, from {DEPTH_SOURCE_NAMES[control.source]}"
         )
     return lines
+
+
+def _other_model(model: "ModelStats") -> str:
+    if model.status == "failed":
+        return f"{model.id} did not load: {model.failure}"
+    return (
+        f"{model.id} is {model.status}: {model.active_requests} active, "
+        f"{model.queued_requests} queued, {sum(model.totals.requests.values())} finished"
+    )
 
 
 def _work(stats: "Stats") -> dict[str, str]:

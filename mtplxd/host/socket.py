@@ -4,6 +4,8 @@ import fcntl
 import os
 import socket
 import stat
+import struct
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -11,6 +13,7 @@ from pathlib import Path
 from mtplxd.errors import MtplxError, UsageError
 
 BACKLOG = 128
+_SOL_LOCAL, _LOCAL_PEERPID = 0, 2  # from macOS's <sys/un.h>
 
 
 class Claim:
@@ -35,7 +38,7 @@ class Claim:
         except BlockingIOError:
             raise MtplxError(
                 f"Another mtplxd is already running on {path}. "
-                "Stop it first, or choose another socket with --socket."
+                "Run `mtplxd stop` first, or choose another socket with --socket."
             ) from None
         except OSError as error:
             raise UsageError(
@@ -122,6 +125,25 @@ def is_listening(path: Path) -> bool:
         except (BlockingIOError, TimeoutError):
             pass  # Its backlog is full, so it is alive.
     return True
+
+
+def listening_process(path: Path) -> int:
+    """The id of the process behind a socket, as the kernel gives it."""
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.settimeout(1)
+            probe.connect(os.fspath(path))
+            if sys.platform == "darwin":
+                process = probe.getsockopt(_SOL_LOCAL, _LOCAL_PEERPID)
+            else:
+                credentials = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+                process = int(struct.unpack("3i", credentials)[0])
+    except OSError as error:
+        cause = error.strerror or "it is silent"
+        raise MtplxError(f"Cannot reach the daemon at {path}: {cause}. Try again.") from error
+    if process <= 0:
+        raise MtplxError(f"The daemon at {path} runs in another container. Stop it from there.")
+    return process
 
 
 def _is_file(path: Path, known: os.stat_result) -> bool:

@@ -146,10 +146,10 @@ def _require_runnable(name: str, folder: Path) -> None:
 
 
 def _scan() -> "HFCacheInfo | None":
-    from huggingface_hub import errors, scan_cache_dir
+    from huggingface_hub import constants, errors, scan_cache_dir
 
     try:
-        return scan_cache_dir()
+        return scan_cache_dir(constants.HF_HUB_CACHE)
     except errors.CacheNotFound:
         return None
 

@@ -69,7 +69,7 @@ def test_serve_replaces_a_stale_socket_keeps_a_live_one_and_stops_cleanly(home, 
             events = MTPLXClient().events()
             chunks = MTPLXClient().stream_chat_completion(HELLO, ignore_eos=True)
             next(events), next(chunks), next(chunks)
-            process.send_signal(signal.SIGTERM)
+            assert (main(["stop"]), capsys.readouterr().out) == (0, "Stopped the daemon.\n")
             with pytest.raises(APIError, match="shutting down"):
                 list(chunks)
             assert list(events)[-1].stats.status == "stopped"

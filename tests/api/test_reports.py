@@ -5,6 +5,7 @@ import json
 import jsonschema
 from prometheus_client.parser import text_string_to_metric_families
 
+from mtplxd.models.hub import default_model
 from mtplxd.schema import routes
 from tests.support.daemon import HELLO
 
@@ -73,6 +74,7 @@ def test_every_route_answers_as_the_openapi_description_says(daemon):
         routes.MESSAGES: {"messages": HELLO, "system": "Be brief.", "max_tokens": 5},
         routes.COUNT_TOKENS: {"messages": HELLO},
         routes.RESPONSES: {"input": "Hello"},
+        routes.DEFAULT_MODEL: {"model": default_model()},
     }
     stored = daemon.fetch("POST", routes.RESPONSES, {"input": "Hello"}).json["id"]
 

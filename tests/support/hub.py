@@ -12,13 +12,14 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
-COMMIT = "1" * 40
+COMMIT, TAGGED = "1" * 40, "2" * 40
 
 
 class Hub(ThreadingHTTPServer):
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repositories: dict[str, Path] = {}
+        self.tags: dict[tuple[str, str], Path] = {}  # at most one for each repository
         self.forbidden: set[str] = set()
         self.requests = 0
         self.downloads: list[str] = []
@@ -29,17 +30,22 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.requests += 1
         path = unquote(urlsplit(self.path).path)
         api, name, rest = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(.*)", path).groups()
-        folder = self.server.repositories.get(name)
-        if folder is None:
+        if name not in self.server.repositories:
             return self._send(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        folder, commit = self.server.repositories[name], COMMIT
+        if (revision := [*rest.split("/"), "main", "main"][2]) not in ("main", COMMIT):
+            if (name, revision) not in self.server.tags and revision != TAGGED:
+                return self._send(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+            commit = TAGGED
+            folder = next(at for (owner, _), at in self.server.tags.items() if owner == name)
         if api:
             tree = [_entry(file) for file in folder.iterdir()]
-            reply = tree if rest.startswith("/tree") else {"id": name, "sha": COMMIT}
+            reply = tree if rest.startswith("/tree") else {"id": name, "sha": commit}
             return self._send(200, json.dumps(reply).encode())
         file = folder / rest.rpartition("/")[2]
         if file.name in self.server.forbidden:
             return self._send(403, b"{}")
-        content, headers = file.read_bytes(), {"ETag": _entry(file)["oid"], "X-Repo-Commit": COMMIT}
+        content, headers = file.read_bytes(), {"ETag": _entry(file)["oid"], "X-Repo-Commit": commit}
         if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
             return self._send(206, content[int(span[1]) : int(span[2]) + 1], headers)
         if self.command == "GET":

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +14,7 @@ from mtplxd import paths
 from mtplxd.errors import MtplxError, UsageError
 from mtplxd.settings import Settings, load_settings
 from mtplxd.settings.loading import flag_name, read_variables, variable_name
+from mtplxd.settings.values import HUB_ID
 
 # A service starts with none of the shell's variables. These say where files and models are,
 # how to download them, and which GPU to use.
@@ -91,6 +92,8 @@ def _keep_settings(launch: Launch, settings: Settings, typed: Mapping[str, str])
         value, source = getattr(settings, name), settings.source(name)
         if name in ("model", "head") and value not in (None, "none"):
             value = _checkpoint(name, value, in_file=source == "file")
+        elif name == "models":
+            _check_listed(value or ())
         elif name == "api_key_file" and source != settings.source("api_key"):
             continue  # A key from a stronger source is in force.
         if source not in ("flag", "variable") or name not in typed:
@@ -111,7 +114,7 @@ def _checkpoint(name: str, value: str, in_file: bool) -> Path | str:
     """A folder as an absolute path, since a service starts in `/`; a hub id as it is."""
     path = Path(value)
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
-        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", value):
+        if not HUB_ID.fullmatch(value):
             raise UsageError(f"{name} {value} is neither a folder nor a hub id.")
         return value
     if in_file and not path.is_absolute():
@@ -120,6 +123,16 @@ def _checkpoint(name: str, value: str, in_file: bool) -> Path | str:
             f"Write it as {path.absolute()}."
         )
     return path.absolute()
+
+
+def _check_listed(names: Iterable[str]) -> None:
+    """Requests name these as they are written, so none can be rewritten for the service."""
+    for name in names:
+        folder = _checkpoint("models", os.path.expanduser(name), in_file=False)  # noqa: PTH111
+        if isinstance(folder, Path) and not name.startswith(("/", "~")):
+            raise UsageError(
+                f"A service cannot find {name} in models by a relative path. Write it as {folder}."
+            )
 
 
 def _keep_surroundings(launch: Launch) -> None:

@@ -15,7 +15,7 @@ from tests.support.services import Machine
 @pytest.fixture(params=["systemd", "launchd"])
 def machine(request, home, monkeypatch):
     machine = Machine(home, request.param, monkeypatch)
-    monkeypatch.setattr(service, "is_listening", lambda _: machine.active)
+    monkeypatch.setattr(service, "is_listening", lambda _: machine.active and not machine.crashed)
     return machine
 
 
@@ -63,7 +63,19 @@ def test_restart_with_a_wrong_config_leaves_the_daemon_running(machine, monkeypa
     before = len(machine.calls())
     assert verb("restart") == 2
     assert "port must be" in capsys.readouterr().err
-    assert set(machine.calls()[before:]) <= {"show-environment", "print"}
+    assert set(machine.calls()[before:]) <= {"show-environment", "print", "kill"}
+
+
+def test_a_service_that_keeps_crashing_is_not_active(machine, capsys):
+    verb("install")
+    machine.crash()
+    assert verb("status") == 1
+    assert "not active" in capsys.readouterr().out
+    assert verb("start") == 0
+    assert service_manager().is_active()
+    machine.crash()
+    assert verb("uninstall") == 0
+    assert not machine.active
 
 
 def test_a_daemon_started_by_hand_is_left_alone(machine, monkeypatch, capsys):

@@ -22,7 +22,9 @@ cd "$(dirname "$0")"; echo "$1" >> calls
 [ -e "fail-$1" ] && { echo "Job failed" >&2; exit 1; }
 case $1 in
   print) [ "${2##*/}" != local.mtplxd ] || [ -e active ];;
-  bootout) rm active && touch leaving;;
+  kill) [ -e active ] && [ ! -e crashed ];;
+  kickstart) [ -e active ] && rm -f crashed;;
+  bootout) rm active && rm -f crashed && touch leaving;;
   bootstrap) [ -e "$3" ] && [ ! -e active ] && ! rm leaving && touch active;;
 esac
 """
@@ -53,8 +55,19 @@ class Machine:
     def active(self) -> bool:
         return (self.bin / "active").exists()
 
+    @property
+    def crashed(self) -> bool:
+        return (self.bin / "crashed").exists()
+
     def calls(self) -> list[str]:
         return (self.bin / "calls").read_text().splitlines()
+
+    def crash(self) -> None:
+        """The daemon has died. launchd keeps its job loaded, to start it again later."""
+        if self.manager == "launchd":
+            (self.bin / "crashed").touch()
+        else:
+            (self.bin / "active").unlink()
 
     def fail(self, verb: str) -> None:
         (self.bin / f"fail-{verb}").touch()

@@ -51,10 +51,12 @@ class Launchd(Manager):
             )
 
     def is_active(self) -> bool:
-        return call("launchctl", "print", self._job, check=False)
+        # A job that keeps crashing stays loaded. Only a running one takes a signal, and this one
+        # does nothing to it.
+        return call("launchctl", "kill", "SIGCONT", self._job, check=False)
 
     def start(self) -> None:
-        if self.is_active():
+        if self._is_loaded():
             call("launchctl", "kickstart", self._job)
             return
         # launchd does not create the folder of StandardErrorPath.
@@ -68,7 +70,7 @@ class Launchd(Manager):
     def stop(self) -> None:
         call("launchctl", "bootout", self._job, check=False)  # It fails if nothing is loaded.
         deadline = time.monotonic() + _UNLOAD_SECONDS
-        while self.is_active():
+        while self._is_loaded():
             if time.monotonic() > deadline:
                 raise MtplxError(f"launchd has not stopped {self._job}. See `mtplxd service logs`.")
             time.sleep(_POLL_SECONDS)
@@ -84,6 +86,9 @@ class Launchd(Manager):
         if not files:
             raise MtplxError(f"The service has written no log in {logs} yet.")
         return ["tail", "-n", str(lines), *(["-F"] if follow else []), *files]
+
+    def _is_loaded(self) -> bool:
+        return call("launchctl", "print", self._job, check=False)
 
     def _log_dir(self) -> Path:
         """The installed service's, as it may have another MTPLX_HOME than this shell."""

@@ -31,16 +31,24 @@ def model_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
             defaults[name] = value
     if generation_config.get("do_sample") is False:
         defaults["temperature"] = 0.0
+    # A card's penalty goes with its sampling. Temperature 0 still gives the likeliest tokens.
+    if generation_config.get("penalize_only_sampling") is True:
+        defaults["when_greedy"] = {"presence_penalty": 0.0}
     return defaults
 
 
 def choose_sampling(
     body: GenerationRequest, settings: Settings, defaults: Mapping[str, Any], vocab_size: int
 ) -> Sampling:
-    values = dict(defaults)
-    for source in (settings, body):
-        given = {name: getattr(source, name, None) for name in values}
-        values |= {name: value for name, value in given.items() if value is not None}
+    given = {
+        name: value
+        for source in (settings, body)
+        for name in _NEUTRAL
+        if (value := getattr(source, name, None)) is not None
+    }
+    values = {name: defaults[name] for name in _NEUTRAL} | given
+    if values["temperature"] == 0:
+        values |= defaults.get("when_greedy", {}) | given
     if not 0 < values["top_k"] < vocab_size:
         values["top_k"] = 0
     # Both leave only the likeliest token, and dividing by such a temperature would overflow.

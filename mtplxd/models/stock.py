@@ -19,6 +19,23 @@ from mtplxd.models.weights import Weights
 _OPT_IN = "Pass --trust-remote-code if you have read that code and trust it."
 _VOCABULARIES = ("tokenizer.json*", "tekken.json", "*vocab*", "*.model", "*.tiktoken", "*.py")
 
+# What each family's model cards recommend for general use, in the mode that is on by default.
+# Some checkpoints have no generation_config.json, and would be sampled with no filter.
+_QWEN3 = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
+_QWEN3_5 = {
+    "temperature": 1.0,
+    "top_p": 0.95,
+    "top_k": 20,
+    "presence_penalty": 1.5,
+    "penalize_only_sampling": True,
+}
+_GEMMA = {"temperature": 1.0, "top_p": 0.95, "top_k": 64}
+_FROM_CARDS = {
+    **dict.fromkeys(("qwen3", "qwen3_moe"), _QWEN3),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _QWEN3_5),
+    **dict.fromkeys(("gemma3", "gemma3_text", "gemma4", "gemma4_text"), _GEMMA),
+}
+
 
 class _Folder(PosixPath):
     """mlx-lm joins a pattern to a folder and globs the whole, so `[4bit]` would match `4`."""
@@ -114,7 +131,10 @@ def open_tokenizer(trunk: StoredTrunk, *, trust_remote_code: bool) -> Any:
 
 
 def generation_config(trunk: StoredTrunk) -> dict[str, Any]:
-    return read_json(trunk.folder / "generation_config.json")
+    file = trunk.folder / "generation_config.json"
+    return (
+        read_json(file) if file.exists() else dict(_FROM_CARDS.get(trunk.config["model_type"], {}))
+    )
 
 
 def _end_tokens(trunk: StoredTrunk) -> list[int]:

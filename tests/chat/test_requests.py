@@ -5,9 +5,11 @@ from pydantic import ValidationError
 
 from mtplxd.engine.messages import Sampling
 from mtplxd.errors import RequestError
+from mtplxd.models.loading import load_model
 from mtplxd.schema.requests import MAX_MESSAGES, ChatRequest, CompletionRequest
 from mtplxd.settings import Settings
 from tests.support.chat import FAMILIES, QUESTION, TOOLS, Bench, template_bench
+from tests.support.models import golden_copy
 from tests.support.scripted import ScriptedModel
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
@@ -95,6 +97,17 @@ def test_sampling_comes_from_the_request_then_the_settings_then_the_model():
     greedy = Bench(ScriptedModel(generation_config=config | {"do_sample": False}))
     assert greedy.prepare().request.sampling.temperature == 0
     assert template_bench().prepare().request.sampling.temperature == 1
+
+
+def test_a_known_family_without_a_generation_config_is_sampled_as_its_card_asks(tmp_path):
+    settings = golden_copy("qwen3_5_split", tmp_path, head="none")
+    assert "top_k" not in load_model(settings).generation_config
+    (tmp_path / "target/generation_config.json").unlink()
+    bench = Bench(ScriptedModel(generation_config=load_model(settings).generation_config))
+    assert bench.prepare().request.sampling == Sampling(1.0, 0.95, 20, presence_penalty=1.5)
+    assert bench.prepare(presence_penalty=0).request.sampling.presence_penalty == 0
+    assert bench.prepare(temperature=0).request.sampling.presence_penalty == 0
+    assert bench.prepare(temperature=0, presence_penalty=1).request.sampling.presence_penalty == 1
 
 
 def complete(bench, prompt):

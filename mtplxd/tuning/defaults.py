@@ -20,12 +20,17 @@ class HardwareClass:
     most_gib: float = inf
 
 
-# The first match wins. The public reports are of 27B models.
+# A trunk's pass of 1 to 8 rows on MLX's kernels for several rows, from a report on an M5 Ultra that
+# gives 2, 3, 4 and 8. A draft of Qwen3.5-4B reads a fifteenth of the bytes of a plain step.
+CHEAP_ROWS = (1, 1.07, 1.26, 1.17, 1.17, 1.18, 1.18, 1.18)
+CHEAP_ROUNDS = tuple(round(rows + depth / 15, 2) for depth, rows in enumerate(CHEAP_ROWS))
+
+# The first match wins. The M1's report is of a 27B model, on the kernels before those.
 HARDWARE_CLASSES = (
-    HardwareClass("metal", "M5 Max", 2, (1, 1.42, 1.9, 2.34), "public report"),
+    HardwareClass("metal", "M5 (Max|Ultra)", 3, CHEAP_ROUNDS, "public report"),
     HardwareClass("metal", "M1 Max", 3, (1, 1.29, 1.8, 1.47), "public report"),
-    HardwareClass("metal", r"M\d+ (Pro|Max|Ultra)", 2, (1, 1.35), "assumed"),
-    HardwareClass("metal", "Apple", 1, (1, 1.45), "assumed", most_gib=16),
+    HardwareClass("metal", r"M\d+ (Pro|Max|Ultra)", 2, (1, 1.25), "assumed"),
+    HardwareClass("metal", "Apple", 1, (1, 1.35), "assumed", most_gib=16),
     HardwareClass("cuda", "", 3, (1, 1.2), "assumed"),
     HardwareClass("cpu-native", "", 3, (1, 1.2, 1.37, 1.6, 1.9), "measured"),
     HardwareClass("cpu-stock", "", 1, (1, 1.9), "assumed"),

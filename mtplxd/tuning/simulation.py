@@ -13,6 +13,7 @@ from random import Random
 from pydantic import BaseModel, computed_field
 
 from mtplxd.controller import DepthController, Policy, Work
+from mtplxd.tuning.defaults import CHEAP_ROUNDS
 
 NOISE, NOISE_MEMORY = 0.1, 0.5  # its size, and its correlation from one step to the next
 TAIL, TAIL_INDEX = 0.02, 1.5  # Pareto delays, whose variance is infinite
@@ -44,12 +45,13 @@ class Workload:
     prompt_tokens: Sequence[int] = (200,)
 
 
-# The first six follow users' public measurements and an early CPU trial, with some points
+# The first seven follow users' public measurements and an early CPU trial, with some points
 # interpolated. The rest are invented, to have shapes that those lack.
 MACHINES = (
     Machine("cpu-135m", 19.1, (1, 1.15, 1.37, 1.53, 1.87, 2.22)),
     Machine("m5-max-27b-tuned", 41.0, (1, 1.2, 1.31, 1.4)),
     Machine("m5-max-27b-stock", 30.7, (1, 1.42, 1.9, 2.34)),
+    Machine("m5-ultra-cheap-rows", 20.0, CHEAP_ROUNDS[:7]),
     Machine("m1-max-27b", 69.7, (1, 1.29, 1.8, 1.47)),
     Machine("moe-35b-a3b", 10.6, (1, 1.29, 1.75, 2.32)),
     Machine("moe-never-pays", 51.0, (1, 2.25, 3.4, 4.5)),

@@ -41,6 +41,34 @@ jobs:
         if: runner.os == 'macOS'
         run: uv run pytest
 
+  mac:
+    name: macOS self-test and LaunchAgent
+    runs-on: macos-15
+    timeout-minutes: 30
+    env:
+      # The runner has 7 GB of memory, so not a Mac's default model.
+      MTPLX_MODEL: HuggingFaceTB/SmolLM2-135M-Instruct
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: astral-sh/setup-uv@v7
+        with:
+          python-version: "3.11"
+      - name: Install as a user would
+        run: |
+          uv tool install .
+          uv tool dir --bin >> "$GITHUB_PATH"
+      - name: Self-test
+        shell: bash
+        run: mtplxd doctor --self-test | tee -a "$GITHUB_STEP_SUMMARY"
+      - name: Install, use, crash and remove the LaunchAgent
+        if: ${{ !cancelled() }}
+        run: bash .github/launch-agent.sh
+      - name: The service's log
+        if: failure()
+        run: tail -n 100 ~/Library/Logs/mtplxd/*.log
+
   sanitizers:
     runs-on: ubuntu-24.04
     timeout-minutes: 45

@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--self-test",
         action="store_true",
-        help="Also load the model, and measure exactness, acceptance and speed-up.",
+        help="Also load the model, and measure exactness, acceptance, speed and memory.",
     )
     add_json_flag(parser)
     add_settings_flags(parser)

@@ -16,7 +16,7 @@ import mlx.core as mx
 
 from mtplxd.chat import Chat
 from mtplxd.controller import DepthController
-from mtplxd.engine.collect import Completion
+from mtplxd.engine.collect import Collector, Completion
 from mtplxd.engine.messages import Request
 from mtplxd.engine.worker import Engine
 from mtplxd.errors import MtplxError, UsageError
@@ -112,13 +112,22 @@ class Bench:
         return found
 
     def run(self, variant: Variant, request: Request) -> Completion:
+        return self.engine.run(self._under(variant, request))
+
+    def run_together(self, variant: Variant, requests: Sequence[Request]) -> list[Completion]:
+        collectors = [Collector() for _ in requests]
+        for request, collector in zip(requests, collectors, strict=True):
+            self.engine.submit(self._under(variant, request), collector)
+        return [collector.wait() for collector in collectors]
+
+    def _under(self, variant: Variant, request: Request) -> Request:
         settings = self._settings.with_changes(variant.changes)
         if variant.name not in self._controllers:
             self._controllers[variant.name] = _new_controller(self.info, settings)
         self.engine.update(settings)
         # Each variant has a controller of its own, so that none learns from another.
         controller = self._controllers[variant.name]
-        return self.engine.run(replace(request, use_drafter=variant.head, controller=controller))
+        return replace(request, use_drafter=variant.head, controller=controller)
 
     def request(self, prompt: Prompt, max_tokens: int, seed: int = 0) -> Request:
         """The request that the daemon would make of a prompt, with the same sampling."""

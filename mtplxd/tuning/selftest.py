@@ -1,4 +1,4 @@
-"""Checks exactness, the head's acceptance and the speed-up on the user's own machine and model."""
+"""Checks exactness, acceptance, speed and memory on the user's own machine and model."""
 
 import platform
 from importlib.metadata import version
@@ -10,14 +10,18 @@ from mtplxd import __version__
 from mtplxd.errors import printable
 from mtplxd.host.hardware import detect
 from mtplxd.models.loading import load_model
+from mtplxd.models.protocols import LoadedModel
 from mtplxd.schema.model import ModelInfo
 from mtplxd.settings import Settings
 from mtplxd.telemetry.recorder import MISMATCH_ACCEPTANCE
 from mtplxd.tuning.display import depth_table, percent, progress_bar
-from mtplxd.tuning.harness import HEADLESS, Load, open_bench
+from mtplxd.tuning.harness import HEADLESS, Bench, Load, fixed, open_bench
+from mtplxd.tuning.measurement import Measurement, Run
 from mtplxd.tuning.prompts import CODE, PROSE
+from mtplxd.tuning.quality import judge_quality
+from mtplxd.tuning.row_costs import row_seconds
 from mtplxd.tuning.tune import Comparison, compare_depths
-from mtplxd.tuning.verdict import Row, decide
+from mtplxd.tuning.verdict import Quality, Row, decide
 
 
 class Check(BaseModel):
@@ -31,6 +35,7 @@ class SelfTest(BaseModel):
     hardware: str
     model: ModelInfo
     rows: list[Row]
+    row_seconds: list[float]  # of a pass of 1, 2, ... rows
     checks: list[Check]
 
     @computed_field  # type: ignore[prop-decorator]
@@ -56,7 +61,15 @@ class SelfTest(BaseModel):
 
 def self_test(settings: Settings, load: Load = load_model, max_tokens: int = 96) -> SelfTest:
     """Nothing is stored. Raises ModelError if the model does not load."""
-    with open_bench(settings, load) as bench, progress_bar("self-test") as progress:
+    seconds: list[float] = []
+
+    def load_and_time(settings: Settings) -> LoadedModel:
+        model = load(settings)
+        model.backend.limit_memory()
+        seconds[:] = row_seconds(model)
+        return model
+
+    with open_bench(settings, load_and_time) as bench, progress_bar("self-test") as progress:
         info, prompts = bench.info, [CODE[0], PROSE[0]]
         if info.depths.maximum:
             depths = [1, info.depths.default, info.depths.maximum]
@@ -68,25 +81,48 @@ def self_test(settings: Settings, load: Load = load_model, max_tokens: int = 96)
             found = bench.measure([HEADLESS], prompts, repeats=1, max_tokens=max_tokens)
             detail = f"none, so {found[HEADLESS.name].speed:.1f} t/s; see `mtplxd inspect`"
             rows, checks = [], [Check(name="head", status="note", detail=detail)]
+        checks += [_row_costs(seconds), _batching(bench, max_tokens // 2)]
     return SelfTest(
         software=f"mtplxd {__version__}, mlx {version('mlx')}, mlx-lm {version('mlx-lm')}, "
         f"Python {platform.python_version()}, {platform.platform(terse=True)}",
         hardware=str(detect(info.backend)),
         model=info,
         rows=rows,
+        row_seconds=seconds,
         checks=checks,
     )
 
 
+def _row_costs(seconds: list[float]) -> Check:
+    ratios = " ".join(f"{each / seconds[0]:.2f}" for each in seconds)
+    detail = f"1 to {len(seconds)} cost {ratios}, in passes of {1000 * seconds[0]:.1f} ms"
+    return Check(name="rows", status="ok", detail=detail)
+
+
+def _batching(bench: Bench, max_tokens: int) -> Check:
+    """Requests that share their passes, and draft, against each of them alone and plain."""
+    prompts = [*CODE[:2], *PROSE[:2]]
+    requests = [bench.request(prompt, max_tokens, seed) for seed, prompt in enumerate(prompts)]
+    alone = [bench.run(fixed(0), request) for request in requests]
+    together = bench.run_together(fixed(bench.info.depths.default), requests)
+    batched, plain = (
+        Measurement([[Run(*each, 0) for each in zip(requests, replies, strict=True)]])
+        for replies in (together, alone)
+    )
+    status, detail = _sameness({judge_quality(bench, batched, plain)}, "batching")
+    return Check(name="batching", status=status, detail=f"{len(requests)} at once: {detail}")
+
+
+def _sameness(qualities: set[Quality], suspect: str) -> tuple[str, str]:
+    if "failed" in qualities:
+        return "failed", f"{suspect} changed the text; please report this"
+    degree = "up to rounding at a near tie" if "near tie" in qualities else "token for token"
+    return "ok", f"the text is plain decoding's, {degree}"
+
+
 def _checks(comparison: Comparison) -> list[Check]:
     drafted = comparison.rows[1:]
-    qualities = {row.quality for row in drafted}
-    if "failed" in qualities:
-        exactness = "failed", "drafting changed the text; please report this"
-    elif "near tie" in qualities:
-        exactness = "ok", "the text is plain decoding's, up to rounding at a near tie"
-    else:
-        exactness = "ok", "the text is plain decoding's, token for token"
+    exactness = _sameness({row.quality for row in drafted}, "drafting")
 
     acceptance = "ok", "by depth: " + ", ".join(map(percent, comparison.acceptance))
     if (first := sum(comparison.acceptance[:1])) < MISMATCH_ACCEPTANCE:

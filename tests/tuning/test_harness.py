@@ -2,13 +2,16 @@ from dataclasses import replace
 
 import pytest
 
+from mtplxd.models.loading import load_model
 from mtplxd.settings import Settings
+from mtplxd.tuning import row_costs
 from mtplxd.tuning.harness import HEADLESS, POLICY, Variant, fixed, open_bench
 from mtplxd.tuning.measurement import Measurement
 from mtplxd.tuning.prompts import CODE, Prompt
 from mtplxd.tuning.quality import judge_quality
 from mtplxd.tuning.selftest import self_test
 from tests.support.clock import UNREPEATED, clocked_model
+from tests.support.engines import WatchedTrunk
 from tests.support.models import tiny_model
 from tests.support.scripted import ScriptedModel
 
@@ -90,11 +93,24 @@ def test_only_a_near_tie_excuses_another_token(gap, quality):
     ("head", "passed", "line"),
     [
         ("good", True, "ok     speed-up    2.7"),
+        ("good", True, "1 to 8 cost " + " ".join(f"{c:.2f}" for c in GENTLE[:4])),
         ("bad", False, "failed acceptance  0% of first drafts"),
         (None, True, "note   head        none, so 100.0 t/s"),
     ],
 )
 def test_the_self_test(monkeypatch, head, passed, line):
-    report = self_test(Settings(), clocked_model(monkeypatch, GENTLE, head=head).load, 41)
+    model = clocked_model(monkeypatch, GENTLE, head=head)
+    monkeypatch.setattr(row_costs, "perf_counter", lambda: model.now)
+    report = self_test(Settings(), model.load, 41)
     assert report.passed == report.model_dump(mode="json")["passed"] == passed
     assert line in report.text()
+
+
+def test_the_self_test_notices_rows_that_depend_on_their_batch(tmp_path):
+    class Leaky(WatchedTrunk):
+        def forward(self, tokens, spans):
+            return super().forward(tokens, spans) * (1 if len(spans) == 1 else -1)
+
+    settings = tiny_model(tmp_path).settings()
+    report = self_test(settings, lambda settings: Leaky().install(load_model(settings)), 41)
+    assert "failed batching    4 at once: batching changed the text" in report.text()

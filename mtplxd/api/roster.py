@@ -38,7 +38,10 @@ class Roster:
 
     def choose(self, name: object) -> ServedModel:
         """A request's name is only ever compared with the listed ones."""
-        return self._listed.get(name, self.default) if isinstance(name, str) else self.default
+        if not isinstance(name, str):
+            return self.default
+        by_id = (model for model in self._listed.values() if model.id == name)
+        return self._listed.get(name) or next(by_id, self.default)
 
     def for_owner(self, name: str) -> ServedModel:
         """Any model at all. Use it at once: it is dropped when nothing does."""

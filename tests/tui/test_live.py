@@ -14,6 +14,7 @@ from mtplxd.errors import MtplxError
 from tests.support.daemon import HELLO, Gate, running_daemon
 from tests.support.dashboard import line_with, screen_text, toast, until
 from tests.support.scripted import ScriptedModel
+from tests.support.shelf import Shelf
 
 NOVEL = "".join(random.Random(0).choices(string.ascii_letters, k=150))
 
@@ -157,3 +158,25 @@ async def test_a_full_disk_ends_the_recording_but_not_the_dashboard(tmp_path):
             await until(app, "● ready")
             assert "No space left" in toast(app)
             assert "recording" not in screen_text(app).splitlines()[0]
+
+
+async def test_several_models_are_listed_and_m_shows_each_in_turn():
+    with Shelf("alpha", "beta").serving("alpha", "beta") as daemon:
+        daemon.client.chat_completion(HELLO)
+        app = dashboard()
+        async with app.run_test(size=(120, 40)) as pilot:
+            await until(app, "model 1/2")
+            assert "loaded" in line_with(app, "▶", "alpha default", "1.0 GB")
+            await pilot.press("m")
+            await until(app, "model 2/2")
+            assert "unloaded" in line_with(app, "▶", "beta")
+            assert "loads at its first request" in screen_text(app)
+            for _ in range(2):
+                daemon.client.chat_completion(HELLO, model="beta")
+            await until(app, "2 served")
+            assert {r.request_id for r in app.view.rounds} == {
+                request.id for request in daemon.client.stats("beta").recent_requests
+            }
+            await pilot.press("m")
+            await until(app, "1 served")
+            assert not app.view.rounds

@@ -87,7 +87,8 @@ class Dashboard(App[None]):
                 return
             self._top_bar.show(self.page, self.status())
             width, height = self.size
-            rows = [] if self.notice else arrange(self.page, width, height - 2, self.view.max_depth)
+            depth, models = self.view.max_depth, len(self.view.stats.models)
+            rows = [] if self.notice else arrange(self.page, width, height - 2, depth, models)
             if self._shown != (self.view, self.notice, rows):
                 self._shown = (self.view, self.notice, rows)
                 await self._lay_out(rows)

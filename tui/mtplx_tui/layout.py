@@ -6,6 +6,7 @@ from mtplx_tui.panels.activity import DecisionsPanel, RequestsPanel, RoundsPanel
 from mtplx_tui.panels.base import Panel
 from mtplx_tui.panels.charts import AcceptanceChart, DepthChart, SpeedChart
 from mtplx_tui.panels.depths import AcceptancePanel, CostsPanel
+from mtplx_tui.panels.models import ModelsPanel
 from mtplx_tui.panels.tiles import ControllerPanel, DaemonPanel, DecodePanel, PrefillPanel
 
 Page = Literal["Overview", "Charts", "Costs", "Log"]
@@ -13,6 +14,7 @@ PAGES: tuple[Page, ...] = get_args(Page)
 
 TILE_WIDTH = 38
 TILE_HEIGHT = 6
+MOST_MODELS = 6
 
 
 class Row(NamedTuple):
@@ -23,22 +25,25 @@ class Row(NamedTuple):
     grows: bool = False
 
 
-def arrange(page: Page, width: int, height: int, max_depth: int) -> list[Row]:
+def arrange(page: Page, width: int, height: int, max_depth: int, models: int = 1) -> list[Row]:
     """Rows that do not fit are scrolled to."""
     # Borders, a heading, and a row more than the depths: the copies, or depth 0.
     table_height = max(1, max_depth) + 4
+    listing = [Row({ModelsPanel: 1}, min(models, MOST_MODELS) + 3)] if models > 1 else []
     if page == "Overview":
-        return _overview(width, height, table_height, has_head=max_depth > 0)
+        return _overview(width, height, table_height, listing, has_head=max_depth > 0)
     if page == "Charts" and not max_depth:
         return [Row({SpeedChart: 1}, 8, True)]
     if page == "Charts":
         return [Row({SpeedChart: 1}, 8, True), Row({DepthChart: 1, AcceptanceChart: 1}, 8, True)]
     if page == "Costs":
         return [Row({CostsPanel: 1}, table_height), Row({RoundsPanel: 1}, 5, True)]
-    return [Row({RequestsPanel: 1}, 5, True), Row({DecisionsPanel: 1}, 5, True)]
+    return [*listing, Row({RequestsPanel: 1}, 5, True), Row({DecisionsPanel: 1}, 5, True)]
 
 
-def _overview(width: int, height: int, table_height: int, *, has_head: bool) -> list[Row]:
+def _overview(
+    width: int, height: int, table_height: int, listing: list[Row], *, has_head: bool
+) -> list[Row]:
     tiles = (DecodePanel, ControllerPanel, PrefillPanel, DaemonPanel)
     across = next(n for n in (4, 2, 1) if n == 1 or width >= n * TILE_WIDTH)
     rows = [
@@ -57,6 +62,9 @@ def _overview(width: int, height: int, table_height: int, *, has_head: bool) -> 
     )
     # The most telling first, each with the place that it takes.
     below = len(rows)
+    if sum(row.height for row in (*listing, *rows)) > height:
+        listing = []
+    height -= sum(row.height for row in listing)
     for extra, place in (
         (Row(dict.fromkeys(charts, 1), 10, True), below),
         (Row({RoundsPanel: 1}, max(5, table_height - 2)), below),
@@ -67,4 +75,4 @@ def _overview(width: int, height: int, table_height: int, *, has_head: bool) -> 
     if not any(row.grows for row in rows):
         last = -1 if RoundsPanel in rows[-1].shares else 1
         rows[last] = rows[last]._replace(grows=True)
-    return rows
+    return [*listing, *rows]

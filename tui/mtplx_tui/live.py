@@ -44,6 +44,7 @@ class LiveDashboard(Dashboard):
         Binding(
             "plus,equals_sign", "raise_top_p", "raise", group=_TOP_P, tooltip="Raise draft_top_p"
         ),
+        Binding("m", "next_model", "model", tooltip="Show the next model"),
         *SHARED_BINDINGS,
     ]
 
@@ -53,6 +54,7 @@ class LiveDashboard(Dashboard):
         super().__init__(light=light)
         self._client = client
         self._recorder = recorder
+        self._model: str | None = None  # the default, whichever that is
         self._painted_at = 0.0
         self._changing = asyncio.Lock()
         self.notice = ("Connecting…", client.address)
@@ -60,7 +62,7 @@ class LiveDashboard(Dashboard):
     async def follow(self) -> None:
         while True:
             try:
-                async with aclosing(self._client.events()) as events:
+                async with aclosing(self._client.events(self._model)) as events:
                     async for event in events:
                         await self._take(event)
             except NotRunningError as error:
@@ -81,6 +83,17 @@ class LiveDashboard(Dashboard):
         for depth in range(1, self.view.max_depth + 1):
             yield SystemCommand(f"Fix the depth at D{depth}", "", partial(self.action_depth, depth))
         yield from super().get_system_commands(screen)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "next_model" or len(self.view.stats.models) > 1
+
+    def action_next_model(self) -> None:
+        models = self.view.stats.models
+        place = next((i for i, model in enumerate(models) if model.id == self._model), 0)
+        following = models[(place + 1) % len(models)] if models else None
+        self._model = None if following is None or following.default else following.id
+        self._painted_at = 0.0
+        self.run_worker(self.follow(), group="events", exclusive=True)
 
     def action_depth(self, depth: int) -> None:
         self._change(depth=depth)
@@ -104,13 +117,16 @@ class LiveDashboard(Dashboard):
             except MtplxError as error:
                 self._recorder = None
                 self.tell(f"{error} The recording has stopped.", "error")
+        models = len(self.view.stats.models)
         self.view.add(event)
         if isinstance(event, StatsEvent):
+            if len(event.stats.models) != models:
+                self.refresh_bindings()
             # Painting takes time by the cell, and on a CPU the daemon needs that time.
             due = abs(event.time - self._painted_at) >= self.size.area / CELLS_PER_SECOND
-            if due or self.notice or not event.stats.active_requests:
+            if due or self.notice or not any(m.active_requests for m in event.stats.models):
                 self.notice, self._painted_at = (), event.time
-                await self.redraw()
+                await asyncio.shield(self.redraw())  # A change of model cancels this.
 
     @work(group="settings")
     async def _change(self, depth: int | str | None = None, top_p_step: float = 0.0) -> None:
@@ -123,9 +139,13 @@ class LiveDashboard(Dashboard):
                     applied = await self._client.update_settings(draft_top_p=top_p)
                     self.tell(f"Applied draft_top_p = {applied.draft_top_p:g}")
                 else:
-                    applied = await self._client.update_settings(draft_block_size=depth)
-                    self.tell(_describe_depth(depth, applied.draft_block_size))
-                self.view.stats = await self._client.stats()
+                    await self._client.update_settings(draft_block_size=depth)
+                stats = await self._client.stats(self._model)
+                self.view.add(StatsEvent(time=stats.time, stats=stats))
+                if depth is not None:
+                    self.tell(
+                        _describe_depth(depth, stats.depth if stats.policy == "fixed" else depth)
+                    )
             except MtplxError as error:
                 self.tell(str(error), "error")
         await self.redraw()

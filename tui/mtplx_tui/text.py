@@ -88,6 +88,11 @@ def cells(share: float, width: int) -> int:
     return round(min(1.0, max(0.0, share)) * width)
 
 
+def model_name(name: str, width: int) -> str:
+    """Without its publisher or parent folders, if the whole does not fit."""
+    return name if cell_len(name) <= width else name.rstrip("/").rpartition("/")[2]
+
+
 def percent(share: float | None) -> str:
     return NOTHING if share is None else f"{share:.0%}"
 

@@ -48,9 +48,18 @@ class View:
     def max_depth(self) -> int:
         return len(self.stats.acceptance.recent)
 
+    @property
+    def place(self) -> int:
+        """That of the model that is shown, among all."""
+        return next((i for i, m in enumerate(self.stats.models) if m.id == self.stats.about), 0)
+
     def add(self, event: Event) -> None:
         """Requests and decisions need no handling, since the stats list the latest ones."""
         if isinstance(event, StatsEvent):
+            if event.stats.about != self.stats.about:  # The history is another model's.
+                self.rounds.clear()
+                self.samples.clear()
+                self._open_sample = Sample()
             self.stats = event.stats
         elif isinstance(event, RoundsEvent):
             self.rounds.extend(event.rounds)

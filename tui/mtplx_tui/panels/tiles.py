@@ -128,9 +128,9 @@ class DaemonPanel(Panel):
     def lines(self, width: int, height: int) -> list[Line]:
         stats = self.view.stats
         model, memory = stats.model, stats.memory
-        name = model.id if model else "loading…"
-        if len(name) > width - 6:
-            name = name.rstrip("/").rpartition("/")[2]
+        several = len(stats.models) > 1
+        label = f"model {self.view.place + 1}/{len(stats.models)}" if several else "model"
+        name = model.id if model else stats.about or "loading…"
         backend = text.NOTHING
         if model:
             weights = "unquantized" if model.quantization == "none" else model.quantization
@@ -144,7 +144,7 @@ class DaemonPanel(Panel):
         # A GPU's arrays are not part of the resident size.
         used = text.size(max(memory.process_bytes, memory.mlx_bytes))
         return [
-            _pair("model", name, width),
+            _pair(label, text.model_name(name, width - len(label) - 1), width),
             _pair("back end", backend, width),
             _pair("memory", f"{used} · {cache}", width),
             spread([("requests", "muted")], requests, width),
@@ -171,8 +171,11 @@ def speedup(ratio: float) -> Line:
 
 
 def _reason(stats: Stats) -> str:
+    if failure := next((m.failure for m in stats.models if m.id == stats.about), None):
+        return f"It did not load: {failure}"
     if stats.model is None or stats.draft_control is None:
-        return "The model is loading."
+        is_unused = stats.status == "unloaded"
+        return "It loads at its first request." if is_unused else "The model is loading."
     if stats.policy == "fixed" and not stats.depth:
         return "Speculation is off, since draft_block_size is 0."
     if stats.model.head is None:

@@ -6,8 +6,8 @@ from pathlib import Path
 import mlx.nn as nn
 
 from mtplxd.errors import ModelError
-from mtplxd.models import bundled, checkpoint, draft_model, hub, pairs, published, trained, weights
-from mtplxd.models.families import FAMILIES, family_of, name_in_head
+from mtplxd.models import bundled, checkpoint, draft_model, hub, kinds, pairs, trained, weights
+from mtplxd.models.families import family_of, name_in_head
 from mtplxd.models.family import Config, Family, StoredHead, blamed_on
 from mtplxd.models.stored import StoredTrunk
 from mtplxd.schema.model import DepthRange
@@ -24,7 +24,7 @@ def read_trunk(name: str, folder: Path) -> StoredTrunk:
 
 
 def require_trunk(name: str, config: Config) -> None:
-    if _is_head(config):
+    if kinds.is_head(config):
         raise ModelError(
             f"{name} is a head, not a model. Pass it as --head, and its trunk as --model."
         )
@@ -35,88 +35,6 @@ def find_head(trunk: StoredTrunk, named: str | None, *, download: bool = True) -
     if named is not None:
         return _fetch_head(named, trunk, download)
     return _local_head(trunk) or _known_head(trunk, download)
-
-
-def known_heads(trunk: StoredTrunk) -> list[pairs.Pair]:
-    return pairs.known_heads(*pairs.names_of(trunk.name, trunk.folder, trunk.config))
-
-
-def _known_head(trunk: StoredTrunk, download: bool) -> StoredHead | None:
-    """The best that is here already, else the best that can be had."""
-    names, failures = [pair.head for pair in known_heads(trunk)], {}
-    for downloading in (False, True) if download else (False,):
-        for name in names:
-            try:
-                return _fetch_head(name, trunk, downloading)
-            except ModelError as error:
-                failures[name] = error
-    for failure in sorted(failures.values(), key=lambda e: type(e) is not hub.NotDownloadedError):
-        raise failure
-    return None
-
-
-def _fetch_head(name: str, trunk: StoredTrunk, download: bool) -> StoredHead:
-    """Its config is checked before its weights are downloaded."""
-    described = hub.local_folder(name) or hub.locate_description(name, download=download)
-    config = checkpoint.read_config(described)
-    family = family_of_head(name, config, trunk.config)
-    if family is draft_model.FAMILY:
-        small = read_trunk(name, hub.locate(name, download=download))
-        return StoredHead(name, family.name, family, small.config, small.tensors, True, small)
-    folder = hub.locate_head(
-        name,
-        lambda config, tensor: _is_head(config) or bool(name_in_head(config, tensor)),
-        download=download,
-    )
-    if _is_head(config):
-        return _in_own_folder(name, folder, family, trunk)
-    head = bundled.find(name, folder, config)
-    with blamed_on(name):
-        if head is None:
-            raise ModelError("that checkpoint is a trunk with no head in it")
-    return head
-
-
-def family_of_head(name: str, config: Config, trunk: Config) -> Family:
-    """What a checkpoint is to this trunk. Raises ModelError if their configs do not fit."""
-    kind, family = config["model_type"], family_of(trunk)
-    with blamed_on(name):
-        if published.is_drafter(config):
-            family = published.family_of(config)
-        elif kind == trained.MODEL_TYPE:
-            family = trained.FAMILY
-        elif _is_draft_model(config, trunk):
-            family = draft_model.FAMILY
-        elif family is None or kind not in (*family.head_types, *family.trunk_types):
-            raise ModelError(
-                f"it is a {kind}, which cannot draft for a {trunk['model_type']} trunk"
-            )
-        family.check(config, trunk)
-    return family
-
-
-def depths_of(head: StoredHead, trunk: StoredTrunk) -> DepthRange:
-    folder = next(iter(head.tensors.values())).file.parent
-    names = pairs.names_of(trunk.name, trunk.folder, trunk.config)
-    return head.family.depths_for(
-        head.config, names + pairs.names_of(head.name, folder, head.config)
-    )
-
-
-def _is_draft_model(config: Config, trunk: Config) -> bool:
-    """Whether `--head` names another model, and not the original with the trunk's head."""
-
-    def shape(config: Config) -> tuple[object, ...]:
-        text = checkpoint.text_config(config)
-        return family_of(config), text.get("hidden_size"), text.get("num_hidden_layers")
-
-    holds_its_head = (family := family_of(trunk)) and family.published_inside
-    return not _is_head(config) and not (holds_its_head and shape(config) == shape(trunk))
-
-
-def _is_head(config: Config) -> bool:
-    kind, families = config["model_type"], (*FAMILIES, trained.FAMILY)
-    return published.is_drafter(config) or any(kind in each.head_types for each in families)
 
 
 def _local_head(trunk: StoredTrunk) -> StoredHead | None:
@@ -133,6 +51,62 @@ def shipped_heads() -> Iterator[tuple[str, Path, Config]]:
     """The name and folder of each head in this package, and its record of its trunk."""
     for path in sorted(SHIPPED_HEADS.glob("*/config.json")):
         yield f"shipped:{path.parent.name}", path.parent, checkpoint.read_json(path)["trunk"]
+
+
+def _known_head(trunk: StoredTrunk, download: bool) -> StoredHead | None:
+    """The best that is here already, else the best that can be had."""
+    known = pairs.known_heads(*pairs.names_of(trunk.name, trunk.folder, trunk.config))
+    failures: dict[str, ModelError] = {}
+    for downloading in (False, True) if download else (False,):
+        for name, _ in known:
+            try:
+                return _fetch_head(name, trunk, downloading)
+            except ModelError as error:
+                failures[name] = error
+    if not failures:
+        return None
+    # While one has not been tried, that is what a caller needs to hear.
+    raise max(failures.values(), key=lambda error: isinstance(error, hub.NotDownloadedError))
+
+
+def _fetch_head(name: str, trunk: StoredTrunk, download: bool) -> StoredHead:
+    """Its config is checked before its weights are downloaded."""
+    described = hub.local_folder(name) or hub.locate_description(name, download=download)
+    config = checkpoint.read_config(described)
+    family = kinds.family_of_head(name, config, trunk.config)
+    if family is draft_model.FAMILY:
+        small = read_trunk(name, hub.locate(name, download=download))
+        return StoredHead(name, family.name, family, small.config, small.tensors, True, small)
+    folder = hub.locate_head(
+        name,
+        lambda config, tensor: kinds.is_head(config) or bool(name_in_head(config, tensor)),
+        download=download,
+    )
+    if kinds.is_head(config):
+        return _in_own_folder(name, folder, family, trunk)
+    head = bundled.find(name, folder, config)
+    with blamed_on(name):
+        if head is None:
+            raise ModelError("that checkpoint is a trunk with no head in it")
+    return head
+
+
+def _in_own_folder(name: str, folder: Path, family: Family, trunk: StoredTrunk) -> StoredHead:
+    config = checkpoint.read_config(folder)
+    if family is trained.FAMILY:
+        with blamed_on(name):
+            trained.check_trunk(config, trunk.fingerprint)
+    layout = "separate folder" if family.trunk_types else family.name
+    tensors = checkpoint.read_headers(checkpoint.trunk_files(folder))
+    return StoredHead(name, layout, family, config, tensors, in_own_folder=True)
+
+
+def depths_of(head: StoredHead, trunk: StoredTrunk) -> DepthRange:
+    folder = next(iter(head.tensors.values())).file.parent
+    names = pairs.names_of(trunk.name, trunk.folder, trunk.config)
+    return head.family.depths_for(
+        head.config, names + pairs.names_of(head.name, folder, head.config)
+    )
 
 
 def build_head(
@@ -173,13 +147,3 @@ def advice_without_head(name: str, config: Config) -> str:
         f"does. Pass --head with the original Hugging Face repository{other}; only the head's "
         "shards are downloaded."
     )
-
-
-def _in_own_folder(name: str, folder: Path, family: Family, trunk: StoredTrunk) -> StoredHead:
-    config = checkpoint.read_config(folder)
-    if family is trained.FAMILY:
-        with blamed_on(name):
-            trained.check_trunk(config, trunk.fingerprint)
-    layout = "separate folder" if family.trunk_types else family.name
-    tensors = checkpoint.read_headers(checkpoint.trunk_files(folder))
-    return StoredHead(name, layout, family, config, tensors, in_own_folder=True)

@@ -14,6 +14,7 @@ from mtplxd.models import (
     discovery,
     draft_model,
     hub,
+    kinds,
     loading,
     pairs,
     stock,
@@ -148,7 +149,7 @@ def _note_absent_head(report: Report, trunk: Config, names: list[str], settings:
         return _note_head(report, name, usual.depths_for({}, names), "unchecked", settings)
     try:
         config = checkpoint.read_config(folder)
-        family = discovery.family_of_head(name, config, trunk)
+        family = kinds.family_of_head(name, config, trunk)
     except ModelError as error:
         report.head_status, report.next_step = "unusable", str(error)
         return None

@@ -2,6 +2,7 @@
 
 import io
 import json
+from dataclasses import replace
 from random import Random
 
 import mlx.core as mx
@@ -9,8 +10,10 @@ import pytest
 
 from mtplxd import cpu
 from mtplxd.errors import ModelError
+from mtplxd.models import backend
 from mtplxd.models.inspection import inspect
 from mtplxd.models.loading import load_model
+from mtplxd.models.operations import GpuOperations
 from mtplxd.models.published import layers
 from mtplxd.models.published.config import LayerConfig, parse
 from mtplxd.settings import Settings
@@ -145,6 +148,21 @@ def test_a_drafter_sees_only_as_far_back_as_it_was_trained_to(model):
     assert not mx.array_equal(with_row_spoiled(100 - WINDOW + 1), with_row_spoiled(-1))
 
 
+def test_a_gpus_draft_never_waits_for_the_device(settings, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(backend, "CPU_STOCK", replace(backend.CPU_STOCK, operations=GpuOperations()))
+        model = load(settings, native=False)
+    sequence, drafts = after(model, TEXT[:70], TEXT[70:72]), []
+
+    def choose(logits, confidence=None):
+        drafts.append(logits.argmax(axis=-1).astype(mx.int32))
+        return [0] * (len(drafts) < 5), drafts[-1]
+
+    monkeypatch.setattr(mx, "eval", lambda *arrays: pytest.fail("a host sync"))
+    model.drafter.draft([sequence.state], [9], [sequence.cache], choose)
+    assert graph_size(drafts[:1]) > 20  # Not even the first has been computed.
+
+
 def graph_size(arrays):
     dot = io.StringIO()
     mx.export_to_dot(dot, *arrays)
@@ -274,6 +292,7 @@ def test_a_variant_is_refused_by_name(name, key, value, reason, tmp_path):
     [
         (DFLASH, lambda t: t | {"layers.0.self_attn.sinks": mx.zeros(6)}, "self_attn.sinks"),
         (DSPARK, lambda t: t | {"embed_tokens.weight": t["lm_head.weight"]}, "another model"),
+        (DSPARK, lambda t: t | {"lm_head.weight": t["embed_tokens.weight"]}, "its lm_head is not"),
         (EAGLE3, lambda t: {k.replace("layers.0", "midlayer"): t[k] for k in t}, "midlayer"),
         (EAGLE3, lambda t: t | {"d2t": t["d2t"] + 300}, "tokens that this model lacks"),
         (EAGLE3, lambda t: {k: t[k] for k in t if k != "d2t"}, "lacks a d2t"),
@@ -286,8 +305,19 @@ def test_tensors_that_do_not_belong_are_refused(name, damage, reason, tmp_path):
         load_model(settings)
 
 
+def test_a_model_that_describes_its_drafter_is_still_a_model(tmp_path):
+    settings = golden_copy(DFLASH, tmp_path)
+    edit_json(tmp_path / "target/config.json", dflash_config={"block_size": 8}, draft_vocab_size=9)
+    assert inspect(settings.model, settings).head_status == "usable"
+
+
 def test_the_layout_of_eagles_authors_is_not_taken_for_a_small_llama(tmp_path):
-    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "draft_vocab_size": 9}
+    config = {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "draft_vocab_size": 9,
+        "num_hidden_layers": 1,
+    }
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ModelError, match="EAGLE-3 in its authors' layout"):
         load_model(golden(EAGLE3, head=str(tmp_path)))

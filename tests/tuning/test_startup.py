@@ -115,6 +115,20 @@ def test_what_is_learned_survives_a_restart_but_not_a_tune(monkeypatch):
     assert not started()[0].resumed
 
 
+def test_files_from_before_a_higher_limit_to_the_depth_still_count():
+    before, after = (
+        INFO.model_copy(update={"depths": DepthRange(minimum=1, default=2, maximum=most)})
+        for most in (3, 6)
+    )
+    tuned = profile(depth=3, round_cost=[1, 1.3, 1.5, 1.6], acceptance=[0.8, 0.7, 0.6])
+    store().save_profile(tuned)
+    store().save_learned(tuned, started(before)[0].learned())
+    controller, start, warnings = started(after)
+    assert (start, warnings, controller.resumed) == ((3, "tuned"), [], True)
+    assert controller.depths(0)[-1] == 6
+    assert controller.learned().head_acceptance == pytest.approx([0.8, 0.7, 0.6, 0.6, 0.6, 0.6])
+
+
 def test_a_state_folder_that_cannot_be_written_stops_nothing():
     store().learned_path.parent.write_text("in the way")
     controller = started()[0]

@@ -11,13 +11,14 @@ from mtplxd.models.published.eagle3 import EAGLE3
 
 __all__ = ["DFLASH", "DFLASH2", "DSPARK", "EAGLE3", "family_of", "is_drafter"]
 
-_MARKS = ("speculators_model_type", "dflash_config", "draft_vocab_size", "target_layer_ids")
 _NAMES = re.compile(r"(dflash|dspark).*draft|dspark(model)?$|eagle3|speculator", re.IGNORECASE)
 
 
 def is_drafter(config: Config) -> bool:
     """Whether it is a drafter of this kind, implemented or not. Most pose as a Qwen3 or a Llama."""
-    return any(key in config for key in _MARKS) or bool(_NAMES.search(_architecture(config)))
+    # A whole model may describe a drafter that comes with it, so other keys prove nothing.
+    marked = "speculators_model_type" in config or "num_target_layers" in config
+    return marked or _is_original_eagle3(config) or bool(_NAMES.search(_architecture(config)))
 
 
 def family_of(config: Config) -> Family:
@@ -28,12 +29,16 @@ def family_of(config: Config) -> Family:
             return family
     if speculator:
         raise ModelError(f"{speculator} drafters in the speculators layout are not implemented")
-    if "draft_vocab_size" in config and "block_size" not in config:
+    if _is_original_eagle3(config):
         raise ModelError(
             f"it is an EAGLE-3 in its authors' layout ({architecture}, with midlayer.* tensors), "
             "and only the speculators layout is implemented"
         )
     raise ModelError(f"drafters of the architecture {architecture} are not implemented")
+
+
+def _is_original_eagle3(config: Config) -> bool:
+    return "draft_vocab_size" in config and config.get("num_hidden_layers") == 1
 
 
 def _architecture(config: Config) -> str:

@@ -12,9 +12,10 @@ from mtplxd.models.protocols import Drafter
 from mtplxd.models.published import blocks
 from mtplxd.models.published.config import Size
 from mtplxd.models.published.dflash import DFlash, DFlashConfig, block_family
+from mtplxd.models.trunk import projection
 
 _COPIES = ("embed_tokens", "lm_head")  # of the trunk's, which serve in their place
-_SAMPLED_ROWS = 64
+_SAMPLED_ROWS, _PROBES = 64, 4
 _LEAST_LIKENESS = 0.7  # A cosine. It allows for quantization and for fine-tuning.
 
 
@@ -63,18 +64,25 @@ class DSpark(DFlash):
 
 
 def _attach(layers: DSpark, target: Target) -> tuple[Drafter, int]:
-    copies = layers.pop("_copies")
-    if "embed_tokens.weight" in copies and "embed_tokens.scales" not in copies:
-        _require_copy(copies.pop("embed_tokens.weight"), target, layers.config)
+    _require_copies(layers.pop("_copies"), target)
     return blocks.attach(layers, target)
 
 
-def _require_copy(stored: mx.array, target: Target, config: _Config) -> None:
-    """Its copy of the embedding tells it from a drafter for another trunk of the same shape."""
-    tokens = mx.arange(0, config.vocab_size, max(1, config.vocab_size // _SAMPLED_ROWS))
-    ours, theirs = (x.astype(mx.float32) for x in (stored[tokens], target.embedding()(tokens)))
-    if not (ours * theirs).sum() > _LEAST_LIKENESS * mx.sqrt((ours**2).sum() * (theirs**2).sum()):
-        raise ModelError("its embed_tokens is not this model's, so it was made for another model")
+def _require_copies(stored: weights.Weights, target: Target) -> None:
+    """They tell it from a drafter for another trunk of this shape, or with an output of its own."""
+    size = target.anatomy.vocab_size
+    tokens = mx.arange(0, size, max(1, size // _SAMPLED_ROWS))
+    embedded = target.embedding()(tokens)
+    logits = projection(target.model, target.anatomy)(embedded[:_PROBES])[:, tokens]
+    for name, theirs in ("embed_tokens", embedded), ("lm_head", logits):
+        if f"{name}.weight" in stored and f"{name}.scales" not in stored:
+            ours = stored.pop(f"{name}.weight")[tokens].astype(mx.float32)
+            ours = embedded[:_PROBES] @ ours.T if name == "lm_head" else ours
+            lengths = mx.linalg.norm(ours) * mx.linalg.norm(theirs.astype(mx.float32))
+            if not (ours * theirs).sum() > _LEAST_LIKENESS * lengths:
+                raise ModelError(
+                    f"its {name} is not this model's, so it was made for another model"
+                )
 
 
 DSPARK = block_family("DSpark", "Qwen3DSparkModel", DSpark, _attach)

@@ -14,13 +14,16 @@ class Chunker:
         self._least, self._most = least, most
         self._row_seconds = 0.0
 
-    def plan(self, reading: list[Sequence], plain_seconds: float | None) -> dict[Sequence, int]:
+    def plan(
+        self, reading: list[Sequence], plain_seconds: float | None, room: int
+    ) -> dict[Sequence, int]:
         """The tokens that each sequence reads. `plain_seconds` is given if others are decoding.
 
         The shortest of the most urgent goes first, and one that has waited long before any.
+        `room` is the most tokens that memory allows.
         """
-        budget, chunks = self._budget(plain_seconds), dict[Sequence, int]()
-        most = min(self._most, int(budget * _STRETCH))
+        budget, chunks = min(self._budget(plain_seconds), room), dict[Sequence, int]()
+        most = min(room, int(budget * _STRETCH))
         for sequence in sorted(reading, key=_turn):
             sequence.passed_over += 1
             left = sequence.unread

@@ -13,11 +13,13 @@ from mtplxd.host.hardware import available_memory, total_memory
 from mtplxd.models import hub
 from mtplxd.models.backend import current_backend
 from mtplxd.models.inspection import inspect
+from mtplxd.models.narrow import FEW_ROWS
 from mtplxd.models.protocols import LoadedModel
 from mtplxd.settings import Settings
 
-# The rest is for activations, MLX's buffers and the process itself.
+# The rest is for a pass, MLX's freed buffers and the process itself.
 _USABLE_SHARE = 0.9
+_PASS_SHARE = 1 / 16
 # Weights that fill the machine by themselves may still run, slowly, so short texts are allowed.
 _LEAST_CACHE_SHARE = 0.02
 _PREFIX_CACHE_SHARE = 0.125
@@ -34,6 +36,7 @@ class MemoryPlan:
     prefix_cache_bytes: int  # unless the settings say otherwise
     most_tokens: int  # in one text, when it has all of `most_cache_bytes`
     text_bytes: Callable[[int], int]  # what must be free for a text of so many tokens to run
+    pass_bytes: int  # for reading a chunk, beside the weights and the caches
 
 
 def usable() -> int:
@@ -56,17 +59,28 @@ def plan_memory(
     # growth beyond that is another model's.
     weights = min(max(model.info.weight_bytes, grown), 2 * model.info.weight_bytes)
     capacity = model.backend.capacity()
-    most = int(max(total - weights, capacity * _LEAST_CACHE_SHARE))
-    most = most if cache_bytes is None else cache_bytes
+    share = int(capacity * _PASS_SHARE)
+
+    def for_pass(tokens: int) -> int:
+        """Chunks shrink to fit the share, but only so far. The caches give up any more."""
+        return max(share, model.footprint.bytes_at(FEW_ROWS, tokens))
+
+    def for_caches(tokens: int) -> int:
+        left = max(total + share - for_pass(tokens) - weights, capacity * _LEAST_CACHE_SHARE)
+        return int(left) if cache_bytes is None else cache_bytes
+
     lengths = range(1, model.info.context_length + 1)
-    most_tokens = bisect.bisect_right(lengths, most, key=model.least_bytes)
+    most_tokens = bisect.bisect_right(
+        lengths, 0, key=lambda n: model.least_bytes(n) - for_caches(n)
+    )
+    most = for_caches(most_tokens)
 
     @lru_cache(maxsize=256)
     def text_bytes(tokens: int) -> int:
         return min(model.cache_bytes(tokens), most) if tokens else 0
 
     prefixes = int(capacity * _PREFIX_CACHE_SHARE)
-    return MemoryPlan(weights, most, most, prefixes, most_tokens, text_bytes)
+    return MemoryPlan(weights, most, most, prefixes, most_tokens, text_bytes, for_pass(most_tokens))
 
 
 def reach(length: int, remaining: int) -> int:

@@ -56,6 +56,7 @@ class Scheduler:
         self._eos_tokens, self._most_chunk = model.eos_tokens, backend.most_chunk
         self._controller, self._intake, self._telemetry = controller, intake, telemetry
         self._replies = replies
+        self._footprint, self._pass_bytes = model.footprint, plan.pass_bytes
         self._numbers, self._turns = count(), count()
         self._runner = Runner(model)
         self._admission = Admission(self._runner.states, plan, model, self._numbers)
@@ -129,7 +130,7 @@ class Scheduler:
         chunks = {}
         if reading := [sequence for sequence in running if not sequence.is_decoding]:
             plain = self._controller.allocator.plain_seconds(len(decoding)) if decoding else None
-            chunks = self._chunker.plan(reading, plain)
+            chunks = self._chunker.plan(reading, plain, self._room(reading))
         timed = not (chunks or self._admission.restoring)
         plans = self._planner.plan(decoding, settings, timed=timed) if decoding else []
         return _Batch(dict(zip(decoding, plans, strict=True)), chunks) if plans or chunks else None
@@ -266,7 +267,7 @@ class Scheduler:
 
     def _catch_up(self, decoding: list[Sequence], settings: Settings) -> None:
         """A draft model reads prompts only after their first token, a chunk between two steps."""
-        budget = self._most_chunk
+        budget = self._room([each for each in decoding if each.backlog])
         for sequence in decoding:
             if budget and self._planner.should_catch_up(sequence, settings, len(decoding)):
                 tokens, started = min(budget, sequence.backlog), perf_counter()
@@ -276,6 +277,11 @@ class Scheduler:
                     sequence.error = _failure(sequence, error)
                 self._planner.caught_up(tokens, perf_counter() - started)
                 sequence.backlog, budget = sequence.backlog - tokens, budget - tokens
+
+    def _room(self, sequences: list[Sequence]) -> int:
+        """The longest chunk that memory allows. It shrinks as the context grows."""
+        context = max((each.num_computed_tokens for each in sequences), default=0)
+        return self._footprint.most_rows(self._pass_bytes, context, self._most_chunk)
 
     def _plan_ahead(self, batch: _Batch, settings: Settings) -> _Batch | None:
         """The next step, if it is plain for the same sequences as this plain one."""

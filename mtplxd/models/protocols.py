@@ -5,12 +5,13 @@ and V the vocabulary size.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
 
 from mtplxd.models.backend import Backend
+from mtplxd.models.footprint import Footprint
 from mtplxd.schema.model import ModelInfo
 
 
@@ -180,6 +181,7 @@ class LoadedModel:
     tokenizer: Any  # mlx-lm's TokenizerWrapper
     eos_tokens: frozenset[int]
     generation_config: Mapping[str, Any]
+    footprint: Footprint = field(default_factory=Footprint)
     cache_key: str = ""  # for all that decides its caches' bits, if they are to be stored
 
     def cache_bytes(self, tokens: int) -> int:

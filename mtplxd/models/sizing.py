@@ -1,0 +1,67 @@
+"""Works out a model's `Footprint` from its layers and its config."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import mlx.nn as nn
+
+from mtplxd.models.adapters import has_adapter
+from mtplxd.models.anatomy import Anatomy
+from mtplxd.models.backend import Backend
+from mtplxd.models.checkpoint import text_config
+from mtplxd.models.footprint import Footprint
+
+# MLX allocates as it queues work, and queues up to ten batches of operations ahead of the device.
+_LAYERS_IN_FLIGHT = 3
+_STATES_IN_FLIGHT = 48  # of a recurrence that runs a token at a time
+_COPIES_IN_LAYER = 3  # of a matrix's output, through norms, rotation and gates
+_LOGIT_ROWS = 4 * 24  # a prompt is scored 24 rows at a time
+_FUSED_ON_METAL = (64, 80, 128)  # sizes of a head
+_USUAL_HEADS, _USUAL_EXPERTS = 64, 8  # where a config does not say
+
+
+def footprint(
+    model: nn.Module,
+    config: Mapping[str, Any],
+    anatomy: Anatomy,
+    backend: Backend,
+    kv_bits: int | None,
+) -> Footprint:
+    """Call this before the back end takes the model's layers over."""
+    text, adapted = text_config(config), has_adapter(model)
+    layers = [layer for layer in getattr(model, "layers", [model]) if layer is not None]
+    item = 4 if backend.native else anatomy.dtype.size
+
+    def stated(*names: str, otherwise: int = 0) -> int:
+        return next((text[name] for name in names if type(text.get(name)) is int), otherwise)
+
+    experts = stated("num_experts_per_tok", "top_k_experts", otherwise=_USUAL_EXPERTS)
+    outputs = max(_outputs(layer, experts) for layer in layers)
+    per_row = _LAYERS_IN_FLIGHT * _COPIES_IN_LAYER * outputs * item
+    fixed = _LOGIT_ROWS * anatomy.vocab_size * 4
+    if backend.native and adapted:
+        return Footprint(fixed, per_row)
+
+    heads = stated("num_attention_heads", "n_heads", "n_head", otherwise=_USUAL_HEADS)
+    size = stated("global_head_dim", "head_dim") or stated("hidden_size") // max(heads, 1)
+    widened = 2 * stated("num_key_value_heads", otherwise=heads) * size if kv_bits else 0
+    if latent := stated("kv_lora_rank"):
+        expanded = 2 * stated("qk_nope_head_dim", otherwise=128) + stated("qk_rope_head_dim")
+        widened = heads * (expanded + stated("v_head_dim", otherwise=128)) + 2 * latent
+    if backend.name != "metal":
+        state = stated("linear_num_value_heads") * stated("linear_value_head_dim")
+        fixed += _STATES_IN_FLIGHT * state * stated("linear_key_head_dim") * 4
+    scores = _LAYERS_IN_FLIGHT * (heads * item + 1)  # The mask takes a byte.
+    fused = backend.name == "metal" and adapted and not latent and size in _FUSED_ON_METAL
+    per_token = _LAYERS_IN_FLIGHT * widened * item
+    return Footprint(fixed, per_row, _LAYERS_IN_FLIGHT if fused else scores, scores, per_token)
+
+
+def _outputs(layer: nn.Module, experts: int) -> int:
+    """Of all a layer's matrices, for one row."""
+    shapes = [each.weight.shape for each in layer.modules() if "weight" in each]
+    return sum(
+        shape[0] if len(shape) == 2 else min(shape[0], experts) * shape[1]
+        for shape in shapes
+        if len(shape) in (2, 3)
+    )

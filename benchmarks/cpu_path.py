@@ -1,4 +1,4 @@
-"""A model on this CPU: rows, memory floor, context, a busy core, perplexity."""
+"""A model on this CPU: rows, memory floor, context, a busy core, perplexity, keys of 8 bits."""
 
 import argparse
 import json
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -22,12 +23,39 @@ import to_gguf
 from mtplxd.cpu.library import threads
 from mtplxd.host.logs import configure_logging
 from mtplxd.models.loading import load_model
-from mtplxd.models.protocols import Span
+from mtplxd.models.protocols import Cache, LoadedModel, Span
 from mtplxd.settings import Settings
 from mtplxd.tuning.harness import Variant, fixed, open_bench
 from mtplxd.tuning.prompts import CODE, PROSE, Prompt, background
 
 VARIANTS = [fixed(0), Variant("default")]
+
+
+def verify(model: LoadedModel, cache: Cache, count: int) -> None:
+    trunk = model.trunk
+    mx.eval(trunk.logits(trunk.forward(mx.arange(count), [Span(cache, count, True)])))
+    cache.rollback(count)
+
+
+def interleaved(steps: dict[str, Callable[[], object]], repeats: int) -> dict[str, np.ndarray]:
+    """The seconds of each step's runs."""
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(repeats):
+        for name, step in steps.items():
+            started = time.perf_counter()
+            step()
+            seconds[name].append(time.perf_counter() - started)
+    return {name: np.array(times) for name, times in seconds.items()}
+
+
+def perplexity_of(model: LoadedModel, text: str, count: int) -> float:
+    tokens, losses = mx.array(model.tokenizer.encode(text)[: count * 512]), []
+    for passage in tokens.reshape(count, 512):
+        hidden = model.trunk.forward(passage[:-1], [Span(model.trunk.new_cache(), 511)])
+        logits = model.trunk.logits(hidden[256:])
+        chosen = mx.take_along_axis(logits, passage[257:, None], axis=1)[:, 0]
+        losses.append((model.backend.operations.softmax(logits)[1][:, 0] - chosen).mean().item())
+    return round(math.exp(statistics.fmean(losses)), 3)
 
 
 def rows(args: argparse.Namespace) -> dict[str, object]:
@@ -38,22 +66,11 @@ def rows(args: argparse.Namespace) -> dict[str, object]:
     size = model.info.weight_bytes + trunk.cache_bytes(128)
     shares = [np.ones(size // 8 // threads(), np.int64) for _ in range(threads())]
 
-    def verify(count: int) -> None:
-        mx.eval(trunk.logits(trunk.forward(mx.arange(count), [Span(cache, count, True)])))
-        cache.rollback(count)
-
     with ThreadPoolExecutor(threads()) as pool:
-        steps = {
-            str(count): lambda count=count: verify(count) for count in (1, 2, 3, 4, 6, 8, 12, 24)
-        }
+        steps = {str(n): partial(verify, model, cache, n) for n in (1, 2, 3, 4, 6, 8, 12, 24)}
         steps["floor"] = lambda: list(pool.map(np.bitwise_or.reduce, shares))
-        seconds: dict[str, list[float]] = {name: [] for name in steps}
-        for _ in range(10 * args.repeats):
-            for name, step in steps.items():
-                started = time.perf_counter()
-                step()
-                seconds[name].append(time.perf_counter() - started)
-    one = np.array(seconds["1"])
+        seconds = interleaved(steps, 10 * args.repeats)
+    one = seconds["1"]
     return {
         "one_row_ms": round(1e3 * np.median(one), 2),
         "gigabytes_per_second": round(size / np.median(seconds["floor"]) / 1e9, 1),
@@ -102,15 +119,7 @@ def perplexity(args: argparse.Namespace) -> dict[str, object]:
     text = background(count * 4096)
     for quantize in args.quantize:
         model = load_model(Settings(model=args.model, head="none", quantize=quantize))
-        tokens, losses = mx.array(model.tokenizer.encode(text)[: count * 512]), []
-        for passage in tokens.reshape(count, 512):
-            hidden = model.trunk.forward(passage[:-1], [Span(model.trunk.new_cache(), 511)])
-            logits = model.trunk.logits(hidden[256:])
-            chosen = mx.take_along_axis(logits, passage[257:, None], axis=1)[:, 0]
-            losses.append(
-                (model.backend.operations.softmax(logits)[1][:, 0] - chosen).mean().item()
-            )
-        report[quantize] = round(math.exp(statistics.fmean(losses)), 3)
+        report[quantize] = perplexity_of(model, text, count)
     if args.llama_cpp:
         with tempfile.TemporaryDirectory() as folder:
             small, passages = Path(folder) / "q4_0.gguf", Path(folder) / "text"
@@ -126,8 +135,33 @@ def perplexity(args: argparse.Namespace) -> dict[str, object]:
     return report
 
 
+def kv_bits(args: argparse.Namespace) -> dict[str, object]:
+    """kv_bits=8 against auto: perplexity, then a cache's size and a pass's time at 5,000 tokens.
+
+    The long cache repeats the rows of 250 tokens, as time does not depend on what they hold.
+    """
+    count, sizes = 2 * args.repeats, (1, 4, 48)
+    report, steps = {"perplexity": {}, "cache_megabytes": {}}, {}
+    for bits in ("auto", "8"):
+        model = load_model(Settings(model=args.model, head="none", kv_bits=bits))
+        report["perplexity"][bits] = perplexity_of(model, background(count * 4096), count)
+        short, cache = model.trunk.new_cache(), model.trunk.new_cache()
+        mx.eval(model.trunk.forward(mx.arange(250), [Span(short, 250)]))
+        while cache.offset < 5000:
+            cache.restore_rows(short.export_rows(0, 250))
+        report["cache_megabytes"][bits] = round(cache.nbytes / 1e6, 1)
+        steps |= {f"{n} {bits}": partial(verify, model, cache, n) for n in sizes}
+    seconds = interleaved(dict(sorted(steps.items())), 5 * args.repeats)
+    return report | {
+        "auto_ms_by_rows": {n: round(1e3 * np.median(seconds[f"{n} auto"]), 1) for n in sizes},
+        "time_to_auto": {
+            n: round(np.median(seconds[f"{n} 8"] / seconds[f"{n} auto"]), 2) for n in sizes
+        },
+    }
+
+
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (rows, context, busy, perplexity)}
+    parts = {each.__name__: each for each in (rows, context, busy, perplexity, kv_bits)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--repeats", type=int, default=3)

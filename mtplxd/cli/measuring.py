@@ -13,8 +13,8 @@ from mtplxd.settings import Settings
 from mtplxd.tuning.display import note
 
 _SETTINGS = (
-    *("model", "head", "quantize", "draft_lm_head", "trust_remote_code", "draft_top_p"),
-    *("temperature", "top_p", "top_k", "min_p", "thinking", "socket"),
+    *("model", "head", "quantize", "kv_bits", "draft_lm_head", "trust_remote_code"),
+    *("draft_top_p", "temperature", "top_p", "top_k", "min_p", "thinking", "socket"),
 )
 
 

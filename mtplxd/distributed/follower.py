@@ -73,7 +73,9 @@ def _load(link: Link, settings: Settings) -> tuple[Trunk, float]:
         return share
 
     read_weights(stored, model, bits, cut=cut)
-    trunk = build_trunk(model, replace(anatomy, projection=anatomy.embedding), backend)
+    trunk = build_trunk(
+        model, replace(anatomy, projection=anatomy.embedding), backend, settings.kv_bits
+    )
     backend.limit_memory()
     return trunk, pressure(trunk)
 

@@ -19,7 +19,7 @@ from mtplxd.models.loading import find_trunk
 from mtplxd.models.protocols import Trunk
 from mtplxd.settings import Settings
 
-_SHARED_SETTINGS = ("quantize", "split")
+_SHARED_SETTINGS = ("quantize", "kv_bits", "split")
 _LONG_TEXT = 32_768  # tokens
 _LEAST_SPARE_BYTES = 2**29  # Weights that fill a machine may still run short texts.
 

@@ -65,7 +65,7 @@ def _check_vocabulary(stored: StoredTrunk, trunk: StoredTrunk, trust: bool) -> N
 def _attach(model: nn.Module, target: Target) -> tuple[Drafter, int]:
     anatomy, backend = dissect(model), target.backend
     matrix = part(model, anatomy.projection) if anatomy.projection else None
-    trunk = build_trunk(model, anatomy, backend)
+    trunk = build_trunk(model, anatomy, backend, target.settings.kv_bits)
     output = DraftOutput(trunk.logits, trunk.logits)
     # A cheaper copy of the output matrix would miss the scale that other models may put after it.
     if has_adapter(model):

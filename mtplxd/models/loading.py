@@ -16,6 +16,7 @@ from mtplxd.models.discovery import read_trunk
 from mtplxd.models.family import StoredHead, Target, blamed_on
 from mtplxd.models.identity import cache_key, checkpoint_identity
 from mtplxd.models.protocols import Drafter, LoadedModel
+from mtplxd.models.sizing import footprint
 from mtplxd.models.stored import StoredTrunk
 from mtplxd.models.trunk import build_trunk
 from mtplxd.schema.model import DepthRange, ModelInfo
@@ -60,7 +61,8 @@ def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
     if backend.native and (left := adapters.left_to_mlx(model)):
         log.warning(adapters.slow_parts_notice(left))
     output = part(model, anatomy.projection) if anatomy.projection else None
-    trunk = build_trunk(model, anatomy, backend)
+    passes = footprint(model, stored.config, anatomy, backend, settings.kv_bits)
+    trunk = build_trunk(model, anatomy, backend, settings.kv_bits)
     target = Target(model, anatomy, output, backend, settings, trunk)
     head = _attach(*found, target) if found else None
     del target, output, found
@@ -89,6 +91,7 @@ def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
         tokenizer,
         frozenset(tokenizer.eos_token_ids),
         stock.generation_config(stored),
+        passes,
         cache_key(identities[: 2 if head else 1], trunk, settings) if identities else "",
     )
 
@@ -195,4 +198,6 @@ def _fingerprint(
     if drafter:
         head = checkpoint.fingerprint(drafter.stored.tensors)
         parts += [head, settings.quantize, settings.draft_lm_head]
+    if settings.kv_bits:
+        parts.append(f"kv{settings.kv_bits}")
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]

@@ -59,9 +59,9 @@ class Block(Protocol):
 
 
 class _PackedBlock:
-    def __init__(self, layers: HeadLayers, backend: Backend) -> None:
+    def __init__(self, layers: HeadLayers, backend: Backend, kv_bits: int | None) -> None:
         self._layers = layers
-        self._make_cache = adapters.adapt_layers(layers.layers, [None], backend)
+        self._make_cache = adapters.adapt_layers(layers.layers, [None], backend, kv_bits)
         self._sample = self._make_cache()
 
     def __call__(self, x: mx.array, spans: Sequence[Span]) -> mx.array:
@@ -85,14 +85,14 @@ def attach(
     layers: HeadLayers, target: Target, *, vocabulary: mx.array | None = None
 ) -> tuple[Drafter, int]:
     """Take over a head's layers, as `build_trunk` does a trunk's."""
-    anatomy, backend = target.anatomy, target.backend
+    anatomy, backend, kv_bits = target.anatomy, target.backend, target.settings.kv_bits
     if anatomy.embedding is None or anatomy.projection is None:
         raise ModelError("this model has no embedding and output matrix that a head could share")
     output = draft_output(target, vocabulary)
     embed = part(target.model, anatomy.embedding)
-    block: Block | None = cpu.fuse(layers.layers, layers.norm) if backend.native else None
+    block: Block | None = cpu.fuse(layers.layers, layers.norm, kv_bits) if backend.native else None
     if block is None:
-        block = _PackedBlock(layers, backend)
+        block = _PackedBlock(layers, backend, kv_bits)
     else:
         layers.layers = []
     adapters.adapt_weights(layers, backend)

@@ -23,6 +23,7 @@ KINDS = {
     "traced mamba": MAMBA,
     "traced window": STOCK_WINDOW,
 }
+NAMES = [*KINDS, "fused kv8", "window kv8", "stock bfloat16 kv8"]
 
 
 @pytest.fixture(scope="module")
@@ -61,9 +62,6 @@ def restored(model, blocks, rest, length=142):
         cache.restore_rows(rows)
     cache.restore_rest(rest, length)
     return cache
-
-
-NAMES = [*KINDS]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -118,5 +116,5 @@ def test_arrays_of_another_shape_or_length_are_refused(models, name):
 
 def test_the_format_differs_where_the_bits_do(models):
     names = [name for name in NAMES if name.split()[0] in ("window", "stock")] + ["traced"]
-    names += [name for name in ("fused", "fused kv8") if cpu.active() and name in models]
+    names += [name for name in ("fused", "fused kv8") if cpu.active()]
     assert len({models[name].trunk.cache_format for name in names}) == len(names)

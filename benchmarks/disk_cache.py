@@ -26,7 +26,7 @@ from transformers import AutoTokenizer
 from mtplxd.models import hub
 
 ON = ("--disk-cache-bytes", "20GB")
-REPLY_TOKENS, TURNS, PAIRS = 32, 5, 6
+REPLY_TOKENS, TURNS, PAIRS = 24, 5, 5
 
 
 def ask(server, messages, max_tokens=REPLY_TOKENS, **fields):

@@ -1,6 +1,6 @@
 """Markdown that is still being written, as lines that are final and lines that may yet change."""
 
-from itertools import dropwhile
+from itertools import pairwise
 from typing import ClassVar
 
 from markdown_it import MarkdownIt
@@ -36,7 +36,9 @@ class GrowingMarkdown:
         tokens = _PARSER.parse("\n".join([*lines[:-1], ""]))
         starts = [token.map[0] for token in tokens if token.level == 0 and token.map]
         if len(starts) > 1:
-            final = self._cut(lines[: starts[-1]], lines[starts[-1] :], at_gap=True)
+            final = []
+            for start, end in pairwise(starts):
+                final += self._cut(lines[start:end], lines[end:], at_gap=True)
             return final + self.take_final(room)
         if starts and len(self.rest()) > room:
             items = [token.map[0] for token in tokens if _is_item(token) and token.map]
@@ -56,9 +58,12 @@ class GrowingMarkdown:
         return lines
 
     def _render(self, source: str) -> Lines:
-        lines = _lines_of(self._console, _Markdown(source))
-        # rich begins a list, a quotation or a table with an empty line.
-        lines = list(dropwhile(lambda line: not line, lines))
+        markdown = _Markdown(source)
+        lines = _lines_of(self._console, markdown)
+        # rich sets a list, a quotation or a table off with empty lines, but code's are its own.
+        if markdown.parsed and markdown.parsed[0].type != "fence":
+            filled = [number for number, line in enumerate(lines) if line]
+            lines = lines[filled[0] : filled[-1] + 1] if filled else []
         return [[], *lines] if lines and self._needs_gap else lines
 
 

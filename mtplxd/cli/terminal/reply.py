@@ -18,7 +18,7 @@ from mtplxd.cli.terminal.markdown import GrowingMarkdown, GrowingThoughts, Lines
 from mtplxd.cli.terminal.progress import Progress
 from mtplxd.errors import printable
 
-_FRAME_SECONDS = 0.05
+_FRAME_SECONDS = 0.08
 _MARK_PASTES, _UNMARK_PASTES = "\x1b[?2004h", "\x1b[?2004l"
 
 
@@ -75,8 +75,9 @@ class LiveReply:
         rest: Lines = []
         if self._text:
             room = max(self._console.height - 2, 1)
-            final += self._text.rest() if is_last else self._text.take_final(room)
-            rest = [] if is_last else self._text.rest()[-room:]
+            final += self._text.take_final(room)
+            rest = self._text.rest()
+            final, rest = (final + rest, []) if is_last else (final, rest[-room:])
         with self._console:  # in one write, so that nothing flickers
             self._live.update(_block(rest), refresh=True)
             self._console.print(_block(final), end="")

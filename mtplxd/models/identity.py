@@ -30,7 +30,7 @@ def checkpoint_identity(stored: StoredTrunk | StoredHead) -> str:
 def cache_key(checkpoints: list[str], trunk: Trunk, settings: Settings) -> str:
     """`checkpoints` are the identities of the trunk, and of the drafter if it has one."""
     device = mx.device_info().get("device_name"), os.environ.get("MLX_ENABLE_TF32")
-    parts = checkpoints, trunk.cache_format, settings.quantize, device, _code()
+    parts = checkpoints, trunk.cache_format, settings.quantize, settings.kv_bits, device, _code()
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import select
 import signal
 import stat
@@ -102,12 +103,11 @@ def test_the_user_chooses_a_model_and_hears_when_it_changes(monkeypatch, capsys)
 
     monkeypatch.setattr("mtplxd.cli.chat._typed", typed)
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
-    shelf = Shelf("a", "b")
-    with shelf.daemon() as daemon:
+    with Shelf("a", "b").serving("a", "b") as daemon:
         assert main(["chat"]) == 0
         output, errors = capsys.readouterr()
         assert main(["chat", "--model", "c"]) == 2
-    assert [line[-2:] for line in output.splitlines()] == ["a.", "b.", "a.", "b."]
+    assert re.findall(r"I am (.)", output) == ["a", "b", "a", "b"]
     assert "* 1  a (default, ready)\n  2  b (unloaded)\n" in errors
     assert errors.count("has changed") == errors.count("has changed from a to b.") == 1
     assert "no model 'nonsense'. Choose one of b, a" in errors

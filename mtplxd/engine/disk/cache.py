@@ -3,6 +3,8 @@
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 
+import structlog
+
 from mtplxd.engine.disk.index import rows
 from mtplxd.engine.disk.layout import Layout
 from mtplxd.engine.disk.records import FORMAT_VERSION
@@ -18,6 +20,8 @@ from mtplxd.settings import Settings
 _LEAST_GAIN = 16  # tokens
 _SPEED_UP = 16  # Restoring a token is taken to be this much faster than computing it.
 
+log = structlog.get_logger()
+
 
 class DiskCache:
     def __init__(self, model: LoadedModel, states: States, settings: Settings) -> None:
@@ -31,6 +35,9 @@ class DiskCache:
                 self._store.refresh()
             except OSError as error:
                 self.saver.report(error)
+            else:
+                files = len(self._store.index.names())
+                log.info("using the disk cache", folder=str(self._store.folder), files=files)
 
     def find(self, tokens: Tokens, in_memory: int, *, with_drafter: bool) -> Restore | None:
         """The longest stored state for a prompt, if that beats going on from the one in memory."""

@@ -5,8 +5,6 @@ import sys
 import threading
 from typing import NamedTuple
 
-import numpy as np
-
 from mtplxd.engine.disk.records import Kind, Record
 from mtplxd.engine.prefix_cache import Tokens, shared_length
 
@@ -90,5 +88,5 @@ def rows(links: list[Link]) -> int:
 
 
 def _reach(record: Record, tokens: Tokens) -> int:
-    shared = shared_length(np.asarray(record.tokens, np.int32), tokens[record.start :])
-    return record.stop - (len(record.tokens) - shared)
+    own = record.tokens
+    return record.stop - (len(own) - shared_length(own, tokens[record.start :]))

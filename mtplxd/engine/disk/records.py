@@ -10,7 +10,7 @@ import json
 import math
 import os
 import re
-from dataclasses import dataclass, fields
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -46,13 +46,21 @@ class Record:
     start: int
     stop: int
     before: str  # the digest of the text up to `start`
-    tokens: tuple[int, ...]  # from `start` on; one past `stop` if a row may depend on the next
+    text: str  # its tokens as `spell` gives them, with one past `stop` if a row may depend on that
     drafter_rows: int = 0  # that a snapshot goes with
+
+    @property
+    def tokens(self) -> Tokens:
+        return np.frombuffer(bytes.fromhex(self.text), np.int32)
 
     @cached_property
     def name(self) -> str:
-        identity = hashlib.sha256(json.dumps(_fields(self)).encode()).hexdigest()[:32]
+        identity = hashlib.sha256(json.dumps(astuple(self)).encode()).hexdigest()[:32]
         return f"{self.key}-{self.start}-{identity}.piece"
+
+
+def spell(tokens: Tokens) -> str:
+    return tokens.tobytes().hex()
 
 
 def digest(tokens: Tokens) -> str:
@@ -62,7 +70,7 @@ def digest(tokens: Tokens) -> str:
 def encode(record: Record, piece: Piece) -> list[memoryview]:
     """A file's content, in parts that share the arrays' memory."""
     layout = [(name, array.dtype.str, array.shape) for name, array in piece.items()]
-    header = json.dumps([_fields(record), layout]).encode()
+    header = json.dumps([astuple(record), layout]).encode()
     contents = [memoryview(len(header).to_bytes(_LENGTH_BYTES, "little") + header)]
     contents += [array.reshape(-1).view(np.uint8).data for array in piece.values()]
     parts = []
@@ -77,8 +85,7 @@ def read_record(path: Path) -> Record:
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         header = file.read(min(length, _MOST_HEADER_BYTES))
     try:
-        key, kind, start, stop, before, tokens, drafter_rows = json.loads(header)[0]
-        record = Record(key, kind, start, stop, before, tuple(tokens), drafter_rows)
+        record = Record(*json.loads(header)[0])
     except (ValueError, TypeError, LookupError, RecursionError) as error:
         raise DamagedError("its header is unreadable") from error
     if record.name != path.name:
@@ -101,10 +108,6 @@ def read_piece(path: Path, record: Record) -> Piece:
         piece[name] = np.frombuffer(body, dtype, math.prod(shape), start).reshape(shape)
         end = start + piece[name].nbytes
     return piece
-
-
-def _fields(record: Record) -> list[object]:
-    return [getattr(record, field.name) for field in fields(record)]
 
 
 def _checksum(record: Record, parts: list[memoryview]) -> bytes:

@@ -16,7 +16,7 @@ import structlog
 from mtplxd.engine.disk.index import Link, chain, rows, snapshots
 from mtplxd.engine.disk.layout import Layout
 from mtplxd.engine.disk.pieces import pack
-from mtplxd.engine.disk.records import Kind, Record, digest
+from mtplxd.engine.disk.records import Kind, Record, digest, spell
 from mtplxd.engine.disk.store import Store
 from mtplxd.engine.prefix_cache import Entry, Tokens, shared_length
 from mtplxd.engine.sequence import Sequence
@@ -60,8 +60,9 @@ class Saver:
         """Of a request's checkpoints, only those that a later turn or conversation will want."""
         length, prompt = len(entry.tokens), len(sequence.prompt)
         boundaries = [end for end in sequence.request.boundaries if 0 < end < prompt]
-        anchor = min(max(boundaries, default=prompt - 1), length)
-        if is_last or length == max(boundaries, default=prompt - 1):
+        anchor = max(boundaries, default=prompt - 1)
+        if is_last or length == anchor:
+            anchor = min(anchor, length)  # of a prompt that was cut short
             self._notes[entry] = _Note("turn", sequence.number, anchor, time.time_ns())
         elif length == min(boundaries, default=0):
             self._notes[entry] = _Note("opening", sequence.number, length, time.time_ns())
@@ -176,7 +177,7 @@ class Saver:
         self, kind: Kind, tokens: Tokens, start: int, stop: int, caches: dict[Kind, Cache]
     ) -> Record:
         # A head's row pairs a hidden state with the token after it.
-        own = tuple(tokens[start : stop + (kind == "drafter")].tolist())
+        own = spell(tokens[start : stop + (kind == "drafter")])
         drafted = caches["drafter"].offset if "drafter" in caches else 0
         return Record(self._store.key, kind, start, stop, digest(tokens[:start]), own, drafted)
 

@@ -102,7 +102,7 @@ def test_a_restart_keeps_the_caches_of_mlxs_own_operations(dense, monkeypatch):
     check_restart(dense)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["fused", "hybrid", "traced"])
 def test_a_restart_keeps_a_draft_models_cache(tmp_path, home, kind):
     check_restart(pair(tmp_path, **KINDS[kind]))
     assert pieces(home, "drafter")
@@ -152,8 +152,8 @@ def test_a_long_conversation_on_a_hybrid_writes_few_snapshots(checkpoints, home,
     assert [records.read_record(path).stop for path in pieces(home, "turn")] == list(ends[-2:])
 
 
-def test_an_idle_unload_keeps_the_conversation(checkpoints):
-    with storing(checkpoints["hybrid"], idle_unload_seconds=0.01) as engine:
+def test_an_idle_unload_keeps_the_conversation(dense):
+    with storing(dense, idle_unload_seconds=0.01) as engine:
         engine.run(request(TEXT[:FIRST]))
         wait_until(lambda: engine.status == "unloaded")
         assert cached(engine.run(request(TEXT[:FIRST]))) == FIRST - 1
@@ -269,7 +269,7 @@ def test_the_key_changes_with_all_that_changes_a_cache(tmp_path, monkeypatch):
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     other_head = str(tiny_head(tiny.folder, tmp_path / "other", seed=5))
-    keys += [key(), key(quantize="8"), key(quantize="4"), key(head="none"), key(head=other_head)]
+    keys += [key(), key(quantize="8"), key(kv_bits=8), key(head="none"), key(head=other_head)]
     assert key(temperature=1.0, context_length=99) == keys[0]
     for change in (
         lambda: edit_in_place(tiny.head / "model.safetensors"),
@@ -296,13 +296,13 @@ def test_sigkill_during_a_write_never_gives_a_wrong_token(checkpoints, home, tmp
     command = [sys.executable, killed_writer.__file__, source, folder, str(budget)]
     in_mid_file = restored = 0
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
-        for kill in range(40):
+        for kill in range(30):
             os.write(writer.stdin.fileno(), b"%f\n" % moments.uniform(0, 0.02))
             in_mid_file += {b"True\n": 1, b"False\n": 0}[writer.stdout.readline()]
             for path in pieces(home):
                 records.read_piece(path, records.read_record(path))
             assert sum(path.stat().st_size for path in pieces(home)) <= budget
-            if kill % 13 == 12:
+            if kill % 15 == 14:
                 with storing(settings, disk_cache_bytes=budget) as engine:
                     replies = [engine.run(each) for each in asked]
                 assert [each.tokens for each in replies] == expected

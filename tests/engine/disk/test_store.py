@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from mtplxd.engine.disk import store as store_module
 from mtplxd.engine.disk.index import Index, chain, rows
-from mtplxd.engine.disk.records import DamagedError, Record, digest
+from mtplxd.engine.disk.records import DamagedError, Record, digest, spell
 from mtplxd.engine.disk.store import Store
 from mtplxd.engine.prefix_cache import shared_length
 
@@ -22,7 +22,7 @@ PIECE = {"rows": np.arange(2400, dtype=np.uint32).reshape(10, 240)}  # a file of
 
 def record(text, start, stop, key="a1"):
     tokens = np.asarray(text, np.int32)
-    return Record(key, "trunk", start, stop, digest(tokens[:start]), tuple(text[start:stop]))
+    return Record(key, "trunk", start, stop, digest(tokens[:start]), spell(tokens[start:stop]))
 
 
 def add(store, token, pieces=3):

@@ -5,6 +5,7 @@ from mtplxd.controller.controller import DepthController, Estimate
 from mtplxd.controller.copying import MAX_COPY_WIDTH
 from mtplxd.controller.costs import Work
 from mtplxd.controller.cutoff import Cutoff, margin_for
+from mtplxd.controller.lengths import ReplyLengths
 from mtplxd.controller.policy import Policy
 from mtplxd.controller.sharing import Bid
 
@@ -17,6 +18,7 @@ __all__ = [
     "DepthController",
     "Estimate",
     "Policy",
+    "ReplyLengths",
     "Start",
     "Work",
     "margin_for",

@@ -14,7 +14,11 @@ from mtplxd.settings import Settings
 Source = Literal["setting", "tuned", "hardware", "model"]
 
 START_ROUNDS = 4  # at the starting depth, before the estimates take over
-STEADY_STEPS = 4  # for which a clear choice stands, as choosing takes time too
+# The steps for which a clear choice stands, as choosing takes time too.
+STEADY_STEPS, PLAIN_BATCH_STEPS = 4, 12
+# Waiting for a draft's margin takes some 0.3 ms on a CPU. Stopping a round early wins that back
+# only in a step that takes this long.
+SLOW_SECONDS = 0.025
 SWITCH_GAIN = 1.01  # a smaller gain is not worth a change of depth
 COPY_SHARE = 0.7  # of a draft's cost is the trunk's, which a copied draft pays too
 BLOCK_COST = 0.25  # a guess at a block drafter's pass, in plain steps
@@ -55,6 +59,11 @@ class Allocation(NamedTuple):
     def is_free(self) -> bool:
         """Whether the counts are a best guess. A probe's or a setting's are run as they are."""
         return self.reason == "pays"
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether the step takes long enough to be worth watching its drafts one by one."""
+        return self.curve.seconds(*self.shares.work) >= SLOW_SECONDS
 
 
 @dataclass
@@ -185,7 +194,8 @@ class Allocator:
             if uneven.speed(curve) > SWITCH_GAIN * shares.speed(curve) and counts <= {*depths}:
                 shares = uneven
             elif depth if len(bids) == 1 else not any(counts):
-                regime.stands = range(self.steps, self.steps + STEADY_STEPS), band
+                steps = STEADY_STEPS if len(bids) == 1 else PLAIN_BATCH_STEPS
+                regime.stands = range(self.steps, self.steps + steps), band
         deepest = next(each for each in depths if each + 1 not in depths)
         # A round that may stop anywhere could verify a depth that is ruled out.
         reason: Literal["pays", "fixed"] = "pays" if shares.work.passes <= deepest else "fixed"
@@ -220,9 +230,13 @@ class Allocator:
             depth = work.passes
         if timed:
             regime.timed.add(depth)
-        regime.schedules[context_band(context_tokens)].ran(
-            depth, timed=timed, probing=regime.probe is not None
-        )
+        schedule = regime.schedules[context_band(context_tokens)]
+        schedule.ran(depth, timed=timed, probing=regime.probe is not None)
+        if regime.probe and regime.depth == 0 and work.sequences > 1 and seconds:
+            plain = self.curve(work.sequences, context_tokens, masked).seconds(
+                *Work.at_depth(0, work.sequences)
+            )
+            schedule.repay(seconds / plain - 1 - accepted / work.sequences)
         if regime.probe and not regime.probe.goes_on(depth, accepted // work.sequences, timed):
             regime.probe = None
 

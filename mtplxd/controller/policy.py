@@ -16,8 +16,6 @@ COPY_GAIN = 1.03
 CLOSE_CALL = 1.25  # a ratio of speeds
 COPY_SIGMAS = 0.5  # standard deviations of a copy's cost
 TEXT_SIGMAS = 0.5  # how much of the doubt about the text a probe is credited with settling
-# Many replies are a few words, so one is expected to go on only in proportion to its length.
-LEAST_LEFT, LEFT_PER_TOKEN = 8, 2
 
 
 @dataclass
@@ -38,7 +36,7 @@ class Policy:
         self._margin = Acceptance(records.by_margin)
         self._copies = Acceptance(records.by_match), Acceptance(records.by_earlier_match)
         self._allocator = allocator
-        self._rounds = self._written = 0
+        self._rounds = 0
         self._is_probing = False  # in the round of the latest `choose`
         self._decision: Decision | None = None
 
@@ -156,8 +154,8 @@ class Policy:
         draft = 0.0 if is_free else (seconds(*work) - seconds(sequences, rows)) / draft_rows
         return Cutoff(self._margin.chances(), self.head.chances(), prices, speed * draft)
 
-    def gain_from_drafter(self, sequences: int, context_tokens: int, remaining: int) -> float:
-        """The seconds that the drafter may well save in the rest of this reply."""
+    def gain_from_drafter(self, sequences: int, context_tokens: int, left: int) -> float:
+        """The seconds that the drafter may well save in `left` more tokens of this reply."""
         allocator = self._allocator
         curve = allocator.curve(sequences, context_tokens)
         tokens = expected_tokens(self.head.chances(TEXT_SIGMAS))
@@ -165,7 +163,7 @@ class Policy:
             curve.seconds(*Work.at_depth(depth, sequences)) / (sequences * tokens[depth])
             for depth in allocator.depths(context_tokens)
         ]
-        return (each[0] - min(each)) * min(remaining, LEAST_LEFT + LEFT_PER_TOKEN * self._written)
+        return (each[0] - min(each)) * left
 
     def learn_head(self, judged: int, right: int, margins: Sequence[float] = ()) -> None:
         """Of the drafter's first `judged` drafts, the first `right` were."""
@@ -186,7 +184,6 @@ class Policy:
         for acceptance in self.head, self._margin, *self._copies:
             acceptance.advance(tokens)
         self._rounds += 1
-        self._written += tokens
         self.context_tokens = context_tokens
 
     def _copy_chances(self, match_length: int, width: int, earlier: bool) -> list[float]:

@@ -17,6 +17,10 @@ HOPELESS_BUDGET, TOSS_UP_BUDGET = 0.0001, 0.02
 LOOKOUT_BUDGET = 0.004
 WORKING_HEAD = 0.08  # below this acceptance the head itself is suspect, and the lookout slackens
 
+# A batch's probe also ends the overlap of plain steps and has the head catch up on every request,
+# which no price foretells. So what it did lose is held to this share, with a limit for a stall.
+BATCH_BUDGET, MOST_LOSS = 0.005, 2.0
+
 LEAST_PRICE = 0.05  # in rounds
 MOST_TIMINGS, MOST_ROUNDS = 3, 8  # in one probe
 
@@ -44,6 +48,7 @@ class Schedule:
 
     def __init__(self) -> None:
         self._round = self._last_check = self._last_draft = 0
+        self._repaid_at = 0.0  # the round
         # Every break-even rests on the plain step, so that is probed first.
         self._last_timed = {0: -inf}
 
@@ -56,8 +61,13 @@ class Schedule:
         if probing:
             self._last_check = self._round
 
+    def repay(self, rounds: float) -> None:
+        """A step of a batch's probe lost this much, so the next probe must wait."""
+        wait = min(rounds, MOST_LOSS) / BATCH_BUDGET
+        self._repaid_at = max(self._repaid_at, self._round) + wait
+
     def due(self, interval: int) -> bool:
-        return self._round - self._last_check >= interval
+        return self._round - self._last_check >= interval and self._round >= self._repaid_at
 
     def pick(
         self, best: int, bids: Sequence[Bid], alike: Mapping[int, Shares], curve: Curve

@@ -29,10 +29,10 @@ class _Ngrams:
         self._indexed = 0
 
     def update(self) -> None:
-        tokens, length = self.tokens, len(self.tokens)
+        tokens, length, ends = self.tokens, len(self.tokens), self._ends
         for size in self._sizes:
-            ends = range(max(self._indexed, size), length)
-            self._ends.update((hash(tuple(tokens[end - size : end])), end) for end in ends)
+            for end in range(max(self._indexed, size), length):
+                ends[hash(tuple(tokens[end - size : end]))] = end
         self._indexed = length
 
     def sources(self, text: Sequence[int]) -> Iterator[tuple[list[int], int]]:
@@ -83,6 +83,8 @@ class ContextIndex:
             sources.append((self._under_way[0], self._under_way[1] + len(tokens)))
         sources += self._own.sources(tokens)
         sources += replies.sources(tokens) if replies else ()
+        if not sources:
+            return None
         places = {(id(text), source): (text, source) for text, source in sources}
         matches = (self._measure(*place) for place in places.values())
         # An earlier reply to a like prompt knows more of this one than the prompt does.

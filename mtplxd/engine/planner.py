@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import structlog
 
-from mtplxd.controller import MAX_COPY_WIDTH, Bid, Cutoff, Work
+from mtplxd.controller import MAX_COPY_WIDTH, Bid, Cutoff, ReplyLengths, Work
 from mtplxd.engine.context import Match, ReplyIndex, continuation
 from mtplxd.engine.sequence import Sequence
 from mtplxd.engine.step import Result
@@ -42,6 +42,7 @@ class Planner:
         self._has_margins = has_margins
         self._catch_up_seconds: float | None = None  # for each token
         self._credit = 0.0  # seconds
+        self._lengths = ReplyLengths()
 
     def plan(
         self, batch: collections.abc.Sequence[Sequence], settings: Settings, *, timed: bool
@@ -73,7 +74,7 @@ class Planner:
                 plan = Plan(
                     allocation.reason if count else _without_drafts(allocation.reason), count
                 )
-                if count and allocation.is_free and self._has_margins:
+                if count and allocation.is_free and self._has_margins and allocation.is_slow:
                     # Alone, a round may go deeper than expected. In a batch, only less deep.
                     depth = min(len(bid.chances), allocation.deepest) if len(batch) == 1 else count
                     plan = Plan(plan.why, depth, sequence.policy.cutoff(allocation, depth))
@@ -100,10 +101,9 @@ class Planner:
         if not sequence.controller.adaptive:
             return sequence.controller.start_depth > 0
         cost = sequence.backlog * (self._catch_up_seconds or 0.0)
-        length, remaining = len(sequence.token_ids), sequence.remaining
-        return cost <= max(
-            self._credit, sequence.policy.gain_from_drafter(batch_size, length, remaining)
-        )
+        left = min(sequence.remaining, self._lengths.left(len(sequence.prompt), sequence.written))
+        gain = sequence.policy.gain_from_drafter(batch_size, len(sequence.token_ids), left)
+        return cost <= max(self._credit, gain)
 
     def caught_up(self, tokens: int, seconds: float) -> None:
         # Only another catch-up can correct a timing, so a stall must not count for much. The first
@@ -129,6 +129,8 @@ class Planner:
                     earlier=unused.earlier,
                 )
         policy.advance(len(written), len(sequence.token_ids) - len(written))
+        if sequence.finish_reason:
+            self._lengths.observe(len(sequence.prompt), sequence.written)
 
     def learn_cost(
         self,

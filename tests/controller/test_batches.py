@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtplxd.controller import Bid, Cutoff, DepthController, Start, Work
+from mtplxd.controller import Bid, Cutoff, DepthController, ReplyLengths, Start, Work
 from mtplxd.controller.acceptance import Record
 from mtplxd.controller.costs import Curve
 from mtplxd.controller.cutoff import MARGIN_CHANCES
@@ -124,9 +124,30 @@ def test_fewer_rows_are_not_thought_dearer_than_a_whole_step_of_twice_as_many():
     assert curve.seconds(1, 2) <= curve.seconds(1, 4) < 0.2
 
 
-def test_a_reply_must_have_gone_on_for_a_while_to_pay_for_a_long_backlog():
-    policy = DepthController(3).start_request()
-    at_first = policy.gain_from_drafter(1, 700, remaining=1000)
-    policy.advance(40, 700)
-    assert policy.gain_from_drafter(1, 700, remaining=1000) > 5 * at_first > 0
-    assert policy.gain_from_drafter(1, 700, remaining=2) < at_first
+def test_a_reply_is_trusted_to_go_on_as_most_replies_to_such_prompts_did():
+    lengths = ReplyLengths()
+    assert [lengths.left(700, written) for written in (0, 40, 400)] == [8, 18, 108]
+    for reply in [20, 300] * 5:
+        lengths.observe(700, reply)
+    # Once it has outlived the brief ones, it is one of the long ones.
+    assert [lengths.left(800, written) for written in (1, 15, 20, 400)] == [19, 5, 280, 108]
+    assert lengths.left(50, 20) == 13
+
+
+def test_a_batch_that_is_best_plain_loses_little_to_probes_that_cost_more_than_foretold():
+    allocator, lost, was_plain = DepthController(4).allocator, 0.0, False
+    for step in range(1500):
+        allocation = allocator.allocate([Bid([0.5] * 4, hope=1.4)] * 8, 200)
+        work, tokens = allocation.shares.work, allocation.shares.tokens
+        # The first step to draft again has the head catch up.
+        steps = 1 + 0.075 * (work.rows - 8) + 1.5 * bool(work.passes and was_plain)
+        allocator.observe(work, round(tokens) - 8, 0.02 * steps, 200)
+        lost, was_plain = lost + (steps - tokens / 8) * (step > 20), not work.passes
+    assert allocator.depth(8) == 0
+    assert lost / 1500 < 0.008
+
+
+@pytest.mark.parametrize(("seconds", "watched"), [(0.005, False), (0.05, True)])
+def test_only_slow_rounds_wait_for_their_margins(seconds, watched):
+    allocator = DepthController(3, start=Start(plain_seconds=seconds)).allocator
+    assert allocator.allocate([Bid([0.8] * 3)], 200).is_slow == watched

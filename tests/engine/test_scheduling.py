@@ -127,6 +127,7 @@ def blank_stats():
 
 @pytest.mark.skipif(not cpu.active(), reason="margins come from the native sampler")
 def test_a_round_stops_at_a_doubtful_draft_and_leaves_it_unverified(monkeypatch):
+    monkeypatch.setattr("tests.support.clock.PLAIN_SECONDS", 0.1)
     model = clocked_model(monkeypatch, (1, 1.2, 1.4, 1.6, 1.8))
 
     def doubtful_when_wrong(self, state, cache, index, last_token):

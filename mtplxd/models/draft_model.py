@@ -69,7 +69,7 @@ def _attach(model: nn.Module, target: Target) -> tuple[Drafter, int]:
     output = DraftOutput(trunk.logits, trunk.logits)
     # A cheaper copy of the output matrix would miss the scale that other models may put after it.
     if has_adapter(model):
-        own = Target(model, anatomy, matrix, backend, target.settings)
+        own = Target(model, anatomy, matrix, backend, target.settings, trunk)
         output = draft_output(own, None)
     return DraftModel(trunk, output, anatomy.vocab_size, target.anatomy.vocab_size), output.nbytes
 

@@ -12,7 +12,7 @@ from mtplxd.errors import ModelError
 from mtplxd.models.anatomy import Anatomy, part
 from mtplxd.models.backend import Backend
 from mtplxd.models.checkpoint import Tensors, text_config
-from mtplxd.models.protocols import Drafter
+from mtplxd.models.protocols import Drafter, Trunk
 from mtplxd.models.stored import StoredTrunk
 from mtplxd.models.weights import Weights
 from mtplxd.schema.model import DepthRange
@@ -30,7 +30,7 @@ class Target:
     stored_output: nn.Module | None  # The output matrix, from before the back end repacked it.
     backend: Backend
     settings: Settings
-    trunk: Any = None
+    trunk: Trunk
 
     def embedding(self) -> Callable[[mx.array], mx.array]:
         if self.anatomy.embedding is None or self.anatomy.projection is None:

@@ -12,9 +12,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mtplxd import cpu
-from mtplxd.errors import ModelError
 from mtplxd.models import adapters
-from mtplxd.models.anatomy import part
 from mtplxd.models.attention import Attention
 from mtplxd.models.backend import Backend
 from mtplxd.models.cache import LayerSpans
@@ -85,11 +83,8 @@ def attach(
     layers: HeadLayers, target: Target, *, vocabulary: mx.array | None = None
 ) -> tuple[Drafter, int]:
     """Take over a head's layers, as `build_trunk` does a trunk's."""
-    anatomy, backend, kv_bits = target.anatomy, target.backend, target.settings.kv_bits
-    if anatomy.embedding is None or anatomy.projection is None:
-        raise ModelError("this model has no embedding and output matrix that a head could share")
-    output = draft_output(target, vocabulary)
-    embed = part(target.model, anatomy.embedding)
+    backend, kv_bits = target.backend, target.settings.kv_bits
+    embed, output = target.embedding(), draft_output(target, vocabulary)
     block: Block | None = cpu.fuse(layers.layers, layers.norm, kv_bits) if backend.native else None
     if block is None:
         block = _PackedBlock(layers, backend, kv_bits)

@@ -11,6 +11,7 @@ from mlx_lm.models.rope_utils import initialize_rope
 from mtplxd import cpu
 from mtplxd.models.backend import current_backend
 from mtplxd.models.cache import KeyValues, LayerCaches, LayerSpans
+from mtplxd.models.exports import Layout
 from mtplxd.models.published.config import LayerConfig, Rotation
 from mtplxd.models.rows import join, split
 
@@ -36,6 +37,7 @@ class Attention(nn.Module):
         self.window = window or TRAINED_CONTEXT
         self._slides, self._causal, self._size = window is not None, causal, size
         self._operations = current_backend().operations
+        self._layout = Layout()
         self._both_ways = _native_both_ways if current_backend().native else _both_ways
 
     def __call__(
@@ -49,6 +51,9 @@ class Attention(nn.Module):
             for part, count, own, visible in zip(queries, rows, cache.caches, seen, strict=True)
         ]
         return self.o_proj(join(mixed, axis=2).swapaxes(1, 2).reshape(len(x), -1))
+
+    def new_cache(self, can_cut: bool) -> KeyValues:
+        return KeyValues(None if can_cut else self.window, self._layout)
 
     def remember(self, source: mx.array, cache: LayerSpans) -> list[list[mx.array]]:
         """Add rows to their caches, and return each sequence's keys and values."""
@@ -151,4 +156,4 @@ def norm(config: LayerConfig) -> nn.Module:
 
 def new_cache(layers: Sequence[DecoderLayer], *, can_cut: bool) -> LayerCaches:
     """Beside a trunk whose cache can be cut back anywhere, it keeps what has left its windows."""
-    return LayerCaches([KeyValues(None if can_cut else each.self_attn.window) for each in layers])
+    return LayerCaches([each.self_attn.new_cache(can_cut) for each in layers])

@@ -16,6 +16,7 @@ from mtplxd.api.listening import Listeners
 from mtplxd.engine.worker import Engine
 from mtplxd.errors import MtplxError
 from mtplxd.host.notify import notify, watchdog_interval
+from mtplxd.models import library
 
 LOAD_POLL_SECONDS = 0.02
 WATCH_SECONDS = 1.0
@@ -117,3 +118,6 @@ async def _open_for_requests(daemon: Daemon) -> None:
     info = daemon.engine.info
     log.info("ready", model=info.id, backend=info.backend)
     notify(f"STATUS=Serving {info.id}")
+    for model in daemon.models.offered()[1:]:
+        if trouble := await asyncio.to_thread(library.missing, model.engine.settings):
+            log.warning("requests for a listed model will fail", model=model.id, reason=trouble)

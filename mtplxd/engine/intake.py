@@ -135,6 +135,9 @@ class Intake:
             self._new += tickets
             self._arrivals = [each for each in self._arrivals if each not in tickets]
 
+    def untaken(self) -> list[Ticket]:
+        return list(self._new)
+
     def take(self) -> list[Ticket]:
         with self._lock:
             new, self._new = self._new, []

@@ -65,13 +65,13 @@ class Scheduler:
         self._ahead: _Batch | None = None
         self._memory_checked = self._loaded = self._finished = perf_counter()
 
-    def step(self, settings: Settings) -> None:
-        """Schedule, run, record."""
+    def step(self, settings: Settings, *, run_ahead: bool = True) -> None:
+        """Schedule, run, record. Without `run_ahead`, no later step is left queued."""
         batch, self._ahead = self._ahead or self._schedule(settings), None
         if batch:
             started = self._finished if batch.is_ahead else perf_counter()
             try:
-                results = self._run(batch, settings)
+                results = self._run(batch, settings, run_ahead)
             except Exception as error:
                 self._recover([*batch.rounds, *batch.chunks], error)
             else:
@@ -135,13 +135,13 @@ class Scheduler:
         plans = self._planner.plan(decoding, settings, timed=timed) if decoding else []
         return _Batch(dict(zip(decoding, plans, strict=True)), chunks) if plans or chunks else None
 
-    def _run(self, batch: _Batch, settings: Settings) -> list[Result]:
+    def _run(self, batch: _Batch, settings: Settings, run_ahead: bool) -> list[Result]:
         if not batch.is_ahead:
             segments = [_round(*each) for each in batch.rounds.items()]
             segments += [_chunk(*each) for each in batch.chunks.items()]
             self._runner.start(Step(segments, settings.draft_top_p))
         # Plain steps need nothing from the host, so the next can be queued behind this one.
-        if ahead := self._plan_ahead(batch, settings):
+        if ahead := self._plan_ahead(batch, settings) if run_ahead else None:
             self._runner.start(Step([Segment(each.number, None) for each in ahead.rounds]))
         results, self._ahead = self._runner.finish(), ahead
         return results

@@ -15,12 +15,14 @@ import structlog
 from mtplxd.controller import DepthController
 from mtplxd.engine import memory
 from mtplxd.engine.admission import max_running
-from mtplxd.engine.budget import STALLED, Budget, Share
+from mtplxd.engine.budget import Budget, Share
 from mtplxd.engine.collect import Collector, Completion, OnTokens
 from mtplxd.engine.context import REMEMBERED_TOKENS, ReplyIndex
 from mtplxd.engine.intake import Intake, Ticket
 from mtplxd.engine.messages import Listener, Request
+from mtplxd.engine.room import make_room
 from mtplxd.engine.scheduler import Scheduler
+from mtplxd.engine.turns import Device, Turn
 from mtplxd.engine.warmup import warm_up
 from mtplxd.engine.watch import StepWatch
 from mtplxd.errors import ModelError, MtplxError, UnavailableError
@@ -86,6 +88,7 @@ class Engine:
         self._watch = StepWatch(stuck_seconds)
         self._intake = Intake(self._telemetry)
         self._share = Share(budget or Budget(), self._intake.changed.set)
+        self._turn = Turn(Device())
         self._thread = threading.Thread(target=self._live, name="mtplxd-engine", daemon=True)
         self._loaded_or_failed = threading.Event()
         self._stopping = self._retiring = False
@@ -125,7 +128,7 @@ class Engine:
             budget=self._share.budget,
             weigh=self._weigh,
         )
-        engine.status = "unloaded"
+        engine.status, engine._turn = "unloaded", Turn(self._turn.device)
         return engine
 
     def start(self) -> None:
@@ -208,6 +211,7 @@ class Engine:
                 log.error("the engine failed", reason=str(error))
             self.status = "failed"
         finally:
+            self._turn.release()
             self._intake.close(str(self.error or "the engine is shutting down"))
             self._loaded_or_failed.set()
             self._awake.release()
@@ -227,6 +231,8 @@ class Engine:
             # It may have to be downloaded, so its size is not known.
             self._share.ask(budget.total, perf_counter())
             self._load()
+        else:
+            structlog.contextvars.bind_contextvars(model=self.settings.model)
 
     def _load(self) -> None:
         settings, before = self.settings, memory.in_use()
@@ -262,10 +268,11 @@ class Engine:
         while True:
             self._intake.changed.clear()
             if self._stopping:
-                return
+                return self._turn.release()
             if self._scheduler is None:
                 self._load_on_demand()
             if not self._step():
+                self._turn.release()
                 self._watch.rest()
                 self._awake.release()
                 self._tidy()
@@ -293,46 +300,32 @@ class Engine:
         log.error("a model did not load", model=self.settings.model, reason=self.load_failure)
         if not self.loads:
             self._weight_bytes = 0
-        self._unload()
+        if self._share.held:
+            self._unload()
         return intake.report_load(f"the model did not load: {self.load_failure}")
 
     def _step(self) -> bool:
         """Run a step, if there is work and the memory for it."""
-        scheduler, plan = self._scheduler, self._plan
-        if scheduler is None or plan is None or not self._take_memory(scheduler, plan):
+        scheduler, plan, turn = self._scheduler, self._plan, self._turn
+        if scheduler is None or plan is None:
+            return False
+        self._intake.report_load()
+        before = plan.cache_bytes
+        may_run = make_room(self._share, plan, self._intake, scheduler)
+        if plan.cache_bytes < before:
+            scheduler.check_memory(self._current_settings())
+        self._watch.rest()
+        if not (may_run and turn.take(lambda: self._stopping)):
             return False
         self._awake.hold()
         self._watch.step()
-        scheduler.step(self._current_settings())
+        is_last = turn.is_ending()
+        scheduler.step(self._current_settings(), run_ahead=not is_last)
+        turn.stepped()
+        if is_last:
+            turn.release()
         self._last_work = monotonic()
         return True
-
-    def _take_memory(self, scheduler: Scheduler, plan: memory.MemoryPlan) -> bool:
-        """Hold room for the longest text, let in new requests, and give back what others need."""
-        intake, share, weights = self._intake, self._share, plan.weight_bytes
-        intake.report_load()
-        reserved, longest = scheduler.demand()
-        needed = weights + max(reserved, plan.text_bytes(longest))
-        is_stalled = longest > 0 and needed > share.held and not share.ask(needed, STALLED)
-        if is_stalled and share.gives_up():
-            scheduler.cut_longest()
-            return self._take_memory(scheduler, plan)
-        if is_stalled:
-            needed = max(weights + reserved, min(share.held, share.needed))
-        elif arrivals := intake.arrivals():
-            longest = max(memory.reach(len(t.request.prompt), t.max_tokens) for t in arrivals)
-            wanted = max(needed, weights + plan.text_bytes(longest))
-            if share.ask(wanted, intake.since):
-                needed = wanted
-                intake.let_in(arrivals)
-        else:
-            share.withdraw(intake.since)
-        busy, before = intake.busy, plan.cache_bytes
-        share.settle(needed, weights + plan.most_cache_bytes, busy=busy)
-        plan.cache_bytes = share.held - weights
-        if plan.cache_bytes < before:
-            scheduler.check_memory(self._current_settings())
-        return busy and not is_stalled
 
     def _unload(self) -> None:
         self._scheduler = self._plan = None

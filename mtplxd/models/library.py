@@ -66,13 +66,13 @@ def suggestions() -> list[Suggestion]:
 
 def settings_of(name: str, settings: Settings) -> Settings:
     """The configured `head` goes only with the configured model."""
-    own = (settings.model or hub.default_model()) == name
+    own = _name(settings) == name
     return settings.model_copy(update={"model": name}) if own else settings.for_another_model(name)
 
 
 def pull(settings: Settings) -> tuple[str | None, ModelError | None]:
     """Download what loading would. Returns the head's name, or why the model goes without."""
-    name = settings.model or hub.default_model()
+    name = _name(settings)
     if not hub.local_folder(name):  # Refuse what cannot run before its weights are fetched.
         _require_runnable(name, hub.locate_description(name))
     trunk = discovery.read_trunk(name, hub.locate(name, with_code=settings.trust_remote_code))
@@ -112,9 +112,18 @@ def is_removed_by(plan: "DeleteCacheStrategy", name: str) -> bool:
     return any(folder.is_relative_to(path.resolve()) for path in plan.repos | plan.snapshots)
 
 
+def missing(settings: Settings) -> str | None:
+    """Why a model's files are not at hand, if they are not."""
+    try:
+        hub.locate(_name(settings), with_code=settings.trust_remote_code, download=False)
+    except ModelError as error:
+        return str(error)
+    return None
+
+
 def context_length(settings: Settings) -> int | None:
     """That of a model that has not been loaded, if its config is at hand."""
-    name = settings.model or hub.default_model()
+    name = _name(settings)
     try:
         folder = hub.local_folder(name) or hub.locate_description(name, download=False)
         length = checkpoint.context_length(checkpoint.read_config(folder))
@@ -123,8 +132,12 @@ def context_length(settings: Settings) -> int | None:
     return min(length, settings.context_length or length)
 
 
+def _name(settings: Settings) -> str:
+    return settings.model or hub.default_model()
+
+
 def _describe(settings: Settings, nbytes: int) -> Downloaded:
-    name = settings.model or hub.default_model()
+    name = _name(settings)
     trunk = discovery.read_trunk(name, hub.locate(name, download=False))
     _require_runnable(name, trunk.folder)
     head = None

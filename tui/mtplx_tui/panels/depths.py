@@ -38,7 +38,7 @@ class AcceptancePanel(Panel):
         lines = [table.heading(), *(self._row(table, row) for row in rows)]
         if not rows:
             advice = "No head is loaded. `mtplxd inspect MODEL` says why, and what to do."
-            lines.append([(advice if stats.model else "The model is loading.", "plain")])
+            lines.append([(advice if stats.model else "The model has not loaded yet.", "plain")])
         return [*lines, self._copy_row(table)]
 
     def caption(self) -> str:

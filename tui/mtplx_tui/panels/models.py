@@ -10,7 +10,7 @@ _COLUMNS = (
     Column("", 1, "left"),
     Column("model", 0, "left"),
     Column("state", 10, "left"),
-    Column("weights", 7, needs=70),
+    Column("weights", 7, needs=80),
     Column("cache", 7, needs=100),
     Column("active", 6, needs=50),
     Column("queued", 6, needs=90),

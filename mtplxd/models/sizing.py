@@ -15,6 +15,7 @@ from mtplxd.models.footprint import Footprint
 _LAYERS_IN_FLIGHT = 3
 _STATES_IN_FLIGHT = 48  # of a recurrence that runs a token at a time
 _COPIES_IN_LAYER = 3  # of a matrix's output, through norms, rotation and gates
+_TAP_COPIES = 8 * 3  # of eight tapped layers: in the pass, its result and the drafter's queue
 _LOGIT_ROWS = 4 * 24  # a prompt is scored 24 rows at a time
 _FUSED_ON_METAL = (64, 80, 128)  # sizes of a head
 _USUAL_HEADS, _USUAL_EXPERTS = 64, 8  # where a config does not say
@@ -37,7 +38,8 @@ def footprint(
 
     experts = stated("num_experts_per_tok", "top_k_experts", otherwise=_USUAL_EXPERTS)
     outputs = max(_outputs(layer, experts) for layer in layers)
-    per_row = _LAYERS_IN_FLIGHT * _COPIES_IN_LAYER * outputs * item
+    tapped = _TAP_COPIES * stated("hidden_size")
+    per_row = (_LAYERS_IN_FLIGHT * _COPIES_IN_LAYER * outputs + tapped) * item
     fixed = _LOGIT_ROWS * anatomy.vocab_size * 4
     if backend.native and adapted:
         return Footprint(fixed, per_row)

@@ -121,6 +121,24 @@ def test_verifying_does_not_expand_the_latent_context(tmp_path):
     assert mx.get_peak_memory() - before < len(TEXT) * 256 * 4  # The values of one head.
 
 
+def test_gemma_s_rounds_do_not_copy_its_windows(tmp_path, stock_kernels):
+    window, head = 2048, {"head_dim": 128, "num_attention_heads": 1, "num_kv_shared_layers": 0}
+    gemma = {"model_type": "gemma4_text", "layer_types": WINDOW["layer_types"]}
+    sizes = {"global_head_dim": 16, "hidden_size_per_layer_input": 0, "sliding_window": window}
+    model = load_model(tiny_model(tmp_path, **gemma | head | sizes).settings())
+    cache = model.trunk.new_cache()
+    cache.restore_rows([mx.zeros((3008, 1, 16))] * 2)
+    cache.restore_rest([mx.zeros((window, 1, 128))] * 2, 3008)
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    for _ in range(8):
+        mx.eval(logits(model, TEXT[:4], cache, reversible=True))
+        mx.synchronize()
+        cache.rollback(2)
+    assert mx.get_peak_memory() - before < window * 128 * 4 / 2  # Half of the keys alone.
+
+
 def test_a_copy_and_its_original_go_their_own_ways(model):
     original = model.trunk.new_cache()
     for tokens in (TEXT[:20], TEXT[20:21]):

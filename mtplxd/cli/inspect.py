@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="A hub id or a folder. By default, the model in the settings.",
     )
     add_json_flag(parser)
-    add_settings_flags(parser, only=("model", "head", "quantize", "trust_remote_code"))
+    add_settings_flags(parser, only=("model", "head", "quantize", "kv_bits", "trust_remote_code"))
 
 
 def run(args: argparse.Namespace) -> int:

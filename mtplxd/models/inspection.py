@@ -74,7 +74,8 @@ def inspect(name: str, settings: Settings) -> Report:
     report.weight_bytes += weights.nbytes(model)
     cache = make_prompt_cache(model)
     model(mx.zeros((1, 2), mx.int32), cache=cache)
-    report.cache_bytes = stock_cache_bytes(cache, CACHE_TOKENS)
+    narrow = bool(settings.kv_bits) and adapters.has_adapter(model)
+    report.cache_bytes = stock_cache_bytes(cache, CACHE_TOKENS, narrow=narrow)
     report.left_to_mlx = adapters.left_to_mlx(model) if current_backend().native else []
     return report
 

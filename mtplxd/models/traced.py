@@ -192,13 +192,17 @@ class StockCaches:
         return [layer for layer, _ in pairs], [sample for _, sample in pairs]
 
 
-def stock_cache_bytes(layers: list[Any], tokens: int, chunk: int = 0) -> int:
+def stock_cache_bytes(
+    layers: list[Any], tokens: int, chunk: int = 0, *, narrow: bool = False
+) -> int:
     """The bytes that `tokens` tokens would take, judged from mlx-lm's caches of a few."""
     total = 0
     for layer in _leaves(layers):
         size = sum(array.nbytes for array in _arrays(layer))
         if isinstance(keys := getattr(layer, "keys", None), mx.array):
             held = min(round_up(tokens, KVCache.step), getattr(layer, "max_size", tokens) + chunk)
+            if narrow:  # a byte for each channel, and a sixteenth for the scales
+                size = size // keys.itemsize * 17 // 16
             size = size // keys.shape[-2] * held
         total += size
     return total

@@ -7,6 +7,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from mtplxd import cpu
+from mtplxd.models.inspection import CACHE_TOKENS, inspect
 from mtplxd.models.loading import load_model
 from mtplxd.models.narrow import Affine
 from mtplxd.models.operations import Operations
@@ -85,6 +86,8 @@ def test_caches_take_at_most_0_55_of_16_bits_and_the_plan_knows(tmp_path, kernel
     assert narrow <= 0.55 * wide
     assert narrow <= models[1].cache_bytes(len(TEXT))
     assert models[1].cache_bytes(5000) / models[0].cache_bytes(5000) == narrow / wide
+    told = inspect(str(tiny.folder), tiny.settings(kv_bits=8)).cache_bytes
+    assert told == CACHE_TOKENS * Sequence(models[1], TEXT * 4).cache.nbytes // 256
     assert models[0].info.fingerprint != models[1].info.fingerprint
 
 

@@ -19,8 +19,13 @@ WAYS = {
     "qwen3_next": ("pipeline",),
     "glm4_moe": BOTH,
     "deepseek_v3": BOTH,
+    "published/dflash2_qwen3_5": ("tensor",),
 }
 CASES = [(family, way) for family, ways in WAYS.items() for way in ways]
+
+
+def name_of(family, way):
+    return f"{family.rpartition('/')[2]}-{way}"
 
 
 def model_and_prompt(family, folder):
@@ -65,7 +70,7 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     models = {family: model_and_prompt(family, folder / family) for family in WAYS}
     cases = {
-        f"{family}-{way}": (
+        name_of(family, way): (
             models[family][0].model_dump(exclude_unset=True) | {"split": way},
             models[family][1],
         )
@@ -84,7 +89,7 @@ def runs(tmp_path_factory):
 
 @pytest.mark.parametrize(("family", "way"), CASES)
 def test_two_ranks_give_one_process_s_tokens(runs, family, way):
-    alone, split = runs[0][family], runs[1][f"{family}-{way}"]
+    alone, split = runs[0][family], runs[1][name_of(family, way)]
     assert split["tokens"] == alone["tokens"]
     assert split["accepted"] == alone["accepted"] > 0
     assert split["cached"] == alone["cached"] >= 199

@@ -73,7 +73,7 @@ def launched(*arguments):
             launcher.kill()
 
 
-def test_the_whole_api_works_under_mlx_launch_and_all_ranks_stop_together(tiny):
+def test_the_whole_api_works_under_mlx_launch_and_all_ranks_stop_together(tiny, tmp_path, capsys):
     with running_daemon(model=str(tiny.folder), head="none", quantize="none") as alone:
         assert alone.client.health().ranks == 1
         expected = text(alone.client.chat_completion(**ENDLESS | {"max_tokens": 12}))
@@ -96,6 +96,8 @@ def test_the_whole_api_works_under_mlx_launch_and_all_ranks_stop_together(tiny):
         assert json.loads(chosen) in SCHEMA["enum"]
         with pytest.raises(APIError, match="idle_unload_seconds cannot work on several ranks"):
             client.update_settings(idle_unload_seconds=5)
+        assert main(["use", str(tiny_model(tmp_path).folder)]) != 0
+        assert "ranks" in capsys.readouterr().err
 
         ranks = {int(p.environ()["MLX_RANK"]): p for p in psutil.Process(launcher.pid).children()}
         assert not [each for each in ranks[1].net_connections("all") if each.status == "LISTEN"]
@@ -139,7 +141,7 @@ def test_ranks_with_other_weights_both_say_so(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("rank", ["0", "1"])
-@pytest.mark.parametrize("flag", ["--idle-unload-seconds", "--disk-cache-bytes"])
+@pytest.mark.parametrize("flag", ["--idle-unload-seconds", "--disk-cache-bytes", "--models"])
 def test_a_setting_that_cannot_work_is_refused_at_once(monkeypatch, capsys, rank, flag):
     monkeypatch.setenv("MLX_RANK", rank)
     assert main(["serve", flag, "100"]) == 2

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import mlx.core as mx
 import pytest
 
 from mtplxd.distributed.splitting import split
@@ -63,3 +64,10 @@ def test_a_model_that_cannot_be_split_is_refused_with_the_reason(case, ranks, wa
 def test_a_model_with_no_adapter_is_refused(tmp_path):
     with pytest.raises(ModelError, match="no adapter for its layers"):
         share(tiny_model(tmp_path, model_type="phi3").settings(), 2)
+
+
+def test_a_pipeline_refuses_a_drafter_that_reads_inner_layers(monkeypatch):
+    for name in ("recv_like", "all_gather"):  # Loading builds one pass, and never runs it.
+        monkeypatch.setattr(mx.distributed, name, lambda x, *_: x)
+    with pytest.raises(ModelError, match="a pipeline keeps on other ranks"):
+        load_model(golden("published/dflash2_qwen3_5"), lambda m: split(m, Ranks(2), "pipeline"))

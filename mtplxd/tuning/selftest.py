@@ -4,9 +4,12 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
+import mlx.core as mx
 from pydantic import BaseModel, computed_field
 
 from mtplxd import __version__
+from mtplxd.engine import memory
+from mtplxd.engine.messages import Request
 from mtplxd.errors import printable
 from mtplxd.host.hardware import detect
 from mtplxd.models.loading import load_model
@@ -62,11 +65,14 @@ class SelfTest(BaseModel):
 def self_test(settings: Settings, load: Load = load_model, max_tokens: int = 96) -> SelfTest:
     """Nothing is stored. Raises ModelError if the model does not load."""
     seconds: list[float] = []
+    length = allowed = 0
 
     def load_and_time(settings: Settings) -> LoadedModel:
+        nonlocal length, allowed
         model = load(settings)
         model.backend.limit_memory()
         seconds[:] = row_seconds(model)
+        length, allowed = _planned_prefill(model)
         return model
 
     with open_bench(settings, load_and_time) as bench, progress_bar("self-test") as progress:
@@ -82,6 +88,7 @@ def self_test(settings: Settings, load: Load = load_model, max_tokens: int = 96)
             detail = f"none, so {found[HEADLESS.name].speed:.1f} t/s; see `mtplxd inspect`"
             rows, checks = [], [Check(name="head", status="note", detail=detail)]
         checks += [_row_costs(seconds), _batching(bench, max_tokens // 2)]
+        checks.append(_prefill_peak(bench, length, allowed))
     return SelfTest(
         software=f"mtplxd {__version__}, mlx {version('mlx')}, mlx-lm {version('mlx-lm')}, "
         f"Python {platform.python_version()}, {platform.platform(terse=True)}",
@@ -111,6 +118,26 @@ def _batching(bench: Bench, max_tokens: int) -> Check:
     )
     status, detail = _sameness({judge_quality(bench, batched, plain)}, "batching")
     return Check(name="batching", status=status, detail=f"{len(requests)} at once: {detail}")
+
+
+def _planned_prefill(model: LoadedModel) -> tuple[int, int]:
+    """The length of a prompt of some chunks, and the bytes that the plan expects it to take."""
+    plan, chunk = memory.plan_memory(model, memory.usable(), 0), model.backend.most_chunk
+    length = min(2 * chunk, plan.most_tokens - 1)
+    reading = min(plan.pass_bytes, model.footprint.bytes_at(chunk, length))
+    return length, model.cache_bytes(length + 1) + reading
+
+
+def _prefill_peak(bench: Bench, length: int, allowed: int) -> Check:
+    prompt = [token % 200 + 2 for token in range(length)]
+    before = memory.in_use()
+    mx.reset_peak_memory()
+    bench.run(fixed(0), Request("self-test", prompt, max_tokens=1))
+    peak = mx.get_peak_memory() - before
+    detail = f"{length:,} tokens took {peak / 1e6:,.1f} MB of the {allowed / 1e6:,.1f} planned"
+    if peak > allowed:
+        return Check(name="memory", status="failed", detail=f"{detail}; please report this")
+    return Check(name="memory", status="ok", detail=detail)
 
 
 def _sameness(qualities: set[Quality], suspect: str) -> tuple[str, str]:

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from mtplxd.models.footprint import Footprint
 from mtplxd.models.loading import load_model
 from mtplxd.settings import Settings
 from mtplxd.tuning import row_costs
@@ -93,7 +94,6 @@ def test_only_a_near_tie_excuses_another_token(gap, quality):
     ("head", "passed", "line"),
     [
         ("good", True, "ok     speed-up    2.7"),
-        ("good", True, "1 to 8 cost " + " ".join(f"{c:.2f}" for c in GENTLE[:4])),
         ("bad", False, "failed acceptance  0% of first drafts"),
         (None, True, "note   head        none, so 100.0 t/s"),
     ],
@@ -104,13 +104,17 @@ def test_the_self_test(monkeypatch, head, passed, line):
     report = self_test(Settings(), model.load, 41)
     assert report.passed == report.model_dump(mode="json")["passed"] == passed
     assert line in report.text()
+    assert "1 to 8 cost 1.00 1.20 1.40 1.60 1.80" in report.text()
 
 
-def test_the_self_test_notices_rows_that_depend_on_their_batch(tmp_path):
+def test_the_self_test_notices_rows_that_depend_on_their_batch_and_a_plan_that_is_too_low(tmp_path):
     class Leaky(WatchedTrunk):
         def forward(self, tokens, spans):
             return super().forward(tokens, spans) * (1 if len(spans) == 1 else -1)
 
-    settings = tiny_model(tmp_path).settings()
-    report = self_test(settings, lambda settings: Leaky().install(load_model(settings)), 41)
+    def load(settings):
+        return replace(Leaky().install(load_model(settings)), footprint=Footprint(fixed=-(10**9)))
+
+    report = self_test(tiny_model(tmp_path).settings(), load, 41)
+    assert "failed memory" in report.text()
     assert "failed batching    4 at once: batching changed the text" in report.text()

@@ -1,5 +1,12 @@
 """The failures that users can cause or fix. Each message names the cause and the fix."""
 
+import re
+
+# MLX has no class for these: its allocators, a Metal command buffer and CUDA each have their words.
+_OUT_OF_MEMORY = re.compile(
+    r"\[metal::malloc\]|\[malloc\] Unable to allocate|Insufficient Memory|out of memory"
+)
+
 
 class MtplxError(Exception):
     """A failure that is shown as one line, with no traceback."""
@@ -37,6 +44,17 @@ class UnavailableError(MtplxError):
 def printable(text: str) -> str:
     """Text for one line of a terminal or a log, with control characters spelt out."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def out_of_memory_advice(error: BaseException) -> str | None:
+    """What to do, if this is how MLX says that the device has no memory left."""
+    said = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
+    if not said and not isinstance(error, MemoryError):
+        return None
+    return (
+        f"the device ran out of memory ({str(error).rstrip('.') or 'no details'}). Close other "
+        "programs, or use a shorter text, a lower --context-length or a smaller model."
+    )
 
 
 def missing_backend_advice(error: BaseException) -> str | None:

@@ -20,7 +20,7 @@ from mtplxd.engine.planner import Plan, Planner
 from mtplxd.engine.runner import Runner
 from mtplxd.engine.sequence import Sequence
 from mtplxd.engine.step import Result, Segment, Step
-from mtplxd.errors import MtplxError
+from mtplxd.errors import MtplxError, out_of_memory_advice
 from mtplxd.models.protocols import LoadedModel
 from mtplxd.schema.events import RoundSource
 from mtplxd.settings import Settings
@@ -307,6 +307,9 @@ class Scheduler:
     def _recover(self, sequences: list[Sequence], error: Exception) -> None:
         """A shared pass cannot tell whose fault it was. Each starts again, in passes of its own."""
         self._runner.abandon()
+        if out_of_memory_advice(error):  # Other programs may have taken what the plan counted on.
+            self._admission.prefixes.resize(0)
+            memory.release_pool()
         if len(sequences) == 1:
             sequences[0].error = _failure(sequences[0], error)
             return
@@ -355,5 +358,8 @@ def _failure(sequence: Sequence, error: Exception) -> MtplxError:
     """One request's failure, without the traceback that would keep its caches alive."""
     if isinstance(error, MtplxError):
         return error.with_traceback(None)
+    if advice := out_of_memory_advice(error):
+        log.error("a request ran out of memory", request_id=sequence.request.id, cause=str(error))
+        return MtplxError(advice)
     log.error("a request failed", request_id=sequence.request.id, exc_info=error)
     return MtplxError(f"the engine failed on this request: {_cause(error)}")

@@ -25,7 +25,7 @@ from mtplxd.engine.scheduler import Scheduler
 from mtplxd.engine.turns import Device, Turn
 from mtplxd.engine.warmup import warm_up
 from mtplxd.engine.watch import StepWatch
-from mtplxd.errors import ModelError, MtplxError, UnavailableError
+from mtplxd.errors import ModelError, MtplxError, UnavailableError, out_of_memory_advice
 from mtplxd.host.awake import KeepAwake
 from mtplxd.models import hub
 from mtplxd.models.loading import load_model
@@ -382,6 +382,7 @@ class Engine:
 def _explain(error: BaseException, loading: bool) -> MtplxError:
     if isinstance(error, MtplxError):
         return error
-    log.exception("the engine failed")
-    cause = f"{type(error).__name__}: {error}"
+    if not (cause := out_of_memory_advice(error)):
+        log.exception("the engine failed")
+        cause = f"{type(error).__name__}: {error}"
     return ModelError(f"the model could not be run: {cause}") if loading else MtplxError(cause)

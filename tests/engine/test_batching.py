@@ -215,6 +215,36 @@ def test_a_request_that_breaks_a_shared_pass_fails_alone(checkpoints, kind):
         assert engine.status == "ready"
 
 
+def test_running_out_of_memory_on_a_gpu_fails_one_request_clearly(checkpoints, monkeypatch):
+    messages = [
+        "[METAL] Command buffer execution failed: Insufficient Memory "
+        "(00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory).",
+        "[metal::malloc] Attempting to allocate 89828524800 bytes which is greater than the "
+        "maximum allowed buffer size of 10726686720 bytes.",
+        "[metal::malloc] Resource limit (499000) exceeded.",
+        "[malloc] Unable to allocate 4096 bytes.",
+        "cudaMallocAsync(&data, size, stream) failed: out of memory",
+    ]
+    faults, evaluate = [], mx.eval
+
+    def failing(*arrays):  # A command buffer's failure is raised at the next wait.
+        evaluate(*arrays)
+        if faults and trunk.read[-1] == 3:
+            raise RuntimeError(faults.pop())
+
+    monkeypatch.setattr(mx, "eval", failing)
+    trunk = WatchedTrunk()
+    with engine_for(checkpoints["dense"], trunk.install, context_drafts=False) as engine:
+        expected = engine.run(request("a", depth=2)).tokens
+        for message in messages:
+            faults.append(message)
+            with pytest.raises(MtplxError, match=r"^the device ran out of memory .* smaller model"):
+                engine.run(request("a", depth=2))
+            after = engine.run(request("a", depth=2))
+            assert after.tokens == expected
+            assert after.outcome.usage.prompt_tokens_details.cached_tokens == 0  # It was freed.
+
+
 def test_a_request_whose_grammar_breaks_fails_alone_and_costs_the_others_nothing(checkpoints):
     class Breaking(Cycling):
         def masks(self, drafts):

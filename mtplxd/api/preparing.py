@@ -7,6 +7,7 @@ template or a validator cannot be asked to stop, so the interpreter raises an ex
 import asyncio
 import contextvars
 import ctypes
+import gc
 import json
 import sys
 import threading
@@ -19,6 +20,7 @@ from typing import Any, Generic, TypeVar
 
 from mtplxd.api import limits
 from mtplxd.errors import RequestError
+from mtplxd.host import heap
 from mtplxd.sandbox.budget import BUDGET, Budget
 
 T = TypeVar("T")
@@ -26,6 +28,8 @@ T = TypeVar("T")
 _LOOK_SECONDS = 0.05
 # The engine and the event loop wait this long for the GIL each time, and by default 5 ms.
 _TURN_SECONDS = 0.0001
+_SWEEP_AFTER_BYTES = 2**20
+_SWEEP_SECONDS = 1.0
 
 
 class _Stopped(BaseException):
@@ -39,11 +43,32 @@ class Preparer:
         self._large = asyncio.Semaphore(limits.LARGE_BODIES_AT_ONCE)
         self._running = 0
         self._usual_turn = sys.getswitchinterval()
+        self._sweep: asyncio.TimerHandle | None = None
 
     async def run(self, work: Callable[[], T], body_bytes: int, cpu_seconds: float) -> T:
         async with self._large if body_bytes > limits.LARGE_BODY_BYTES else nullcontext():
-            with self._short_turns(), _Job(work, Budget(cpu_seconds)) as job:
+            sweeping = self._sweeping() if body_bytes > _SWEEP_AFTER_BYTES else nullcontext()
+            with sweeping, self._short_turns(), _Job(work, Budget(cpu_seconds)) as job:
                 return await job.result()
+
+    @contextmanager
+    def _sweeping(self) -> Iterator[None]:
+        """Each thread's heap would keep the tens of megabytes that its largest body took."""
+
+        def sweep() -> None:
+            gc.collect()  # It also empties Python's free lists, which pin whole arenas.
+            heap.trim()
+            heap.trim_eagerly(on=False)
+
+        if self._sweep:
+            self._sweep.cancel()
+        heap.trim_eagerly(on=True)
+        try:
+            yield
+        finally:
+            if self._sweep:
+                self._sweep.cancel()
+            self._sweep = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, sweep)
 
     @contextmanager
     def _short_turns(self) -> Iterator[None]:

@@ -1,14 +1,13 @@
 """How much memory the caches may take, and giving memory back."""
 
 import bisect
-import ctypes
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
 import mlx.core as mx
 
+from mtplxd.host import heap
 from mtplxd.host.hardware import available_memory, total_memory
 from mtplxd.models import hub
 from mtplxd.models.backend import current_backend
@@ -109,6 +108,4 @@ def return_to_system() -> None:
     """Hand back the memory of arrays that nothing refers to any more."""
     mx.synchronize()
     mx.clear_cache()
-    # glibc keeps freed blocks for itself until it is told otherwise.
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    heap.trim()

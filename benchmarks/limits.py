@@ -194,6 +194,8 @@ def main():
                 report = measure(client, attack, memory, resting_mb, args.repeats)
                 print(json.dumps({"input": name, **report}), flush=True)
                 passed &= report["passed"]
+        time.sleep(2.5)
+        print(json.dumps({"idle_mb_before": round(resting_mb), "idle_mb_after": round(memory())}))
     return 0 if passed else 1
 
 

@@ -194,3 +194,14 @@ def test_a_bias_on_every_token_is_served_and_one_on_more_is_refused(daemon, mode
     every = dict.fromkeys(range(model.info.vocab_size), 0.5)
     assert answer(daemon, logit_bias=every) == TEXT
     assert refusal(daemon, logit_bias=dict.fromkeys(range(50_000), 1))[0] == 400
+
+
+def test_memory_is_given_back_after_large_bodies_and_not_after_small_ones(daemon, monkeypatch):
+    calls = []
+    monkeypatch.setattr(preparing, "_SWEEP_SECONDS", 0.01)
+    monkeypatch.setattr(preparing.heap, "_call", lambda name, *values: calls.append((name, values)))
+    assert daemon.fetch("POST", CHAT, {"messages": 1}).status == 400
+    assert not [call for call in calls if call[0] == "mallopt"]
+    assert daemon.fetch("POST", CHAT, {"messages": "x" * 2**21}).status == 400
+    wait_until(lambda: calls[-1] == ("mallopt", (-1, 2**26)))
+    assert {("mallopt", (-1, 2**18)), ("malloc_trim", (0,))} <= set(calls)

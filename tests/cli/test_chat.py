@@ -99,15 +99,15 @@ def test_the_user_chooses_a_model_and_hears_when_it_changes(monkeypatch, capsys)
     def typed(**_):
         yield from ("one", "/models")
         daemon.client.use("b")
-        yield from ("two", "/model nonsense", "/model a", "three", "/model 1", "four")
+        yield from ("two", "/model nonsense", "/model c", "three", "/model 1", "four")
 
     monkeypatch.setattr("mtplxd.cli.chat._typed", typed)
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
-    with Shelf("a", "b").serving("a", "b") as daemon:
+    with Shelf("a", "b", "c").serving("a", "b", "c") as daemon:
         assert main(["chat"]) == 0
         output, errors = capsys.readouterr()
-        assert main(["chat", "--model", "c"]) == 2
-    assert re.findall(r"I am (.)", output) == ["a", "b", "a", "b"]
+        assert main(["chat", "--model", "d"]) == 2
+    assert re.findall(r"I am (.)", output) == ["a", "b", "c", "b"]
     assert "* 1  a (default, ready)\n  2  b (unloaded)\n" in errors
-    assert errors.count("has changed") == errors.count("has changed from a to b.") == 1
-    assert "no model 'nonsense'. Choose one of b, a" in errors
+    assert errors.count("The model has changed") == errors.count("has changed from a to b.") == 1
+    assert "no model 'nonsense'. Choose one of b, c" in errors

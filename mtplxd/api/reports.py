@@ -42,7 +42,7 @@ async def model(request: web.Request) -> web.Response:
 async def model_controls(request: web.Request) -> web.Response:
     daemon = request.app[DAEMON]
     await daemon.loaded()
-    with daemon.completion_slots.take(), daemon.models.using(_chosen(request)) as chosen:
+    with daemon.models.using(_chosen(request)) as chosen:
         async with daemon.turn(chosen):
             return _reply(ModelControls(draft_control=chosen.draft_control()))
 

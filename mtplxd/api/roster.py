@@ -69,7 +69,7 @@ class Roster:
             engine.begin_stopping()
         deadline, ended = monotonic() + timeout, []
         for engine in engines:
-            is_loading = engine.is_loading or engine.status == "loading"
+            is_loading = engine.residence.is_loading or engine.status == "loading"
             ended.append(
                 engine.stop(_LOAD_PATIENCE_SECONDS if is_loading else deadline - monotonic())
             )

@@ -29,7 +29,9 @@ class ServedModel:
         engine = self.engine
         if engine.status != "failed" and engine.stuck():
             return "stuck"
-        is_opening = engine.is_loading or self._opening.locked() or engine.status == "ready"
+        is_opening = (
+            engine.residence.is_loading or self._opening.locked() or engine.status == "ready"
+        )
         return "loading" if is_opening and not self.chat else engine.status
 
     async def open(self) -> Chat:
@@ -87,8 +89,8 @@ class ServedModel:
             id=self.id,
             default=default,
             status=self._activity(),
-            failure=engine.load_failure,
-            loads=engine.loads,
+            failure=engine.residence.failure,
+            loads=engine.residence.loads,
             head=info.head if info else None,
             weight_bytes=info.weight_bytes if info and engine.status == "ready" else 0,
             prefix_cache_bytes=stats.memory.prefix_cache_bytes,
@@ -101,10 +103,14 @@ class ServedModel:
 
     def _activity(self) -> ModelStatus:
         engine = self.engine
-        if engine.is_loading or engine.status == "loading":
+        if engine.residence.is_loading or engine.status == "loading":
             return "loading"
         if engine.status == "ready":
             return "ready"
         return (
-            "waiting" if engine.lacks_memory() else "failed" if engine.load_failure else "unloaded"
+            "waiting"
+            if engine.lacks_memory()
+            else "failed"
+            if engine.residence.failure
+            else "unloaded"
         )

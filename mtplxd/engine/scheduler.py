@@ -52,7 +52,7 @@ class Scheduler:
         telemetry: Telemetry,
         replies: ReplyIndex,
     ) -> None:
-        backend = model.backend
+        backend, self.plan = model.backend, plan
         self._eos_tokens, self._most_chunk = model.eos_tokens, backend.most_chunk
         self._controller, self._intake, self._telemetry = controller, intake, telemetry
         self._replies = replies
@@ -113,13 +113,14 @@ class Scheduler:
     def demand(self) -> tuple[int, int]:
         return self._admission.demand()
 
-    def cut_longest(self) -> None:
+    def cut_longest(self) -> bool:
         """End the longest reply where it stands, as there is no memory for it to go on."""
         sequences = (*self._admission.running, *self._admission.waiting)
         begun = [each for each in sequences if each.written and not each.has_ended]
-        longest = max(begun, key=lambda each: len(each.token_ids))
-        longest.finish_reason = "length"
-        log.warning("cut a reply short, as memory is full", request_id=longest.request.id)
+        if longest := max(begun, key=lambda each: len(each.token_ids), default=None):
+            longest.finish_reason = "length"
+            log.warning("cut a reply short, as memory is full", request_id=longest.request.id)
+        return longest is not None
 
     def _schedule(self, settings: Settings) -> _Batch | None:
         self._admit(settings)

@@ -109,7 +109,7 @@ def test_it_reads_the_prompt_only_after_the_first_token_and_only_once(tmp_path):
 
 def test_the_controller_does_not_catch_it_up_for_a_reply_too_short_to_pay(tmp_path):
     with engine_for(pair(tmp_path), context_drafts=False) as engine:
-        planner = engine._scheduler._planner
+        planner = engine.residence.scheduler._planner
         planner._catch_up_seconds = 10.0
         assert {round.source for round in engine.run(request(tokens=9)).rounds} == {"none"}
         planner._catch_up_seconds = 0.0

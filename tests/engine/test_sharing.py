@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 
-from mtplxd.engine import memory, turns, worker
+from mtplxd.engine import memory, residence, turns, worker
 from mtplxd.engine.collect import Collector
 from mtplxd.engine.messages import Request
 from mtplxd.engine.worker import Engine
@@ -24,7 +24,7 @@ REPLY = list(range(33, 127)) * 3
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(memory, "_RESERVED_TOKENS", 20)
-    monkeypatch.setattr(worker.gc, "collect", lambda: None)
+    monkeypatch.setattr(residence.gc, "collect", lambda: None)
     # A wake-up that is missed must hang the test, and not merely slow it.
     monkeypatch.setattr(worker, "_TIDY_SECONDS", 3600)
 
@@ -77,7 +77,7 @@ def test_weights_and_caches_stay_within_the_budget_and_every_request_ends(seed):
     def check(tokens):
         with budget.lock:
             excess.append(sum(share.held for share in budget.shares) - budget.total)
-        schedulers = [engine._scheduler for engine in every]
+        schedulers = [engine.residence.scheduler for engine in every]
         used = sum(WEIGHTS + each.demand()[0] for each in schedulers if each)
         excess.append(used - budget.total)
 
@@ -102,9 +102,9 @@ def test_weights_and_caches_stay_within_the_budget_and_every_request_ends(seed):
 def test_a_reply_that_grows_takes_an_idle_models_cache_and_then_its_weights():
     with engines(Shelf("a", "b"), 2, 200) as ((a, b), _):
         finished(start(b, 60, 1))
-        assert wait_until(lambda: b._scheduler._admission.prefixes.nbytes)
+        assert wait_until(lambda: b.residence.scheduler._admission.prefixes.nbytes)
         assert finished(start(a, 10, 170)).tokens == REPLY[:170]
-        assert (b.status, b._scheduler._admission.prefixes.nbytes) == ("ready", 0)
+        assert (b.status, b.residence.scheduler._admission.prefixes.nbytes) == ("ready", 0)
         assert finished(start(a, 10, 250)).tokens == REPLY[:250]
         assert b.status == "unloaded"
 

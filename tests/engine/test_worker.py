@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from mtplxd.controller import DepthController
-from mtplxd.engine import memory, worker
+from mtplxd.engine import memory, residence, worker
 from mtplxd.engine.collect import Collector
 from mtplxd.engine.messages import Request
 from mtplxd.engine.worker import Engine
@@ -188,7 +188,7 @@ def test_an_idle_model_is_freed_and_comes_back_with_what_was_learned(model):
 def test_freed_memory_goes_back_to_the_system_once_after_work(model, monkeypatch):
     trims = []
     monkeypatch.setattr(worker, "_TIDY_SECONDS", 0.001)
-    monkeypatch.setattr(worker, "_TRIM_AFTER_SECONDS", 0.0)
+    monkeypatch.setattr(residence, "_TRIM_AFTER_SECONDS", 0.0)
     monkeypatch.setattr(memory, "return_to_system", lambda: trims.append(True))
     with running(model) as engine:
         eventually(lambda: trims)

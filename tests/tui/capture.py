@@ -23,7 +23,11 @@ from mtplxd.tuning.prompts import CODE, PROSE
 
 ROOT = Path(__file__).parents[2]
 SAMPLING = {"temperature": 0.6, "seed": 1}
-LAST = "Write a Python module for a library catalogue: books, members, loans, fines and search."
+LAST = (
+    "Write a Python module for a library catalogue: books, members, loans, fines and search.",
+    "Explain at length how a river shapes its valley, from the source to the sea.",
+    "Write a JavaScript class for a shopping cart, with discounts, taxes and tests.",
+)
 EDIT = "Repeat your whole answer, with the first name in the code changed."
 
 
@@ -45,11 +49,16 @@ async def run(recorder):
             await asyncio.sleep(0.1)
         for code, prose in zip(CODE, PROSE, strict=True):
             await converse(client, code, prose)
-        # The picture is taken in the middle of a reply.
-        question = [{"role": "user", "content": LAST}]
-        last = asyncio.create_task(client.chat_completion(question, ignore_eos=True, **SAMPLING))
-        await asyncio.sleep(1.5)
-        last.cancel()
+        # The picture is taken in the middle of several replies.
+        replies = []
+        for question in LAST:
+            messages = [{"role": "user", "content": question}]
+            reply = client.chat_completion(messages, ignore_eos=True, **SAMPLING)
+            replies.append(asyncio.create_task(reply))
+            await asyncio.sleep(0.4)
+        await asyncio.sleep(1)
+        for reply in replies:
+            reply.cancel()
         return app.export_screenshot()
 
 

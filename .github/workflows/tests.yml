@@ -39,7 +39,7 @@ jobs:
         run: bash .ci/run
       - name: Test
         if: runner.os == 'macOS'
-        run: uv run pytest
+        run: uv run pytest -n 2
 
   mac:
     name: macOS self-test and LaunchAgent

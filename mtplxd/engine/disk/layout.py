@@ -21,14 +21,12 @@ class Layout:
     def of(cls, model: LoadedModel) -> Self:
         drafter = model.drafter.new_state() if model.drafter else None
         cache = drafter.cache if drafter else None
-        needed = bool(drafter and cache and not drafter.can_catch_up)
-        drafter_cuts = cache is None or cache.can_cut
-        has_snapshots = not model.trunk.new_cache().can_cut or (needed and not drafter_cuts)
+        has_snapshots = not model.trunk.new_cache().can_cut
         growth = model.trunk.cache_bytes(2 * _LONG_TEXT) - model.trunk.cache_bytes(_LONG_TEXT)
         rows = _PIECE_BYTES * _LONG_TEXT // max(growth, 1)
         return cls(
             has_snapshots,
-            stores_drafter=cache is not None and (drafter_cuts or has_snapshots),
-            needs_drafter=needed,
+            stores_drafter=cache is not None and (cache.can_cut or has_snapshots),
+            needs_drafter=bool(drafter and cache and not drafter.can_catch_up),
             piece_rows=min(max(rows, _LEAST_ROWS), _MOST_ROWS),
         )

@@ -97,9 +97,11 @@ def test_a_restart_keeps_a_published_drafters_cache(tmp_path, home, case):
     assert pieces(home, "drafter")
 
 
-def test_a_restart_keeps_the_caches_of_mlxs_own_operations(dense, monkeypatch):
-    monkeypatch.setattr(cpu, "active", lambda: False)
-    check_restart(dense)
+@pytest.mark.parametrize(("native", "kv_bits"), [(False, None), (False, 8), (True, 8)])
+def test_a_restart_keeps_each_format_of_keys_and_values(dense, monkeypatch, native, kv_bits):
+    if not native:
+        monkeypatch.setattr(cpu, "active", lambda: False)
+    check_restart(dense.model_copy(update={"kv_bits": kv_bits}))
 
 
 @pytest.mark.parametrize("kind", ["fused", "hybrid", "traced"])

@@ -22,9 +22,10 @@ from mtplxd.api.served import ServedModel
 from mtplxd.api.store import STORE
 from mtplxd.chat import Chat, Delta, Prepared
 from mtplxd.errors import RequestError
+from mtplxd.schema.base import ConversationRequest
 from mtplxd.schema.messages import MessagesRequest, TokenCount
 from mtplxd.schema.replies import UNENFORCED_HEADER
-from mtplxd.schema.requests import ChatRequest, CompletionRequest, ConversationRequest
+from mtplxd.schema.requests import ChatRequest, CompletionRequest
 from mtplxd.schema.responses import ResponsesRequest
 from mtplxd.settings import Settings
 

@@ -20,14 +20,10 @@ from mtplxd.chat.tooling import Enforcement, enforce, offered_tools
 from mtplxd.chat.vocabulary import Vocabulary
 from mtplxd.engine.messages import Request
 from mtplxd.errors import RequestError
+from mtplxd.schema.base import MAX_CHOICES, ConversationRequest, refuse_long_history
 from mtplxd.schema.conversation import Conversation, Tool
 from mtplxd.schema.model import ModelInfo
-from mtplxd.schema.requests import (
-    MAX_CHOICES,
-    CompletionRequest,
-    ConversationRequest,
-    refuse_long_history,
-)
+from mtplxd.schema.requests import CompletionRequest
 from mtplxd.settings import Settings
 
 Body = ConversationRequest | CompletionRequest

@@ -5,7 +5,7 @@ from typing import Any
 
 from mtplxd.engine.messages import Sampling
 from mtplxd.errors import RequestError
-from mtplxd.schema.requests import GenerationRequest
+from mtplxd.schema.base import GenerationRequest
 from mtplxd.settings import Settings
 
 _NEUTRAL = {

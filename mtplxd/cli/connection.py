@@ -31,7 +31,8 @@ def client_from(args: argparse.Namespace) -> "MTPLXClient":
 
 def settings_table(applied: "AppliedSettings", names: list[str] | None = None) -> str:
     """Each value in force and where it came from. A star marks those that can change live."""
-    from mtplxd.settings.model import Settings, as_typed
+    from mtplxd.settings.fields import as_typed
+    from mtplxd.settings.model import Settings
 
     values = applied.values()
     rows = [("setting", "value", "from")]

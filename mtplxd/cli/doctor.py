@@ -15,7 +15,7 @@ from mtplxd.errors import MtplxError, missing_backend_advice, printable
 from mtplxd.host.service import service_manager
 from mtplxd.host.socket import is_claimed, is_listening
 from mtplxd.settings import Settings
-from mtplxd.settings.model import as_typed
+from mtplxd.settings.fields import as_typed
 
 Status = Literal["ok", "warning", "failed"]
 Finding = tuple[Status, str]

@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 from mtplxd.cli.parser import SWITCH
 from mtplxd.settings import Settings, load_settings
+from mtplxd.settings.fields import allowed_values
 from mtplxd.settings.loading import flag_name
-from mtplxd.settings.model import allowed_values
 
 # Settings that mean nothing to a command that runs the engine in its own process.
 DAEMON_SETTINGS = (

@@ -11,9 +11,10 @@ from mtplxd.cli.options import add_json_flag
 from mtplxd.cli.printing import note
 from mtplxd.errors import UsageError
 from mtplxd.settings import LIVE_SETTINGS, save_settings
+from mtplxd.settings.fields import as_typed
 from mtplxd.settings.file import read_config
 from mtplxd.settings.loading import read_key
-from mtplxd.settings.model import MODEL_SETTINGS, as_typed, parse_value, setting_name
+from mtplxd.settings.model import MODEL_SETTINGS, parse_value, setting_name
 
 if TYPE_CHECKING:
     from mtplxd.client import MTPLXClient

@@ -12,9 +12,9 @@ from typing_extensions import TypedDict
 
 from mtplxd.errors import RequestError
 from mtplxd.schema import conversation as neutral
+from mtplxd.schema.base import ConversationRequest
 from mtplxd.schema.conversation import Answer, Conversation, Effort, PastCall, Turn
 from mtplxd.schema.replies import TimingsObject
-from mtplxd.schema.requests import ConversationRequest
 from mtplxd.schema.shapes import ContentPart, Items, Shape, ToolName, as_parts, turn_of
 
 # Claude Code opens its system prompt with a line that differs in every conversation.

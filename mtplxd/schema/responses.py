@@ -13,9 +13,9 @@ from pydantic import BeforeValidator, Field, StrictBool, StrictInt, model_valida
 from typing_extensions import TypedDict
 
 from mtplxd.schema import conversation as neutral
+from mtplxd.schema.base import MAX_TOP_LOGPROBS, ConversationRequest
 from mtplxd.schema.conversation import Answer, Conversation, PastCall, Turn
 from mtplxd.schema.replies import TimingsObject
-from mtplxd.schema.requests import MAX_TOP_LOGPROBS, ConversationRequest
 from mtplxd.schema.shapes import (
     Content,
     ContentPart,

@@ -6,7 +6,8 @@ from pydantic import ValidationError
 from mtplxd.engine.messages import Sampling
 from mtplxd.errors import RequestError
 from mtplxd.models.loading import load_model
-from mtplxd.schema.requests import MAX_MESSAGES, ChatRequest, CompletionRequest
+from mtplxd.schema.base import MAX_MESSAGES
+from mtplxd.schema.requests import ChatRequest, CompletionRequest
 from mtplxd.settings import Settings
 from tests.support.chat import FAMILIES, QUESTION, TOOLS, Bench, template_bench
 from tests.support.models import golden_copy

@@ -10,7 +10,8 @@ from mtplxd.api.dialects.base import Body, Dialect, End, Progress
 from mtplxd.api.failures import Failure
 from mtplxd.chat import Call, Logprob, Reply, collect
 from mtplxd.schema import replies
-from mtplxd.schema.requests import ChatRequest, GenerationRequest
+from mtplxd.schema.base import GenerationRequest
+from mtplxd.schema.requests import ChatRequest
 from mtplxd.schema.usage import Usage
 
 

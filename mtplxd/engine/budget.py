@@ -61,7 +61,9 @@ class Share:
                 self._used_at = monotonic()
             self.needed, self._busy = needed, busy
             others = [other for other in self._others() if other.held or other.wanted]
-            if others:
+            if self in self._room_to_make()[1]:
+                most = self.held  # Its prefix cache is to be saved, and then all of it goes.
+            elif others:
                 free = self.budget.total - sum(other.held for other in others)
                 most = min(most, free, needed + self._spare())
             self.held = max(needed, most)

@@ -49,20 +49,20 @@ class Restore:
 
     def advance(self, state: State, patience: float) -> bool:
         """Take what has been read, and wait this long for more. Says whether the state is whole."""
-        deadline = perf_counter() + patience
-        for _ in range(len(self._links) if patience else _READ_AHEAD):
+        deadline, link = perf_counter() + patience, self._links[0]
+        try:
             self._read_ahead()
-            if not wait([self._reading[0]], max(deadline - perf_counter(), 0)).done:
-                break
-            link, reading = self._links.popleft(), self._reading.popleft()
-            try:
-                self._apply(state, link, reading.result())
-            except Exception as error:
-                self._store.discard(link.record.name, error)
-                raise RestoreError from None
-            if not self._links or (patience and perf_counter() > deadline):
-                break
-        self._read_ahead()
+            for _ in range(len(self._links) if patience else _READ_AHEAD):
+                if not wait([self._reading[0]], max(deadline - perf_counter(), 0)).done:
+                    break
+                link = self._links.popleft()
+                self._apply(state, link, self._reading.popleft().result())
+                self._read_ahead()
+                if not self._links or (patience and perf_counter() > deadline):
+                    break
+        except Exception as error:
+            self._store.discard(link.record.name, error)
+            raise RestoreError from None
         return not self._links
 
     def _read_ahead(self) -> None:

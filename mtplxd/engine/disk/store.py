@@ -91,7 +91,7 @@ class Store:
         if not isinstance(error, FileNotFoundError):
             reason = f"{self.folder / name}: {error}"
             log.warning("ignoring a file of the disk cache", reason=reason)
-        if not isinstance(error, OSError):  # which may pass
+        if isinstance(error, DamagedError | ValueError):  # A lack of memory or threads may pass.
             with suppress(OSError):
                 (self.folder / name).unlink()
 

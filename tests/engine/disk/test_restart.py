@@ -7,18 +7,22 @@ import shutil
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count
+from unittest.mock import Mock
 
 import mlx.core as mx
 import pytest
 
 from mtplxd import cpu
+from mtplxd.engine.budget import Budget
 from mtplxd.engine.collect import Collector
-from mtplxd.engine.disk import layout, records, saving
+from mtplxd.engine.disk import layout, records, restoring, saving
 from mtplxd.engine.disk.store import Store
 from mtplxd.engine.messages import Request, Sampling
 from mtplxd.models.loading import load_model
+from mtplxd.telemetry import Telemetry
 from tests.engine.test_draft_model import KINDS, pair
 from tests.support import killed_writer
 from tests.support.daemon import wait_until
@@ -159,6 +163,39 @@ def test_an_idle_unload_keeps_the_conversation(dense):
         engine.run(request(TEXT[:FIRST]))
         wait_until(lambda: engine.status == "unloaded")
         assert cached(engine.run(request(TEXT[:FIRST]))) == FIRST - 1
+
+
+def test_a_model_that_gives_way_to_another_keeps_its_conversation(checkpoints):
+    wanted, hybrid = request(TEXT[:FIRST]), checkpoints["hybrid"]
+    with storing(hybrid, limits={"budget": Budget(1)}) as engine:  # so that each must run alone
+        expected = engine.run(wanted).tokens
+        other = engine.sibling(checkpoints["dense"], Telemetry())
+        try:
+            with other.expect() as loaded:
+                loaded.result(30)
+            again = engine.run(wanted)
+        finally:
+            other.stop()
+    assert (again.tokens, cached(again), engine.residence.loads) == (expected, FIRST - 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [
+        (ThreadPoolExecutor, "submit", RuntimeError("can't start new thread")),
+        (restoring, "unpack", MemoryError()),
+    ],
+)
+def test_a_restore_that_the_machine_fails_costs_neither_the_reply_nor_the_files(
+    dense, home, monkeypatch, owner, name, error
+):
+    with storing(dense) as engine:
+        expected = engine.run(request(TEXT[:FIRST])).tokens
+    stored = pieces(home)
+    with storing(dense, prefix_cache_bytes=1) as engine:
+        monkeypatch.setattr(owner, name, Mock(side_effect=error))
+        assert engine.run(request(TEXT[:FIRST])).tokens == expected
+    assert pieces(home) == stored
 
 
 def test_a_reply_that_a_shutdown_cuts_off_is_kept(dense):

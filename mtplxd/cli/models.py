@@ -52,7 +52,11 @@ def pull(settings: Settings) -> str | None:
 def _list(args: argparse.Namespace) -> int:
     from mtplxd.models import library
 
-    served = {model.id: model for model in _served(args)}
+    try:
+        served = {model.id: model for model in _served(args)}
+    except MtplxError as error:
+        note(f"Cannot say what is loaded. {error}")
+        served = {}
     rows = [asdict(model) for model in library.downloaded(load_settings())]
     known = {row["id"] for row in rows}
     # The daemon may also have folders, and ids that are yet to be pulled.

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from structlog.testing import capture_logs
 
 from mtplxd.errors import UsageError
-from mtplxd.settings import Settings, load_settings
+from mtplxd.settings import Settings, load_settings, save_settings
 
 
 def refusal(**flags) -> str:
@@ -201,3 +201,24 @@ def test_any_value_is_taken_or_refused_in_one_line(name, value):
         assert load_settings(**{name: value}).source(name) == "flag"
     except UsageError as error:
         assert "\n" not in str(error)
+
+
+@pytest.mark.parametrize(
+    ("given", "names"),
+    [
+        ("org/a, ~/b c ,org/a,", ("org/a", "~/b c")),
+        (["org/a@v1", "/with,comma"], ("org/a@v1", "/with,comma")),
+        *((nothing, None) for nothing in ("off", "None", [], False)),
+    ],
+)
+def test_models_are_kept_as_they_were_written(given, names, monkeypatch):
+    save_settings({"models": given})
+    assert load_settings().models == load_settings(models=given).models == names
+    monkeypatch.setenv("MTPLX_MODELS", "x,y")
+    assert load_settings().models == ("x", "y")
+
+
+@pytest.mark.parametrize("given", [3, True, ["a", 1], "a\nb"])
+def test_models_must_be_names(given):
+    with pytest.raises(UsageError, match="--models must be"):
+        load_settings(models=given)

@@ -19,6 +19,8 @@ _MATCH_THAT_BEATS_PLAIN = 4
 _SHORT_BACKLOG = 20
 # The share of the running time that may go to catching up a drafter that is not expected to pay.
 _CATCH_UP_PROBES = 0.005
+# Bidding takes time for each request. So a large batch that won no draft rests for some steps.
+_LARGE_BATCH, _RESTING_STEPS = 4, 5
 
 log = structlog.get_logger()
 
@@ -43,16 +45,27 @@ class Planner:
         self._catch_up_seconds: float | None = None  # for each token
         self._credit = 0.0  # seconds
         self._lengths = ReplyLengths()
+        self._resting: tuple[list[int], Settings] | None = None  # the sequences' numbers
+        self._rests: list[list[Plan]] = []
 
     def plan(
         self, batch: collections.abc.Sequence[Sequence], settings: Settings, *, timed: bool
     ) -> list[Plan]:
         """`timed` says that the step will show what its work costs, so that it may be a probe."""
+        situation = [sequence.number for sequence in batch], settings
+        if self._rests and situation == self._resting:
+            return self._rests.pop()
         try:
-            return self._plan(batch, settings, timed)
+            plans = self._plan(batch, settings, timed)
         except Exception:  # Drafting is only ever a gain, so no request fails for it.
             log.exception("planning failed, so this step is plain")
             return [Plan("nothing to draft")] * len(batch)
+        rests = len(batch) >= _LARGE_BATCH and all(
+            not plan.has_drafts and plan.why != "probe" and not _fixed_depth(sequence, settings)
+            for sequence, plan in zip(batch, plans, strict=True)
+        )
+        self._resting, self._rests = situation, [plans] * _RESTING_STEPS * rests
+        return plans
 
     def _plan(
         self, batch: collections.abc.Sequence[Sequence], settings: Settings, timed: bool

@@ -9,6 +9,7 @@ from mtplxd.controller import Allocator
 from mtplxd.engine import admission, scheduler
 from mtplxd.engine.collect import Collector
 from mtplxd.engine.messages import Request, Sampling
+from mtplxd.engine.planner import Planner
 from mtplxd.engine.worker import Engine
 from mtplxd.schema.stats import Stats
 from mtplxd.settings import Settings
@@ -162,3 +163,16 @@ def test_plain_steps_are_queued_ahead_while_a_full_batch_keeps_others_waiting():
     with running(model, max_running_requests=1, draft_block_size=0) as engine:
         engine.run(request("a", tokens=6), on_tokens)
     assert passes == [1, 3, 4, 5, 6, 6]
+
+
+def test_a_large_batch_that_wins_no_draft_seldom_bids(monkeypatch):
+    model, sizes, plan = clocked_model(monkeypatch, (1,), head=None), [], Planner._plan
+    monkeypatch.setattr(
+        Planner,
+        "_plan",
+        lambda self, batch, *rest: sizes.append(len(batch)) or plan(self, batch, *rest),
+    )
+    with running(model) as engine:
+        replies = together(engine, [request(name, tokens=60) for name in "abcd"])
+        assert [reply.wait().tokens for reply in replies] == [UNREPEATED[:60]] * 4
+    assert 5 <= sizes.count(4) <= 12

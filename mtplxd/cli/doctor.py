@@ -64,6 +64,8 @@ def run(args: argparse.Namespace) -> int:
     can_run &= check("config", config)
     if can_run:
         check("model", lambda: _model(settings))
+        if settings.models:
+            check("models", lambda: _listed_models(settings))
     check("paths", lambda: _paths(settings))
     check("service", _service)
     check("daemon", lambda: _daemon(settings))
@@ -139,6 +141,16 @@ def _model(settings: Settings) -> Finding:
     except MtplxError as error:
         return "warning", str(error)
     return ("warning", f"{name}: {adapters.slow_parts_notice(left)}.") if left else ("ok", name)
+
+
+def _listed_models(settings: Settings) -> Finding:
+    from mtplxd.models import library
+
+    names = settings.models or ()
+    troubles = [library.missing(library.settings_of(name, settings)) for name in names]
+    if any(troubles):
+        return "warning", " ".join(filter(None, troubles))
+    return "ok", ", ".join(names)
 
 
 def _paths(settings: Settings) -> Finding:

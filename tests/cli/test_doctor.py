@@ -109,3 +109,15 @@ def test_a_models_slow_parts_are_named(tmp_path, capsys):
     main(["doctor", "--model", str(tiny_model(tmp_path, model_type="olmo2").folder)])
     (line,) = (line for line in capsys.readouterr().out.splitlines() if line.split()[1] == "model")
     assert line.startswith("warning") and "attention layers run on MLX's slow" in line
+
+
+def test_a_listed_model_that_is_not_here_is_a_warning(tmp_path, capsys):
+    def finding(models):
+        main(["doctor", "--json", "--model", here, "--models", models])
+        checks = json.loads(capsys.readouterr().out)["checks"]
+        return next((c["status"], c["detail"]) for c in checks if c["name"] == "models")
+
+    here = str(tiny_model(tmp_path).folder)
+    assert finding(here) == ("ok", here)
+    status, detail = finding(f"{here},org/absent")
+    assert (status, "mtplxd models pull org/absent" in detail) == ("warning", True)

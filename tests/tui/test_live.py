@@ -5,12 +5,14 @@ import random
 import re
 import string
 
+import pytest
+
 from mtplx_tui import text
 from mtplx_tui.live import LiveDashboard
 from mtplx_tui.recording import Recorder, Recording
 from mtplx_tui.replay import ReplayDashboard
-from mtplxd.client import AsyncMTPLXClient
-from mtplxd.errors import MtplxError
+from mtplxd.client import APIError, AsyncMTPLXClient
+from mtplxd.errors import ModelError, MtplxError
 from tests.support.daemon import HELLO, Gate, running_daemon
 from tests.support.dashboard import line_with, screen_text, toast, until
 from tests.support.scripted import ScriptedModel
@@ -180,3 +182,19 @@ async def test_several_models_are_listed_and_m_shows_each_in_turn():
             await pilot.press("m")
             await until(app, "1 served")
             assert not app.view.rounds
+
+
+async def test_a_model_that_did_not_load_is_not_called_idle():
+    def refuse():
+        raise ModelError("It is damaged.")
+
+    shelf = Shelf("alpha", "beta")
+    shelf.before_load["beta"] = refuse
+    with shelf.serving("alpha", "beta") as daemon:
+        with pytest.raises(APIError):
+            daemon.client.chat_completion(HELLO, model="beta")
+        app = dashboard()
+        async with app.run_test(size=(120, 40)) as pilot:
+            await until(app, "● ready")
+            await pilot.press("m")
+            await until(app, "! did not load")

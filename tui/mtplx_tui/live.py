@@ -76,8 +76,12 @@ class LiveDashboard(Dashboard):
 
     def status(self) -> Line:
         recording: Line = [("◉ recording  ", "bad")] if self._recorder else []
-        state: Span = ("○ not connected", "warn")
-        return [*recording, state if self.notice else _STATUSES[self.view.stats.status]]
+        if self.notice:
+            return [*recording, ("○ not connected", "warn")]
+        stats = self.view.stats
+        # To the daemon, a model that did not load is only unloaded.
+        failed = any(m.id == stats.about and m.status == "failed" for m in stats.models)
+        return [*recording, ("! did not load", "bad") if failed else _STATUSES[stats.status]]
 
     def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
         for depth in range(1, self.view.max_depth + 1):

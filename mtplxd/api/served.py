@@ -107,10 +107,6 @@ class ServedModel:
             return "loading"
         if engine.status == "ready":
             return "ready"
-        return (
-            "waiting"
-            if engine.lacks_memory()
-            else "failed"
-            if engine.residence.failure
-            else "unloaded"
-        )
+        if engine.lacks_memory():
+            return "waiting"
+        return "failed" if engine.residence.failure else "unloaded"

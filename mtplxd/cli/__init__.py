@@ -31,6 +31,18 @@ COMMANDS = {
     "service": "Install and manage the launchd or systemd service",
     "doctor": "Check the back end, kernels, paths, config and service",
 }
+# What people who come from other servers type first.
+_ELSEWHERE = {
+    "list": "models",
+    "ls": "models",
+    "pull": "models pull ID",
+    "rm": "models remove ID",
+    "remove": "models remove ID",
+    "run": "chat",
+    "ps": "status",
+    "show": "inspect MODEL",
+    "start": "serve",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -105,6 +117,8 @@ def _overview(word: str) -> NoReturn:
         parser.error("Flags go after the command.")
     if word == "server":
         parser.error("Use `mtplxd serve` for the foreground, or `mtplxd service` for the rest.")
+    if word in _ELSEWHERE:
+        parser.error(f"There is no command {word!r}. Use `mtplxd {_ELSEWHERE[word]}`.")
     nearest = difflib.get_close_matches(word, COMMANDS, n=1)
     advice = f" Did you mean {nearest[0]}?" if nearest else ""
     parser.error(f"There is no command {word!r}.{advice}")

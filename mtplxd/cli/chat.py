@@ -1,7 +1,9 @@
 """`mtplxd chat`: a conversation with the running daemon."""
 
 import argparse
+import difflib
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -24,6 +26,7 @@ _HELP = (
     "Up and Ctrl-R bring back earlier messages.",
     "/model lists the daemon's models, and /model NAME or /model NUMBER chooses one.",
 )
+_COMMANDS = ("/new", "/clear", "/help", "/model", "/models", "/exit", "/quit", "/bye")
 _FIELDS = ("max_tokens", "temperature", "seed", "draft_block_size")
 
 
@@ -57,8 +60,11 @@ def run(args: argparse.Namespace) -> int:
     if interactive:
         note(f"Talking to {conversation.model}. {_HINT} /help says more.")
     for message in _typed(keeps_history=not args.no_history) if interactive else _piped():
-        if message.strip() in ("/exit", "/quit"):
+        if message.strip() in ("/exit", "/quit", "/bye"):
             break
+        if interactive and (meant := _misspelt_command(message.strip())):
+            note(f"There is no command {message.strip()}. Did you mean {meant}?")
+            continue
         try:
             _obey(message, conversation)
         except (MtplxError, KeyboardInterrupt) as error:
@@ -69,13 +75,20 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _misspelt_command(text: str) -> str | None:
+    """Only a near miss, since a message may well be a path."""
+    if text in _COMMANDS or not re.fullmatch(r"/\w{1,8}", text):
+        return None
+    return next(iter(difflib.get_close_matches(text.lower(), _COMMANDS, n=1, cutoff=0.8)), None)
+
+
 def _obey(message: str, conversation: "_Conversation") -> None:
     match message.split(maxsplit=1):
         case []:
             pass
-        case ["/new"]:
+        case ["/new" | "/clear"]:
             conversation.turns.clear()
-        case ["/help"]:
+        case ["/help" | "/?"]:
             for line in _HELP:
                 note(line)
         case ["/model" | "/models"]:

@@ -24,11 +24,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_socket_flag(parser)
     parser.set_defaults(verb=_list)
     verbs = parser.add_subparsers(metavar="VERB", help="With none, it lists the models.")
+    listing = verbs.add_parser("list", aliases=["ls"], help="List the models")
+    add_json_flag(listing, default=argparse.SUPPRESS)
+    add_socket_flag(listing, default=argparse.SUPPRESS)
     pulling = verbs.add_parser("pull", help="Download a model with its head")
     pulling.add_argument("id", metavar="ID", help=_ID)
     add_settings_flags(pulling, only=("head", "trust_remote_code"))
     pulling.set_defaults(verb=_pull)
-    removing = verbs.add_parser("remove", help="Delete a downloaded model or head, after asking")
+    removing = verbs.add_parser(
+        "remove", aliases=["rm"], help="Delete a downloaded model or head, after asking"
+    )
     removing.add_argument("id", metavar="ID", help=f"{_ID} Without one, every revision goes.")
     removing.add_argument("-y", "--yes", action="store_true", help="Do not ask.")
     add_socket_flag(removing, default=argparse.SUPPRESS)
@@ -50,14 +55,14 @@ def pull(settings: Settings) -> str | None:
 
 
 def _list(args: argparse.Namespace) -> int:
-    from mtplxd.models import library
+    from mtplxd.models import hub, library
 
     try:
         served = {model.id: model for model in _served(args)}
     except MtplxError as error:
         note(f"Cannot say what is loaded. {error}")
         served = {}
-    rows = [asdict(model) for model in library.downloaded(load_settings())]
+    rows = [asdict(model) for model in library.downloaded(load_settings(), served)]
     known = {row["id"] for row in rows}
     # The daemon may also have folders, and ids that are yet to be pulled.
     rows += [{"id": name, "bytes": None, "head": None} for name in served if name not in known]
@@ -69,7 +74,8 @@ def _list(args: argparse.Namespace) -> int:
         row["loaded"] = bool(model and model.status == "ready")
         row["default"] = bool(model and model.default)
         row["status"] = model.status if model else None
-    suggested = [each for each in library.suggestions() if each.id not in known]
+    repositories = {hub.split_revision(name)[0] for name in known}
+    suggested = [each for each in library.suggestions() if each.id not in repositories]
     if args.json:
         print(json.dumps({"models": rows, "suggested": list(map(asdict, suggested))}, indent=2))
         return 0
@@ -119,8 +125,8 @@ def _remove(args: argparse.Namespace) -> int:
             goes(model.id) or goes(model.head)
         ):
             role = "" if goes(model.id) else f" as the head of {model.id}"
-            way = "`mtplxd use` another model" if model.default else "take it out of `models`"
-            raise MtplxError(f"The daemon uses {name}{role}. Stop the daemon first, or {way}.")
+            way = ", or `mtplxd use` another model" if model.default else ""
+            raise MtplxError(f"The daemon uses {name}{role}. Run `mtplxd stop` first{way}.")
     downloaded = library.downloaded(settings)
     for each in downloaded:
         if goes(each.head) and not goes(each.id):

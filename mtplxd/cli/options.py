@@ -61,5 +61,6 @@ def settings_from(args: argparse.Namespace) -> Settings:
     return load_settings(**flags_from(args))
 
 
-def add_json_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="Print only JSON on standard output.")
+def add_json_flag(parser: argparse.ArgumentParser, default: object = False) -> None:
+    about = "Print only JSON on standard output."
+    parser.add_argument("--json", action="store_true", default=default, help=about)

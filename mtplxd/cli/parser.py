@@ -47,6 +47,13 @@ class Parser(argparse.ArgumentParser):
         # Values are not repeated: one of them may be an API key after a misspelt flag.
         flags = [word.partition("=")[0] for word in words if word.startswith("-")]
         if not flags:
-            return f"Unexpected argument {words[0]!r}. Put text that has spaces in quotes."
+            return f"Unexpected argument {words[0]!r}. {self._advice_on_arguments()}"
         nearest = difflib.get_close_matches(flags[0], self._option_string_actions, n=1, cutoff=0.7)
         return f"There is no flag {flags[0]}." + (f" Did you mean {nearest[0]}?" if nearest else "")
+
+    def _advice_on_arguments(self) -> str:
+        if self._get_positional_actions():
+            return "Put text that has spaces in quotes."
+        if "--model" in self._option_string_actions:
+            return "Name a model with --model, and put text that has spaces in quotes."
+        return "This command takes only flags."

@@ -35,7 +35,9 @@ def run(args: argparse.Namespace) -> int:
     values = client.settings().values()
     listed = values["models"] if isinstance(values["models"], list) else []
     name = _fetch(name, is_listed=args.model in listed, values=values)
-    note(f"Loading {name}. Requests go to {client.stats().about} until it is ready.")
+    stats = client.stats()
+    if name != stats.about and not any(m.id == name and m.status == "ready" for m in stats.models):
+        note(f"Loading {name}. Requests go to {stats.about} until it is ready.")
     change = client.use(name)
     print(printable(f"The default model is {change.model.id}."))
     if args.save:

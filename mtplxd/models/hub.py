@@ -1,6 +1,7 @@
 """Turns the name of a model into a folder, downloading from Hugging Face only when it must."""
 
 import errno
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -21,6 +22,8 @@ GPU_MODEL = "mlx-community/Qwen3.5-4B-MLX-4bit"
 _DESCRIPTIONS = ("config.json", "model.safetensors.index.json", "mtplx_runtime.json")
 _TOKENIZER = ("*.json", "*.jinja", "*.txt", "*.tiktoken", "tokenizer.model", "tiktoken.model")
 _WEIGHTS = "model*.safetensors"
+_HUB_PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)")
+_OLLAMA_TAG = re.compile(r"\w[\w./-]*:[\w.-]+")
 _OFFLINE = ContextVar("offline", default=False)
 
 log = structlog.get_logger()
@@ -72,10 +75,15 @@ def local_folder(name: str) -> Path | None:
             f"{name} is a file. Name the folder that holds config.json and the .safetensors files."
         )
     if not HUB_ID.fullmatch(name):
-        raise ModelError(
-            f"There is no folder {name!r}. Name a folder, or a Hugging Face id such as {CPU_MODEL}."
-        )
+        raise ModelError(f"There is no folder {name!r}. {_naming_advice(name)}")
     return None
+
+
+def _naming_advice(name: str) -> str:
+    if page := _HUB_PAGE.match(name):
+        return f"Give the id without the address: {page[1]}."
+    advice = f"Name a folder, or a Hugging Face id such as {CPU_MODEL}."
+    return f"Ollama's names do not work here. {advice}" if _OLLAMA_TAG.fullmatch(name) else advice
 
 
 def locate(name: str, *, with_code: bool = False, download: bool = True) -> Path:

@@ -1,6 +1,6 @@
 """The models on this machine: what has been downloaded, and adding to it or removing from it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -46,15 +46,20 @@ _ON_A_GPU = (
 )
 
 
-def downloaded(settings: Settings) -> list[Downloaded]:
-    """The models that can run. The cache also holds heads, and whatever other programs keep."""
+def downloaded(settings: Settings, in_use: Collection[str] = ()) -> list[Downloaded]:
+    """The models that can run. The cache also holds heads, and whatever other programs keep.
+
+    A revision has several names, and goes by those that are `in_use`.
+    """
     found = []
     for repository in _repositories(_scan()):
         for revision in repository.revisions:
             pin = min(revision.refs, default=revision.commit_hash)
             name = repository.repo_id + ("" if "main" in revision.refs else f"@{pin}")
-            with suppress(ModelError):
-                found.append(_describe(settings_of(name, settings), revision.size_on_disk))
+            pinned = [f"{repository.repo_id}@{at}" for at in (*revision.refs, revision.commit_hash)]
+            for each in {name, *pinned}.intersection(in_use) or [name]:
+                with suppress(ModelError):
+                    found.append(_describe(settings_of(each, settings), revision.size_on_disk))
     return sorted(found, key=lambda each: each.id.lower())
 
 
@@ -100,7 +105,9 @@ def removal(name: str) -> "DeleteCacheStrategy":
         if cache and commits and repository.repo_id == wanted:
             # A fork has the same commits, and must stay.
             return replace(cache, repos=frozenset({repository})).delete_revisions(*commits)
-    raise ModelError(f"{name} has not been downloaded. `mtplxd models` lists what has.")
+    raise ModelError(
+        f"{name} has not been downloaded. `mtplxd models` lists what has, by its whole id."
+    )
 
 
 def is_removed_by(plan: "DeleteCacheStrategy", name: str) -> bool:

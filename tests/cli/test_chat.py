@@ -100,6 +100,7 @@ def test_the_user_chooses_a_model_and_hears_when_it_changes(monkeypatch, capsys)
         yield from ("one", "/models")
         daemon.client.use("b")
         yield from ("two", "/model nonsense", "/model c", "three", "/model 1", "four")
+        yield from ("/hlep", "/clear", "/?", "/bye", "never sent")
 
     monkeypatch.setattr("mtplxd.cli.chat._typed", typed)
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
@@ -110,4 +111,5 @@ def test_the_user_chooses_a_model_and_hears_when_it_changes(monkeypatch, capsys)
     assert re.findall(r"I am (.)", output) == ["a", "b", "c", "b"]
     assert "* 1  a (default, ready)\n  2  b (unloaded)\n" in errors
     assert errors.count("The model has changed") == errors.count("has changed from a to b.") == 1
+    assert "no command /hlep. Did you mean /help?" in errors
     assert "no model 'nonsense'. Choose one of b, c" in errors

@@ -2,6 +2,7 @@
 
 import io
 import json
+import sys
 import tomllib
 
 import pytest
@@ -92,6 +93,35 @@ def test_a_pinned_model_and_head_load_offline_beside_the_latest(
     assert list(listed()) == ["org/one", f"org/one@{pin}"]
     assert run("models", "remove", f"org/one@{pin}", "--yes")[0] == 0
     assert list(listed()) == ["org/one"]
+
+
+def test_a_served_revision_is_listed_once_under_the_daemons_name(remote, run, listed, home):
+    (home / "config.toml").write_text('model = "org/one@main"')
+    with running_daemon():
+        rows = listed()
+        assert run("models", "list", "--json") == run("models", "--json", "ls")
+        assert "Loading" not in run("use", "org/one@main")[1]
+    assert [(name, row["loaded"], row["bytes"] > 0) for name, row in rows.items()] == [
+        ("org/one@main", True, True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"),
+    [
+        ("pull org/one", "Use `mtplxd models pull ID`."),
+        ("ps", "Use `mtplxd status`."),
+        ("serve org/one", "Name a model with --model"),
+        ("stop org/one", "takes only flags"),
+        ("models pull llama3.2:3b", "Ollama's names do not work here"),
+        ("models pull https://huggingface.co/org/one/tree/main", "address: org/one."),
+        ("models rm one", "by its whole id"),
+    ],
+)
+def test_habits_from_ollama_are_told_the_way_here(remote, capsys, typed, advice):
+    with pytest.raises(SystemExit, match=r"1|2"):
+        sys.exit(main(typed.split()))
+    assert (advice in capsys.readouterr().err, remote.requests) == (True, 0)
 
 
 def test_a_pinned_model_finds_the_head_of_its_repository(remote, tiny):

@@ -87,16 +87,14 @@ class Scheduler:
 
     def use_disk(self, model: LoadedModel, settings: Settings) -> None:
         if settings.disk_cache_bytes and model.cache_key:
-            self._admission.disk = DiskCache(model, self._runner.states, settings)
+            self._admission.reuse.disk = DiskCache(model, self._runner.states, settings)
 
     def save(self, idle: float, interrupted: Callable[[], bool]) -> bool:
-        """Write what is due to the disk cache. Says whether all of it has been."""
-        disk, entries = self._admission.disk, self._admission.prefixes.entries
-        return disk.saver.save(entries, idle, interrupted) if disk else True
+        return self._admission.reuse.save(idle, interrupted)
 
     def close(self, settings: Settings) -> None:
         """Save all that there is time for, with what the running sequences have read."""
-        if self._admission.disk is None:
+        if self._admission.reuse.disk is None:
             return
         deadline = perf_counter() + _LAST_SAVE_SECONDS
         try:
@@ -217,7 +215,7 @@ class Scheduler:
         sent = sequence.append(result.picks) if result.picks else []
         self._runner.keep(sequence.number, rows, sequence.token_ids[length:])
         if not result.picks:
-            self._admission.checkpoint(sequence)
+            self._admission.reuse.checkpoint(sequence)
             return self._telemetry.prefilled(request.id, sequence.num_computed_tokens)
         if is_first:
             self._telemetry.first_token(request.id, sequence.timings)

@@ -6,12 +6,14 @@ from typing import Literal
 
 import numpy as np
 
-from mtplxd.controller import DepthController
+from mtplxd.controller import MAX_COPY_WIDTH, DepthController
 from mtplxd.engine.context import ContextIndex, Match
 from mtplxd.engine.intake import Ticket
 from mtplxd.engine.messages import Outcome, Token
 from mtplxd.errors import MtplxError
 from mtplxd.schema.usage import Timings, Usage
+
+LONGEST_ROUND = MAX_COPY_WIDTH + 1  # tokens
 
 
 class Sequence:

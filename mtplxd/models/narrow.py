@@ -14,7 +14,7 @@ from mlx_lm.models.base import create_causal_mask
 from mtplxd import cpu
 from mtplxd.models.operations import Operations
 
-# A round has no more. A prompt's rows pay for widening the context, to use MLX's own attention.
+# A round has no more. A prompt's rows pay for widening the context, or for expanding its latents.
 FEW_ROWS = 16
 _BITS = 8
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.nn as nn
 
-from mtplxd.models.adapters import has_adapter
+from mtplxd.models.adapters import has_adapter, text_model
 from mtplxd.models.anatomy import Anatomy
 from mtplxd.models.backend import Backend
 from mtplxd.models.checkpoint import text_config
@@ -29,12 +29,15 @@ def footprint(
     kv_bits: int | None,
 ) -> Footprint:
     """Call this before the back end takes the model's layers over."""
-    text, adapted = text_config(config), has_adapter(model)
+    # mlx-lm's arguments have the defaults that a config may leave out, as Gemma 3's does.
+    sources = getattr(getattr(text_model(model), "args", None), "__dict__", {}), text_config(config)
+    adapted = has_adapter(model)
     layers = [layer for layer in getattr(model, "layers", [model]) if layer is not None]
     item = 4 if backend.native else anatomy.dtype.size
 
     def stated(*names: str, otherwise: int = 0) -> int:
-        return next((text[name] for name in names if type(text.get(name)) is int), otherwise)
+        values = (source.get(name) for name in names for source in sources)
+        return next((value for value in values if type(value) is int), otherwise)
 
     experts = stated("num_experts_per_tok", "top_k_experts", otherwise=_USUAL_EXPERTS)
     outputs = max(_outputs(layer, experts) for layer in layers)

@@ -51,15 +51,15 @@ INLINE void score_tiles(const Attention& job, int length, size_t stride) {
       UNROLLED for (int q = 0; q < COUNT; q++) {
         UNROLLED for (int v = 0; v < PER_TILE; v++) scores[q][v] = Floats{};
       }
-      constexpr int LINE = 64 / (TILE * sizeof(Stored));  // channels in a line of the cache
-      for (int line = start; line < smaller(start + group, job.key_size); line += LINE) {
-        __builtin_prefetch(later + line * TILE);
-        __builtin_prefetch(values + line * TILE, 0, 2);
-        UNROLLED for (int i = 0; i < LINE; i++, keys += TILE) {
+      constexpr int STEP = HAS_SCALES<Stored> ? 4 : 1;  // channels to a prefetch
+      for (int channel = start; channel < smaller(start + group, job.key_size); channel += STEP) {
+        __builtin_prefetch(later + channel * TILE);
+        __builtin_prefetch(values + channel * TILE, 0, 2);
+        UNROLLED for (int i = 0; i < STEP; i++, keys += TILE) {
           Floats key[PER_TILE];
           UNROLLED for (int v = 0; v < PER_TILE; v++) key[v] = load_cached(keys + v * LANES);
           UNROLLED for (int q = 0; q < COUNT; q++) {
-            Floats query = splat(job.queries[q][line + i]);
+            Floats query = splat(job.queries[q][channel + i]);
             UNROLLED for (int v = 0; v < PER_TILE; v++) {
               scores[q][v] = madd(key[v], query, scores[q][v]);
             }

@@ -80,7 +80,6 @@ NB_MODULE(_native, module) {
              return std::make_shared<Weights>(weight, scales, biases, bias, bits);
            }),
            "weight"_a, "scales"_a.none(), "biases"_a.none(), "bias"_a.none(), "bits"_a)
-      .def_ro("nbytes", &Weights::nbytes)
       .def("matmul", &Weights::matmul)
       .def("expert_matmul", &Weights::expert_matmul)
       .def("shortlist", &Weights::shortlist)

@@ -77,7 +77,7 @@ Weights::Weights(mx::array weight, std::optional<mx::array> scales, std::optiona
   const char* words = evaluated<char>(weight);
   const char* scale = scales ? evaluated<char>(*scales) : nullptr;
   const char* offset = scales ? evaluated<char>(*biases) : nullptr;
-  nbytes = experts * tiles * matrix.tile_words * 4;
+  const size_t nbytes = experts * tiles * matrix.tile_words * 4;
   memory_ = allocate(nbytes);
   for (size_t expert = 0; expert < experts; expert++) {
     matrix.words = (uint32_t*)memory_.get() + expert * tiles * matrix.tile_words;

@@ -10,7 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mtplxd.models.cache import KeyValues, LayerSpans, round_up
-from mtplxd.models.exports import Layout
+from mtplxd.models.exports import Shapes
 from mtplxd.models.narrow import FEW_ROWS, Affine, Narrow
 from mtplxd.models.operations import Operations
 from mtplxd.models.rows import join, split
@@ -26,10 +26,10 @@ class _Adapter(nn.Module):
     ) -> None:
         super().__init__()
         self.layer, self._operations, self._window = layer, operations, window
-        self._layout, self._narrow = Layout(), narrow
+        self._shapes, self._narrow = Shapes(), narrow
 
     def new_cache(self) -> KeyValues:
-        return KeyValues(self._window, self._layout, self._narrow)
+        return KeyValues(self._window, self._shapes, self._narrow)
 
     def _padded(self, x: mx.array) -> mx.array:
         missing = -x.shape[-1] % self._operations.channel_multiple

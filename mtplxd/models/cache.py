@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import mlx.core as mx
 
-from mtplxd.models.exports import Layout, from_rows, require, shares, to_rows
+from mtplxd.models.exports import Shapes, from_rows, require, shares, to_rows
 from mtplxd.models.narrow import Narrow
 from mtplxd.models.operations import Operations
 from mtplxd.models.protocols import Span
@@ -31,10 +31,10 @@ class KeyValues:
     def __init__(
         self,
         window: int | None = None,
-        layout: Layout | None = None,
+        shapes: Shapes | None = None,
         narrow: type[Narrow] | None = None,
     ) -> None:
-        self._layout, self._narrow = layout or Layout(), narrow
+        self._shapes, self._narrow = shapes or Shapes(), narrow
         self.window = window
         self.can_cut = window is None
         self.offset = 0
@@ -49,7 +49,7 @@ class KeyValues:
         if self._narrow:
             new = tuple(part for each in new for part in self._narrow.encode(each))
         if not self._parts:
-            self._layout.learn([to_rows(each, 0, 1) for each in new])
+            self._shapes.learn([to_rows(each, 0, 1) for each in new])
         first = self.offset
         self._write(new)
         return self.visible(first)
@@ -72,7 +72,7 @@ class KeyValues:
         self.offset -= rows
 
     def copy(self, length: int, room: int) -> "KeyValues":
-        twin = KeyValues(self.window, self._layout, self._narrow)
+        twin = KeyValues(self.window, self._shapes, self._narrow)
         twin.offset, twin._parts, twin._start, twin._room = length, self._parts, self._start, room
         if self._parts:
             twin._reallocate(length + 1)
@@ -86,11 +86,11 @@ class KeyValues:
         return self.export_rows(self._oldest_needed, self.offset)
 
     def restore_rows(self, arrays: Sequence[mx.array]) -> None:
-        self._layout.check(arrays)
+        self._shapes.check(arrays)
         self._write(list(map(from_rows, arrays)))
 
     def restore_rest(self, arrays: Sequence[mx.array], length: int) -> None:
-        start = length - self._layout.check(arrays)
+        start = length - self._shapes.check(arrays)
         require(0 <= start <= self._window_start(length) and start % _ALIGNMENT == 0)
         self._parts, self._start, self.offset = [], start, start
         self.restore_rows(arrays)
@@ -141,10 +141,10 @@ class DeltaState:
 
     can_cut = False
 
-    def __init__(self, operations: Operations, layout: Layout) -> None:
+    def __init__(self, operations: Operations, shapes: Shapes) -> None:
         self.history: mx.array | None = None
         self.state: mx.array | None = None
-        self._operations, self._layout = operations, layout
+        self._operations, self._shapes = operations, shapes
         # For each reversible pass: the convolution's window, the inputs and the state before.
         self._passes: list[tuple[mx.array, Sequence[mx.array], mx.array]] = []
 
@@ -173,7 +173,7 @@ class DeltaState:
             self.history, self.state = self._operations.replay(window, inputs, self.state, kept)
 
     def copy(self, length: int, room: int) -> "DeltaState":
-        twin = DeltaState(self._operations, self._layout)
+        twin = DeltaState(self._operations, self._shapes)
         twin.history, twin.state = self.history, self.state  # Neither is written in place.
         return twin
 
@@ -181,7 +181,7 @@ class DeltaState:
         return list(map(mx.contiguous, self.arrays()))
 
     def restore_rest(self, arrays: Sequence[mx.array], length: int) -> None:
-        require(self._layout.check(arrays) == 1)
+        require(self._shapes.check(arrays) == 1)
         self.history, self.state = arrays
 
     def bytes_at(self, tokens: int, chunk: int) -> int:

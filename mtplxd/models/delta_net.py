@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mtplxd.models.cache import DeltaState, LayerSpans
-from mtplxd.models.exports import Layout
+from mtplxd.models.exports import Shapes
 from mtplxd.models.operations import Operations
 
 _QK_NORM_EPS = 1e-6
@@ -18,10 +18,10 @@ class DeltaNet(nn.Module):
     def __init__(self, layer: nn.Module, operations: Operations) -> None:
         super().__init__()
         self.layer, self._operations = layer, operations
-        self._layout = Layout()
+        self._shapes = Shapes()
 
     def new_cache(self) -> DeltaState:
-        return DeltaState(self._operations, self._layout)
+        return DeltaState(self._operations, self._shapes)
 
     def __call__(self, x: mx.array, mask: None, cache: LayerSpans) -> Any:
         layer, operations = self.layer, self._operations
@@ -44,7 +44,7 @@ class DeltaNet(nn.Module):
         if cache.history is None:
             cache.history = mx.zeros((1, layer.conv_kernel_size - 1, layer.conv_dim), mixed.dtype)
             cache.state = mx.zeros((1, layer.num_v_heads, layer.head_v_dim, size))
-            self._layout.learn(cache.arrays())
+            self._shapes.learn(cache.arrays())
         window = mx.concatenate([cache.history, mixed], axis=1)
         channels = operations.silu(operations.depthwise_conv(window, layer.conv1d.weight))
         queries, keys, values = mx.split(channels, [layer.key_dim, 2 * layer.key_dim], axis=-1)

@@ -31,7 +31,7 @@ def shares(arrays: Sequence[mx.array], layers: int) -> list[Sequence[mx.array]]:
     return [arrays[index * size : (index + 1) * size] for index in range(layers)]
 
 
-class Layout:
+class Shapes:
     """The shapes in one layer's caches, past their first axis. A first pass tells them."""
 
     def __init__(self) -> None:

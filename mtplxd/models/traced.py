@@ -13,7 +13,7 @@ from mtplxd.models.anatomy import Anatomy, intercept, part
 from mtplxd.models.backend import Backend
 from mtplxd.models.cache import round_up
 from mtplxd.models.exports import (
-    Layout,
+    Shapes,
     export_fields,
     from_rows,
     require,
@@ -159,9 +159,9 @@ class StockCaches:
     def restore_rows(self, arrays: Sequence[mx.array]) -> None:
         layers, samples = self._kind(appends=True) if arrays else ([], [])
         for layer, sample, own in zip(layers, samples, shares(arrays, len(layers)), strict=True):
-            layout = Layout()
-            layout.learn([to_rows(each, 0, 1) for each in sample.state[:2]])
-            layout.check(own)
+            shapes = Shapes()
+            shapes.learn([to_rows(each, 0, 1) for each in sample.state[:2]])
+            shapes.check(own)
             if layer.empty():
                 room = round_up(self._room, KVCache.step)
                 layer.state = (

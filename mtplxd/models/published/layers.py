@@ -11,7 +11,7 @@ from mlx_lm.models.rope_utils import initialize_rope
 from mtplxd import cpu
 from mtplxd.models.backend import current_backend
 from mtplxd.models.cache import KeyValues, LayerCaches, LayerSpans
-from mtplxd.models.exports import Layout
+from mtplxd.models.exports import Shapes
 from mtplxd.models.published.config import LayerConfig, Rotation
 from mtplxd.models.rows import join, split
 
@@ -37,7 +37,7 @@ class Attention(nn.Module):
         self.window = window or TRAINED_CONTEXT
         self._slides, self._causal, self._size = window is not None, causal, size
         self._operations = current_backend().operations
-        self._layout = Layout()
+        self._shapes = Shapes()
         self._both_ways = _native_both_ways if current_backend().native else _both_ways
 
     def __call__(
@@ -53,7 +53,7 @@ class Attention(nn.Module):
         return self.o_proj(join(mixed, axis=2).swapaxes(1, 2).reshape(len(x), -1))
 
     def new_cache(self, can_cut: bool) -> KeyValues:
-        return KeyValues(None if can_cut else self.window, self._layout)
+        return KeyValues(None if can_cut else self.window, self._shapes)
 
     def remember(self, source: mx.array, cache: LayerSpans) -> list[list[mx.array]]:
         """Add rows to their caches, and return each sequence's keys and values."""

@@ -1,12 +1,14 @@
 """Engines that start where an earlier one stopped."""
 
 import errno
+import gc
 import os
 import random
 import shutil
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count
@@ -124,6 +126,18 @@ def test_a_draft_model_reads_again_what_is_missing(tmp_path, home, kind):
     with storing(settings) as engine:
         again = engine.run(wanted)
     assert (again.tokens, cached(again) > FIRST) == (expected, True)
+
+
+def test_an_engine_that_stops_frees_its_states_on_its_own_thread(dense):
+    """A cycle would keep them until a collection, after that thread's streams are gone."""
+    gc.disable()
+    try:
+        with storing(dense) as engine:
+            engine.run(request(TEXT[:FIRST]))
+            states = weakref.ref(engine.residence.scheduler._runner.states)
+        assert states() is None
+    finally:
+        gc.enable()
 
 
 def test_nothing_is_written_by_default(dense, home):

@@ -1,8 +1,10 @@
 """Several models in one daemon: choosing, loading on demand, one budget, and `use`."""
 
 import json
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -182,6 +184,18 @@ def test_no_request_starts_a_download(pair, tmp_path):
             daemon.client.use("org/other")
         assert "context_length" not in daemon.client.models()["data"][1]
         assert hub.requests == 0
+
+
+def test_a_model_whose_files_went_while_it_was_unloaded_is_not_downloaded_again(pair, tmp_path):
+    with local_hub(cache := tmp_path / "cache") as hub:
+        hub.repositories["org/near"] = Path(pair[0]["models"])
+        with running_daemon(model="org/near", idle_unload_seconds=0.01) as daemon:
+            wait_until(lambda: daemon.client.health().status == "unloaded")
+            shutil.rmtree(cache)
+            hub.requests = 0
+            with pytest.raises(APIError, match="mtplxd models pull org/near"):
+                answer(daemon)
+    assert hub.requests == 0
 
 
 def test_a_model_is_listed_with_its_context_before_it_has_loaded(pair):

@@ -14,8 +14,7 @@ from mtplxd.settings import Settings
 Source = Literal["setting", "tuned", "hardware", "model"]
 
 START_ROUNDS = 4  # at the starting depth, before the estimates take over
-# The steps for which a clear choice stands, as choosing takes time too.
-STEADY_STEPS, PLAIN_BATCH_STEPS = 4, 12
+STEADY_STEPS = 4  # for which a clear choice stands, as choosing takes time too
 # Waiting for a draft's margin takes some 0.3 ms on a CPU. Stopping a round early wins that back
 # only in a step that takes this long.
 SLOW_SECONDS = 0.025
@@ -194,8 +193,7 @@ class Allocator:
             if uneven.speed(curve) > SWITCH_GAIN * shares.speed(curve) and counts <= {*depths}:
                 shares = uneven
             elif depth if len(bids) == 1 else not any(counts):
-                steps = STEADY_STEPS if len(bids) == 1 else PLAIN_BATCH_STEPS
-                regime.stands = range(self.steps, self.steps + steps), band
+                regime.stands = range(self.steps, self.steps + STEADY_STEPS), band
         deepest = next(each for each in depths if each + 1 not in depths)
         # A round that may stop anywhere could verify a depth that is ruled out.
         reason: Literal["pays", "fixed"] = "pays" if shares.work.passes <= deepest else "fixed"

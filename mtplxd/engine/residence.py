@@ -138,10 +138,7 @@ class Residence:
 
     def _load(self, settings: Settings) -> None:
         recipe, before = self._recipe, memory.in_use()
-        if self.loads and self.info.head is None:
-            # A head that has been downloaded since would not fit what the controller has learned.
-            settings = settings.model_copy(update={"head": "none"})
-        model = recipe.load(settings)
+        model = self._load_again(settings) if self.loads else recipe.load(settings)
         if not self.loads:
             self.info, self.tokenizer = model.info, model.tokenizer
             self.eos_tokens, self.generation_config = model.eos_tokens, model.generation_config
@@ -161,6 +158,16 @@ class Residence:
         self._weight_bytes, self.most_tokens = plan.weight_bytes, plan.most_tokens
         self.loads += 1
         self.scheduler, self.failure, self.last_work = scheduler, None, monotonic()
+
+    def _load_again(self, settings: Settings) -> LoadedModel:
+        """With the same head: one downloaded since would not fit what the controller learned."""
+        load, head = self._recipe.load, self.info.head
+        if head:  # Some heads can only be found, and not named.
+            if (model := load(settings)).info.head == head:
+                return model
+            del model
+            gc.collect()
+        return load(settings.model_copy(update={"head": head or "none"}))
 
 
 def explain(error: BaseException, loading: bool) -> MtplxError:

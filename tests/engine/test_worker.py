@@ -207,6 +207,20 @@ def test_a_model_that_changed_while_unloaded_is_not_served(model):
         assert engine.status == "unloaded"
 
 
+def test_a_reload_keeps_its_head_though_a_better_one_has_come(model):
+    found = ["first"]
+
+    def load(settings):
+        model.info = model.info.model_copy(update={"head": settings.head or found[-1]})
+        return model.load()
+
+    with Engine(Settings(idle_unload_seconds=0.01), fresh_controller, load=load) as engine:
+        eventually(lambda: engine.status == "unloaded")
+        found.append("better")
+        assert engine.run(request()).tokens == REPLY
+        assert engine.info.head == "first"
+
+
 def test_a_model_that_does_not_load_again_fails_requests_and_not_the_engine(model):
     away = threading.Event()
 

@@ -99,6 +99,8 @@ def main():
     with servers.mtplxd("--model", args.model) as server:
         speed(server, warm_up)
         speeds = {task: {"one_process": speed(server, prompt)} for task, prompt in prompts.items()}
+        for prompt in prompts.values():  # as the ranks will, so that the peaks compare
+            speed(server, prompt, draft_block_size=0)
         peaks = {"one_process": peak_megabytes()[0]}
     with two_ranks("--model", args.model) as (server, calls):
         speed(server, warm_up)

@@ -19,7 +19,7 @@ from mtplxd.host.interrupts import exit_now
 from mtplxd.models import adapters, stock
 from mtplxd.models.anatomy import dissect
 from mtplxd.models.backend import current_backend
-from mtplxd.models.loading import find_trunk, read_weights, trunk_bits
+from mtplxd.models.loading import find_trunk, read_weights, share_kv_bits, trunk_bits
 from mtplxd.models.protocols import Cache, Span, Trunk
 from mtplxd.models.trunk import build_trunk
 from mtplxd.settings import Settings
@@ -72,10 +72,9 @@ def _load(link: Link, settings: Settings) -> tuple[Trunk, float]:
         adapters.text_model(model).pop("lm_head", None)
         return share
 
-    read_weights(stored, model, bits, cut=cut)
-    trunk = build_trunk(
-        model, replace(anatomy, projection=anatomy.embedding), backend, settings.kv_bits
-    )
+    quantization, _ = read_weights(stored, model, bits, cut=cut)
+    kv_bits = share_kv_bits(settings, backend, quantization)
+    trunk = build_trunk(model, replace(anatomy, projection=anatomy.embedding), backend, kv_bits)
     backend.limit_memory()
     return trunk, pressure(trunk)
 

@@ -18,7 +18,7 @@ from mtplxd.models.attention import Attention, LatentAttention, SharedAttention
 from mtplxd.models.backend import Backend
 from mtplxd.models.cache import LayerCaches
 from mtplxd.models.delta_net import DeltaNet
-from mtplxd.models.narrow import Affine, Symmetric
+from mtplxd.models.narrow import Affine, Half, Narrow, Symmetric
 
 # By the module of mlx-lm that defines the decoder layer: its attention, and its MLP's activation.
 _ADAPTERS = {
@@ -66,7 +66,8 @@ def adapt_layers(
 ) -> Callable[[], LayerCaches]:
     """Make decoder layers take packed rows. Returns what makes a cache for them."""
     operations, mixers = backend.operations, []
-    narrow = (Symmetric if backend.native else Affine) if kv_bits else None
+    formats: dict[int, type[Narrow]] = {8: Symmetric if backend.native else Affine, 16: Half}
+    narrow = formats[kv_bits] if kv_bits else None
     for layer, window in zip(layers, windows, strict=True):
         adapter, activation = _ADAPTERS[_defined_in(layer)]
         if "linear_attn" in layer:

@@ -62,7 +62,8 @@ def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
         log.warning(adapters.slow_parts_notice(left))
     output = part(model, anatomy.projection) if anatomy.projection else None
     passes = footprint(model, stored.config, anatomy, backend, settings.kv_bits)
-    trunk = build_trunk(model, anatomy, backend, settings.kv_bits)
+    kv_bits = share_kv_bits(settings, backend, quantization) if cut else settings.kv_bits
+    trunk = build_trunk(model, anatomy, backend, kv_bits)
     target = Target(model, anatomy, output, backend, settings, trunk)
     head = _attach(*found, target) if found else None
     del target, output, found
@@ -130,6 +131,11 @@ def trunk_bits(settings: Settings, backend: Backend, anatomy: Anatomy) -> int | 
     if settings.quantize == "auto":
         return backend.trunk_bits
     return None if settings.quantize == "none" else int(settings.quantize)
+
+
+def share_kv_bits(settings: Settings, backend: Backend, quantization: str | None) -> int | None:
+    """A rank's share is never fused, but halves its keys and values where the fused stack would."""
+    return settings.kv_bits or (16 if backend.native and quantization else None)
 
 
 def head_bits(settings: Settings, head: StoredHead) -> int | None:

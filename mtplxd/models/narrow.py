@@ -1,4 +1,4 @@
-"""Keys and values in 8 bits, and attention that reads them so.
+"""Keys and values in fewer bits than the activations, and attention that reads them so.
 
 A token is rounded alone, and a row sees even its own key only after rounding. So the cache holds
 the same whichever passes its tokens came in.
@@ -41,6 +41,26 @@ class Narrow(ABC):
         window: int | None,
     ) -> mx.array:
         """`Operations.attention` with these keys. The result may have channels to spare."""
+
+
+class Half(Narrow):
+    """float16, for the native kernels, which compute in float32."""
+
+    PARTS = 1
+
+    @staticmethod
+    def encode(x: mx.array) -> Any:
+        return [x.astype(mx.float16)]
+
+    def attention(
+        self,
+        operations: Operations,
+        queries: mx.array,
+        values: "Half",
+        scale: float,
+        window: int | None,
+    ) -> mx.array:
+        return operations.attention(queries, self.parts[0], values.parts[0], scale, window)
 
 
 class Symmetric(Narrow):

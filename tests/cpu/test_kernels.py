@@ -196,6 +196,15 @@ def test_attention_on_int8(kernels, rows, past, tiles, window):
 
 
 @few
+@given(st.integers(1, 9), st.integers(0, 70), st.integers(1, 5))
+def test_attention_on_float16(kernels, rows, past, tiles):
+    q = normal(1, 4, rows, 16 * tiles)
+    k, v = (normal(1, 2, past + rows + 5, 16 * tiles).astype(mx.float16)[:, :, :-5] for _ in "kv")
+    expected = kernels.attention(q, k.astype(mx.float32), v.astype(mx.float32), 0.1, None)
+    assert_close(kernels.attention(q, k, v, 0.1, None), expected)
+
+
+@few
 @given(st.integers(1, 9), st.integers(1, 1200), st.integers(1, 4))
 def test_depthwise_convolution(kernels, rows, channels, taps):
     x, weight = normal(1, rows + taps - 1, channels), normal(channels, taps, 1)

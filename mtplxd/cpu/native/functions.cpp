@@ -82,8 +82,9 @@ array attend(const array& queries, const array& keys, const array& values, float
            scales.shape() == scales_shape(x);
   };
   const bool scaled = scales.size() == 2 && fit(keys, scales[0]) && fit(values, scales[1]);
-  require(is_float(queries) && (scaled || (scales.empty() && is_float(keys) && is_float(values))),
-          "float32, or int8 with its scales");
+  const bool half = keys.dtype() == mx::float16 && values.dtype() == mx::float16;
+  const bool plain = scales.empty() && (half || (is_float(keys) && is_float(values)));
+  require(is_float(queries) && (scaled || plain), "float32, float16, or int8 with its scales");
   inputs.insert(inputs.end(), scales.begin(), scales.end());
   const int heads = queries.shape(1), rows = queries.shape(2), key_heads = keys.shape(1),
             length = keys.shape(2), reach = window.value_or(length);
@@ -110,7 +111,7 @@ array attend(const array& queries, const array& keys, const array& values, float
       const QueryGroup& group = groups[piece];
       Attention job{};
       job.count = group.count, job.scale = scale;
-      job.precision = scaled ? Precision::int8 : Precision::float32;
+      job.precision = scaled ? Precision::int8 : half ? Precision::float16 : Precision::float32;
       job.key_size = in[1].shape[3], job.value_size = in[2].shape[3];
       job.keys = cached(1, group.key_head), job.values = cached(2, group.key_head);
       job.scores = scratch<float>(size_t(job.count) * (length + TILE));

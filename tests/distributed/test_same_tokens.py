@@ -7,7 +7,14 @@ import mlx.core as mx
 import pytest
 
 from tests.support.engines import engine_for
-from tests.support.models import edit_json, golden_case, golden_copy, rewrite, tiny_model
+from tests.support.models import (
+    edit_json,
+    golden_case,
+    golden_copy,
+    keep_last_layers,
+    rewrite,
+    tiny_model,
+)
 from tests.support.ranks import replies, started_ranks
 
 BOTH = ("tensor", "pipeline")
@@ -43,26 +50,6 @@ def model_and_prompt(family, folder):
     if family == "deepseek_v3":
         keep_last_layers(folder / "target")
     return settings, golden_case(family)["input_ids"]
-
-
-def keep_last_layers(trunk, dropped=58):
-    """DeepSeek's 61 would cost 122 sums a pass. A dense one, two of experts and the head stay."""
-
-    def renumbered(tensors):
-        for name, tensor in tensors.items():
-            parts = name.split(".")
-            if parts[1] == "layers":
-                parts[2] = str(int(parts[2]) - dropped)
-            if "-" not in (name := ".".join(parts)):
-                yield name, tensor
-
-    stored = {}
-    for file in trunk.glob("model*"):
-        stored |= mx.load(str(file)) if file.suffix == ".safetensors" else {}
-        mx.eval(stored)
-        file.unlink()
-    mx.save_safetensors(str(trunk / "model.safetensors"), dict(renumbered(stored)))
-    edit_json(trunk / "config.json", num_hidden_layers=3, first_k_dense_replace=1)
 
 
 @pytest.fixture(scope="module")

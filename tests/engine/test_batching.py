@@ -13,7 +13,7 @@ from mtplxd.engine.collect import Collector
 from mtplxd.engine.messages import Request, Sampling
 from mtplxd.errors import MtplxError
 from tests.support.engines import Oracle, WatchedTrunk, engine_for, together
-from tests.support.models import golden, golden_case, golden_copy, tiny_model
+from tests.support.models import golden_case, golden_copy, keep_last_layers, tiny_model
 
 FAMILIES = [
     "dense",
@@ -129,10 +129,12 @@ def test_a_request_gets_what_it_gets_alone_at_depth_0(family, native, tmp_path, 
         settings = tiny_model(tmp_path, head=True).settings(quantize="8" if native else "none")
         opening = list(b"one two one two one two one")
     else:
-        settings = golden(family) if native else golden_copy(family, tmp_path, dtype=mx.float32)
+        settings = golden_copy(family, tmp_path, dtype=None if native else mx.float32)
         opening = golden_case(family)["input_ids"]
-    # DeepSeek's case has 61 layers. Gemma's long reply outgrows its window's first buffer.
-    count, longest = (6, 20) if family == "deepseek_v3" or not native else (12, 70)
+    if family == "deepseek_v3":
+        keep_last_layers(tmp_path / "target")
+    count, longest = (12, 70) if native else (6, 20)
+    # Gemma's long reply outgrows its window's first buffer.
     if family == "gemma4_dense":
         longest = 300
     chance, trunk = random.Random(family), WatchedTrunk()

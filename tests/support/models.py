@@ -54,6 +54,26 @@ def golden_copy(case: str, folder: Path, *, dtype=None, **settings) -> Settings:
     return _case_settings(folder, settings)
 
 
+def keep_last_layers(trunk, dropped=58):
+    """DeepSeek's case has 61, which is slow. Three and the head stay."""
+
+    def renumbered(tensors):
+        for name, tensor in tensors.items():
+            parts = name.split(".")
+            if parts[1] == "layers":
+                parts[2] = str(int(parts[2]) - dropped)
+            if "-" not in (name := ".".join(parts)):
+                yield name, tensor
+
+    stored = {}
+    for file in trunk.glob("model*"):
+        stored |= mx.load(str(file)) if file.suffix == ".safetensors" else {}
+        mx.eval(stored)
+        file.unlink()
+    mx.save_safetensors(str(trunk / "model.safetensors"), dict(renumbered(stored)))
+    edit_json(trunk / "config.json", num_hidden_layers=3, first_k_dense_replace=1)
+
+
 def golden_case(case: str) -> dict:
     """prompt, greedy_text, input_ids, greedy_tokens, round_drafts and round_accepted."""
     return json.loads((GOLDEN / case / "case.json").read_text())

@@ -110,6 +110,7 @@ def test_a_copy_shares_every_page_until_it_writes_to_one():
     cache = fused.new_cache()
     mx.eval(read(fused, x[:290], cache), x)
     mx.synchronize()
+    mx.clear_cache()  # Or a page could get a larger buffer that an earlier test has freed.
     before, copies = mx.get_active_memory(), [cache.copy(270) for _ in range(10)]
     assert mx.get_active_memory() == before
     for copy in copies:

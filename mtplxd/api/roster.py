@@ -69,10 +69,8 @@ class Roster:
             engine.begin_stopping()
         deadline, ended = monotonic() + timeout, []
         for engine in engines:
-            is_loading = engine.residence.is_loading or engine.status == "loading"
-            ended.append(
-                engine.stop(_LOAD_PATIENCE_SECONDS if is_loading else deadline - monotonic())
-            )
+            patience = _LOAD_PATIENCE_SECONDS if engine.is_loading else deadline - monotonic()
+            ended.append(engine.stop(patience))
         return all(ended)
 
     def _find_or_add(self, name: str) -> ServedModel:

@@ -103,7 +103,7 @@ class ServedModel:
 
     def _activity(self) -> ModelStatus:
         engine = self.engine
-        if engine.residence.is_loading or engine.status == "loading":
+        if engine.is_loading:
             return "loading"
         if engine.status == "ready":
             return "ready"

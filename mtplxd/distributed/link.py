@@ -29,7 +29,7 @@ class Link:
     def __init__(self) -> None:
         self._failure: str | None = None
         self._deadline: tuple[float, str] | None = None
-        self._turn = threading.RLock()
+        self._turn = threading.Lock()
         self._patience = _SILENCE_SECONDS_ON_CUDA if mx.cuda.is_available() else SILENCE_SECONDS
         self.group: mx.distributed.Group
         self.size = 1  # until the others have joined

@@ -27,11 +27,13 @@ _SUMMING_LAYERS = (nn.ShardedToAllLinear, nn.QuantizedShardedToAllLinear)
 def split(model: nn.Module, group: mx.distributed.Group, wanted: str) -> str:
     """Cut weights that have not been read yet. Returns a name for the share. Raises ModelError."""
     ranks = group.size()
+    if not adapters.has_adapter(model):
+        raise _refusal(ranks, "mtplxd has no adapter for its layers", [])
     obstacles = {"tensor": _against_tensor(model, ranks), "pipeline": _against_stages(model, ranks)}
     ways = [way for way in obstacles if wanted in ("auto", way)]
     way = next((way for way in ways if not obstacles[way]), None)
     if way is None:
-        reasons = ", and ".join(dict.fromkeys(str(obstacles[way]) for way in ways))
+        reasons = ", and ".join(str(obstacles[way]) for way in ways)
         raise _refusal(ranks, reasons, [way for way in obstacles if not obstacles[way]])
     if way == "pipeline":
         adapters.text_model(model).model.pipeline(group)
@@ -50,8 +52,6 @@ def _refusal(ranks: int, reason: str, ways: list[str]) -> ModelError:
 
 
 def _against_tensor(model: nn.Module, ranks: int) -> str | None:
-    if not adapters.has_adapter(model):
-        return "mtplxd has no adapter for its layers"
     if not hasattr(model, "shard"):
         return "mlx-lm cannot shard its matrices"
     for name, heads in _head_counts(model):
@@ -61,8 +61,6 @@ def _against_tensor(model: nn.Module, ranks: int) -> str | None:
 
 
 def _against_stages(model: nn.Module, ranks: int) -> str | None:
-    if not adapters.has_adapter(model):
-        return "mtplxd has no adapter for its layers"
     if not hasattr(adapters.text_model(model).model, "pipeline"):
         return "mlx-lm has no pipeline for it"
     return f"it has only {len(model.layers)} layers" if len(model.layers) < ranks else None

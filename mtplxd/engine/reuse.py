@@ -97,7 +97,7 @@ class Reuse:
         sequence.checkpoints = []
         if self.prefixes.can_cut or not sequence.request.use_drafter:
             return
-        boundaries = sorted(end for end in sequence.request.boundaries if 0 < end < length)
+        boundaries = sequence.boundaries
         lengths = checkpoint_lengths(length, boundaries, shared)
         # With room for few copies, later ones would evict the one that the next turn needs.
         if boundaries and 3 * self._size(length) > budget:

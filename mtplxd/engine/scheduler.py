@@ -56,7 +56,7 @@ class Scheduler:
         self._eos_tokens, self._most_chunk = model.eos_tokens, backend.most_chunk
         self._controller, self._intake, self._telemetry = controller, intake, telemetry
         self._replies = replies
-        self._footprint, self._pass_bytes = model.footprint, plan.pass_bytes
+        self._footprint = model.footprint
         self._numbers, self._turns = count(), count()
         self._runner = Runner(model)
         self._admission = Admission(self._runner.states, plan, model, self._numbers)
@@ -280,7 +280,7 @@ class Scheduler:
     def _room(self, sequences: list[Sequence]) -> int:
         """The longest chunk that memory allows. It shrinks as the context grows."""
         context = max((each.num_computed_tokens for each in sequences), default=0)
-        return self._footprint.most_rows(self._pass_bytes, context, self._most_chunk)
+        return self._footprint.most_rows(self.plan.pass_bytes, context, self._most_chunk)
 
     def _plan_ahead(self, batch: _Batch, settings: Settings) -> _Batch | None:
         """The next step, if it is plain for the same sequences as this plain one."""

@@ -65,6 +65,11 @@ class Sequence:
         return len(self.token_ids) - len(self.prompt)
 
     @property
+    def boundaries(self) -> list[int]:
+        """The request's that lie within its prompt, in rising order."""
+        return sorted(end for end in self.request.boundaries if 0 < end < len(self.prompt))
+
+    @property
     def is_decoding(self) -> bool:
         return self.unread == 1 and self.written > 0
 

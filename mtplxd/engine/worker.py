@@ -95,6 +95,11 @@ class Engine:
         return "ready" if self.residence.scheduler else "unloaded"
 
     @property
+    def is_loading(self) -> bool:
+        """At the start, or on demand."""
+        return self.residence.is_loading or self.status == "loading"
+
+    @property
     def info(self) -> ModelInfo:
         return self.residence.info
 

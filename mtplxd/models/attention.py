@@ -13,7 +13,7 @@ from mtplxd.models.cache import KeyValues, LayerSpans, round_up
 from mtplxd.models.exports import Shapes
 from mtplxd.models.narrow import FEW_ROWS, Affine, Narrow
 from mtplxd.models.operations import Operations
-from mtplxd.models.rows import join, split
+from mtplxd.models.rows import join, padded, split
 
 
 class _Adapter(nn.Module):
@@ -32,8 +32,7 @@ class _Adapter(nn.Module):
         return KeyValues(self._window, self._shapes, self._narrow)
 
     def _padded(self, x: mx.array) -> mx.array:
-        missing = -x.shape[-1] % self._operations.channel_multiple
-        return mx.pad(x, [(0, 0), (0, 0), (0, 0), (0, missing)]) if missing else x
+        return padded(x, self._operations.channel_multiple)
 
     def _attend(self, queries: mx.array, keys: Any, values: Any, size: int) -> mx.array:
         """`size` is that of the values before they were padded."""

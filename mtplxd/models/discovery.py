@@ -71,7 +71,7 @@ def _known_head(trunk: StoredTrunk, download: bool) -> StoredHead | None:
 
 def _fetch_head(name: str, trunk: StoredTrunk, download: bool) -> StoredHead:
     """Its config is checked before its weights are downloaded."""
-    described = hub.local_folder(name) or hub.locate_description(name, download=download)
+    described = hub.locate_description(name, download=download)
     config = checkpoint.read_config(described)
     family = kinds.family_of_head(name, config, trunk.config)
     if family is draft_model.FAMILY:

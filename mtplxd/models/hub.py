@@ -122,7 +122,9 @@ def locate_head(
 
 
 def locate_description(name: str, *, download: bool = True) -> Path:
-    """The folder of a repository's config and index, without its weights."""
+    """The folder of a checkpoint's config and index. No weights are downloaded."""
+    if folder := local_folder(name):
+        return folder
     return _fetch(name, _DESCRIPTIONS, download, lambda folder: (folder / "config.json").exists())
 
 

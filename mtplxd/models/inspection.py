@@ -143,9 +143,7 @@ def _note_absent_head(report: Report, trunk: Config, names: list[str], settings:
     usual = known[0].family if not settings.head else family_of(trunk) or draft_model.FAMILY
     names, report.head = [*names, pairs.base_name(name)], name
     try:
-        folder = hub.local_folder(name) or hub.locate_description(
-            name, download=bool(settings.head)
-        )
+        folder = hub.locate_description(name, download=bool(settings.head))
     except ModelError:
         return _note_head(report, name, usual.depths_for({}, names), "unchecked", settings)
     try:

@@ -113,7 +113,7 @@ def removal(name: str) -> "DeleteCacheStrategy":
 def is_removed_by(plan: "DeleteCacheStrategy", name: str) -> bool:
     """Whether the model or head of this name lies in what would be deleted."""
     try:
-        folder = (hub.local_folder(name) or hub.locate_description(name, download=False)).resolve()
+        folder = hub.locate_description(name, download=False).resolve()
     except ModelError:
         return False
     return any(folder.is_relative_to(path.resolve()) for path in plan.repos | plan.snapshots)
@@ -132,7 +132,7 @@ def context_length(settings: Settings) -> int | None:
     """That of a model that has not been loaded, if its config is at hand."""
     name = _name(settings)
     try:
-        folder = hub.local_folder(name) or hub.locate_description(name, download=False)
+        folder = hub.locate_description(name, download=False)
         length = checkpoint.context_length(checkpoint.read_config(folder))
     except ModelError:
         return None

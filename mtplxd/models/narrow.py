@@ -13,6 +13,7 @@ from mlx_lm.models.base import create_causal_mask
 
 from mtplxd import cpu
 from mtplxd.models.operations import Operations
+from mtplxd.models.rows import padded
 
 # A round has no more. A prompt's rows pay for widening the context, or for expanding its latents.
 FEW_ROWS = 16
@@ -91,7 +92,7 @@ class Affine(Narrow):
 
     @staticmethod
     def encode(x: mx.array) -> Any:
-        x = _padded(x, x.shape[-1] + -x.shape[-1] % 32)
+        x = padded(x, 32)
         return mx.quantize(x, 32 if x.shape[-1] % 64 else 64, _BITS)
 
     def widen(self) -> mx.array:
@@ -108,7 +109,7 @@ class Affine(Narrow):
     ) -> mx.array:
         _, heads, rows, _ = queries.shape
         _, key_heads, length, _ = self.parts[0].shape
-        queries = _padded(queries, self._channels)
+        queries = padded(queries, self._channels)
         if rows > FEW_ROWS:
             return operations.attention(queries, self.widen(), values.widen(), scale, window)
         # The queries that share a head of keys are the rows of one product.
@@ -130,8 +131,3 @@ class Affine(Narrow):
     def _times(self, x: mx.array, *, transpose: bool) -> mx.array:
         words, scales, biases = self.parts
         return mx.quantized_matmul(x, words, scales, biases, transpose, self._group, _BITS)
-
-
-def _padded(x: mx.array, channels: int) -> mx.array:
-    missing = channels - x.shape[-1]
-    return mx.pad(x, [(0, 0), (0, 0), (0, 0), (0, missing)]) if missing else x

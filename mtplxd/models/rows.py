@@ -26,6 +26,12 @@ def take(array: mx.array, rows: Sequence[int]) -> mx.array:
     return array[mx.array(list(rows))]
 
 
+def padded(x: mx.array, multiple: int) -> mx.array:
+    """Heads [1, heads, R, channels], with zeros up to a multiple of so many channels."""
+    missing = -x.shape[-1] % multiple
+    return mx.pad(x, [(0, 0), (0, 0), (0, 0), (0, missing)]) if missing else x
+
+
 def last_rows(counts: Iterable[int]) -> list[int]:
     return [end - 1 for end in accumulate(counts)]
 

@@ -58,9 +58,8 @@ class Saver:
 
     def note(self, entry: Entry, sequence: Sequence, *, is_last: bool) -> None:
         """Of a request's checkpoints, only those that a later turn or conversation will want."""
-        length, prompt = len(entry.tokens), len(sequence.prompt)
-        boundaries = [end for end in sequence.request.boundaries if 0 < end < prompt]
-        anchor = max(boundaries, default=prompt - 1)
+        length, boundaries = len(entry.tokens), sequence.boundaries
+        anchor = max(boundaries, default=len(sequence.prompt) - 1)
         if is_last or length == anchor:
             anchor = min(anchor, length)  # of a prompt that was cut short
             self._notes[entry] = _Note("turn", sequence.number, anchor, time.time_ns())

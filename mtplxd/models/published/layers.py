@@ -13,7 +13,7 @@ from mtplxd.models.backend import current_backend
 from mtplxd.models.cache import KeyValues, LayerCaches, LayerSpans
 from mtplxd.models.exports import Shapes
 from mtplxd.models.published.config import LayerConfig, Rotation
-from mtplxd.models.rows import join, split
+from mtplxd.models.rows import join, padded, split
 
 # Drafters are trained on short texts, and guess worse when they see more than this.
 TRAINED_CONTEXT = 4096
@@ -81,8 +81,7 @@ class Attention(nn.Module):
         return (self[norm](x) if norm in self else x).swapaxes(1, 2)
 
     def _padded(self, x: mx.array) -> mx.array:
-        missing = -self._size % self._operations.channel_multiple
-        return mx.pad(x, [(0, 0), (0, 0), (0, 0), (0, missing)]) if missing else x
+        return padded(x, self._operations.channel_multiple)
 
 
 def _both_ways(

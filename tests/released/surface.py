@@ -21,8 +21,13 @@ from mtplxd.settings import Settings
 from mtplxd.tuning.store import Store
 
 HERE = Path(__file__).parent
-FILES = HERE / "files"
+TARGET = HERE / "target"
 GOLDEN = HERE.parent / "golden"
+
+# The inputs of the stored files.
+PROMPT = "A prompt that is long enough for the disk cache to keep it."
+HISTORY = ["One line", "Two\nlines, één ☃"]
+TRAINING = {"tokens": 512, "steps": 2, "batch_size": 1, "row_length": 128, "rows_at_once": 4}
 
 PUBLIC = {
     "mtplxd": ["MTPLXClient", "AsyncMTPLXClient", "__version__"],
@@ -31,13 +36,20 @@ PUBLIC = {
     "mtplxd.generation": ["generate", "Generation"],
     "mtplxd.controller": ["DepthController", "Policy", "Decision", "Estimate"],
     "mtplxd.schema.replies": ["ChatCompletion", "ChatChunk", "Completion", "ModelList"],
-    "mtplxd.schema.controls": ["AppliedSettings", "ModelControls", "DraftControl"],
-    "mtplxd.schema.stats": ["Stats", "Health"],
+    "mtplxd.schema.controls": ["AppliedSettings", "ModelControls", "DraftControl", "DefaultModel"],
+    "mtplxd.schema.stats": ["Stats", "ModelStats", "Health"],
     "mtplxd.schema.events": ["Event"],
     "mtplxd.schema.usage": ["Usage", "Timings"],
 }
+# Of these classes the manual shows only some members, and a constructor's first parameter.
+SHOWN = {
+    "DepthController": {"start_request", "estimates"},
+    "Policy": {"choose", "observe"},
+    "Decision": set(),
+    "Usage": set(),
+}
 CHECKPOINTS = {
-    "trained": (FILES / "trunk", FILES / "head"),
+    "trained": (TARGET, HERE / "acfdf3a/head"),
     "gemma4_dense": (GOLDEN / "gemma4_dense/target", GOLDEN / "gemma4_dense/head"),
     "glm4_moe": (GOLDEN / "glm4_moe/target", "auto"),
     "qwen3_5_mtplx": (GOLDEN / "qwen3_5_mtplx/target", "auto"),
@@ -106,16 +118,18 @@ def _described(name, value):
 def _members(name, kind):
     if issubclass(kind, BaseModel):
         yield from (f"{name}.{field}" for field in kind.model_fields)
-    elif dataclasses.is_dataclass(kind):
+    elif dataclasses.is_dataclass(kind) and kind.__name__ not in SHOWN:
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind))
     elif issubclass(kind, Exception):
         yield from (f"{name} is a {base.__name__}" for base in kind.__mro__[1:-1])
-    elif kind.__name__ != "Policy":  # which only a controller makes
+    elif kind.__name__ == "DepthController":
+        yield from (line for line in _parameters(name, kind) if "max_depth" in line)
+    elif kind.__name__ not in SHOWN:
         yield from _parameters(name, kind)
     ours = [base for base in kind.__mro__ if base.__module__.startswith("mtplxd")]
-    for member in {member for base in ours for member in vars(base)}:
+    for member in SHOWN.get(kind.__name__, {member for base in ours for member in vars(base)}):
         value = inspect.getattr_static(kind, member)
-        if member.startswith(("_", "model_post_init")):
+        if member.startswith(("_", "model_post_init", "address")):
             continue
         if inspect.isfunction(value) or isinstance(value, property):
             yield from _described(f"{name}.{member}", value)
@@ -200,9 +214,9 @@ def metrics(running):
 
 def fingerprints():
     """They name what `tune` and the controller have stored, so a change would orphan it."""
-    for name, (trunk, head) in CHECKPOINTS.items():
+    for name, (target, head) in CHECKPOINTS.items():
         for quantize in ("none", "8"):
-            info = load_model(Settings(model=str(trunk), head=str(head), quantize=quantize)).info
+            info = load_model(Settings(model=str(target), head=str(head), quantize=quantize)).info
             hardware = dataclasses.replace(detect(info.backend), backend="metal", chip="Apple M4")
             store = Store(info, hardware)
             for path in (store.profile_path, store.learned_path):

@@ -1,27 +1,39 @@
-"""Every commit is held to what version 0.1.0 offered and wrote."""
+"""Every commit is held to what the releases offered and stored."""
 
 import json
+import os
 import shutil
 import tomllib
+from pathlib import Path
 
 import pytest
 
 from mtplx_tui.recording import Recording
 from mtplx_tui.replay import ReplayDashboard
+from mtplxd import cpu
+from mtplxd.cli.terminal.editor import _History
 from mtplxd.host.hardware import detect
+from mtplxd.models import quantized
 from mtplxd.models.loading import load_model
 from mtplxd.settings import Settings, load_settings
+from mtplxd.training import gathering
+from mtplxd.training.recipe import Recipe
+from mtplxd.training.run import train_head
 from mtplxd.tuning.store import Store
 from tests.released import surface
-from tests.released.surface import FILES, HERE
+from tests.released.surface import HERE, HISTORY, PROMPT, TARGET, TRAINING
 from tests.support.daemon import running_daemon
 from tests.support.dashboard import screen_text, until
 
-MODEL = {"model": str(FILES / "trunk"), "head": str(FILES / "head"), "quantize": "none"}
+LATEST = HERE / "b924d13"
 
 
-def stored(name):
-    return json.loads((FILES / name).read_text())
+def model_of(release):
+    return {"model": str(TARGET), "head": str(release / "head"), "quantize": "none"}
+
+
+def stored(path):
+    return json.loads(path.read_text())
 
 
 def missing(part, *arguments):
@@ -30,15 +42,20 @@ def missing(part, *arguments):
     return sorted(set(released) - set(part(*arguments)))
 
 
+@pytest.fixture(params=["acfdf3a", LATEST.name])
+def release(request):
+    return HERE / request.param
+
+
 @pytest.fixture(scope="module")
 def running():
-    with running_daemon(**MODEL) as running:
+    with running_daemon(**model_of(LATEST)) as running:
         yield running
 
 
 @pytest.fixture
-def store():
-    info = load_model(Settings(**MODEL)).info
+def store(release):
+    info = load_model(Settings(**model_of(release))).info
     store = Store(info, detect(info.backend))
     for path in (store.profile_path, store.learned_path):
         path.parent.mkdir()
@@ -55,10 +72,10 @@ def test_the_daemon_still_has_every_name(part, running):
     assert missing(part, running) == []
 
 
-def test_the_config_takes_effect(home):
-    shutil.copy(FILES / "config.toml", home)
+def test_the_config_takes_effect(release, home):
+    shutil.copy(release / "config.toml", home)
     settings = load_settings()
-    names = set(tomllib.loads((FILES / "config.toml").read_text())) - {"format_version"}
+    names = set(tomllib.loads((release / "config.toml").read_text())) - {"format_version"}
     assert {settings.source(name) for name in names} == {"file"}
     assert {name: getattr(settings, name) for name in names} == {
         "quantize": "none",
@@ -73,45 +90,83 @@ def test_the_config_takes_effect(home):
     }
 
 
-def test_the_trained_head_drafts_as_it_did(running):
-    seen = stored("seen.json")
-    reply = running.client.completion("Hi", max_tokens=60, temperature=0, draft_block_size=1)
+def test_the_trained_head_drafts_as_it_did(release):
+    seen = stored(release / "seen.json")
+    with running_daemon(**model_of(release)) as running:
+        reply = running.client.completion("Hi", max_tokens=60, temperature=0, draft_block_size=1)
     assert reply["choices"][0]["text"] == seen["text"]
     accepted = seen["usage"]["accepted_draft_tokens"]
     assert reply["usage"]["accepted_draft_tokens"] >= accepted / 2 > 0
 
 
-def test_the_tuned_profile_takes_effect(store):
-    shutil.copy(FILES / "profile.json", store.profile_path)
-    profile = stored("profile.json")
+def test_the_tuned_profile_takes_effect(release, store):
+    shutil.copy(release / "profile.json", store.profile_path)
+    profile = stored(release / "profile.json")
     assert store.profile().model_dump(include=set(profile)) == profile
-    with running_daemon(**MODEL) as running:
+    with running_daemon(**model_of(release)) as running:
         stats = running.client.stats()
     assert (stats.draft_control.default, stats.draft_control.source) == (profile["depth"], "tuned")
     tuned = [profile["plain_seconds"] * cost for cost in profile["round_cost"]]
     assert [cost.round_seconds for cost in stats.costs[: len(tuned)]] == pytest.approx(tuned, 0.05)
 
 
-def test_the_learned_state_takes_effect(store):
-    shutil.copy(FILES / "profile.json", store.profile_path)
-    shutil.copy(FILES / "learned.json", store.learned_path)
-    with running_daemon(**MODEL) as running:
+def test_the_learned_state_takes_effect(release, store):
+    shutil.copy(release / "profile.json", store.profile_path)
+    shutil.copy(release / "learned.json", store.learned_path)
+    with running_daemon(**model_of(release)) as running:
         costs = running.client.stats().costs
     assert all(cost.measured for cost in costs)
-    resumed = stored("seen.json")["round_seconds"]
+    resumed = stored(release / "seen.json")["round_seconds"]
     assert [cost.round_seconds for cost in costs] == pytest.approx(resumed, 0.05)
 
 
-async def test_the_recording_plays_whole():
-    lines = [json.loads(line) for line in (FILES / "recording.jsonl").read_text().splitlines()[1:]]
-    with Recording(FILES / "recording.jsonl") as recording:
+async def test_the_recording_plays_whole(release):
+    lines = [
+        json.loads(line) for line in (release / "recording.jsonl").read_text().splitlines()[1:]
+    ]
+    with Recording(release / "recording.jsonl") as recording:
         events = [event.model_dump(mode="json") for event in recording.events()]
         assert set(leaves(lines)) <= set(leaves(events))
         app = ReplayDashboard(recording)
         async with app.run_test(size=(120, 40)):
             await app.action_skip()
             await until(app, "ended")
-            assert "trunk" in screen_text(app)
+            assert {"acfdf3a": "trunk", "b924d13": "target"}[release.name] in screen_text(app)
+
+
+def test_the_chat_history_is_recalled(home):
+    history = _History(Path(shutil.copy(LATEST / "chat_history", home)))
+    assert list(history.load_history_strings()) == HISTORY[::-1]
+
+
+def test_unfinished_training_goes_on_from_its_text(tmp_path, monkeypatch):
+    out = shutil.copytree(LATEST / "training", tmp_path / "head")
+    monkeypatch.setattr(gathering, "write_rows", lambda *_, **__: pytest.fail("it wrote anew"))
+    report = train_head(Settings(model=str(TARGET)), out, Recipe(**TRAINING), None, lambda *_: None)
+    assert report.steps == TRAINING["steps"]
+    assert load_model(Settings(model=str(TARGET), head=str(out))).drafter
+
+
+def test_derived_files_are_not_misread_and_give_way_to_new_ones(home, tmp_path, monkeypatch):
+    old = []
+    for name in ("prefixes", "weights"):
+        old += shutil.copytree(LATEST / name, home / name).iterdir()
+    for path in old:
+        os.utime(path, (1, 1))
+    monkeypatch.setattr(quantized, "LEAST_BYTES", 0)
+    monkeypatch.setattr(quantized, "MOST_BYTES", 150_000)  # room for one entry
+    # A download made since, so that neither file can serve it.
+    target = shutil.copytree(TARGET, tmp_path / "target", copy_function=shutil.copy)
+    settings = model_of(LATEST) | {
+        "model": str(target),
+        "quantize": "8",
+        "disk_cache_bytes": 30_000,
+    }
+    with running_daemon(**settings) as running:
+        reply = running.client.completion(PROMPT, max_tokens=20, temperature=0)
+    if cpu.active() and cpu.variant() == "avx2":  # Other kernels round 8-bit weights otherwise.
+        assert reply["choices"][0]["text"] == stored(LATEST / "cached_reply.json")
+    assert [path.name for path in old if path.exists()] == []
 
 
 def leaves(value, place=()):

@@ -1,4 +1,4 @@
-"""Write this folder's files anew: run it from the root of a checkout of the version to hold to.
+"""Store a release's files and lists. Run it from the root of a checkout of that release:
 
 PYTHONPATH=. python PATH/TO/tests/released/write.py
 """
@@ -7,33 +7,53 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
-import mlx.core as mx
 import surface
-from surface import FILES, HERE
+from surface import HERE, HISTORY, PROMPT, TARGET, TRAINING
 
 from mtplx_tui.recording import Recorder
 from mtplxd.cli import main
+from mtplxd.cli.terminal.editor import _History
+from mtplxd.models import quantized
+from mtplxd.settings import Settings
+from mtplxd.training.recipe import Recipe
+from mtplxd.training.run import train_head
 from tests.support.daemon import running_daemon
-from tests.support.models import tiny_model
 
 CONFIG = [
     *("quantize=none", "draft_top_p=0.9", "context_drafts=off"),
     *("temperature=0.5", "thinking=off", "prefix_cache_bytes=64MiB", "idle_unload_seconds=3600"),
     *("adaptive_policy=expected_value", "adaptive_ev_exploration_interval=32"),
 ]
-MODEL = {"model": "trunk", "head": "head", "quantize": "none"}
+MODEL = {"model": "../target", "head": "head", "quantize": "none"}
 FLAGS = [f"--{name}={value}" for name, value in MODEL.items()]
 
 
-def write_checkpoints():
-    tiny_model(FILES, num_hidden_layers=1, max_position_embeddings=1024, dtype=mx.float16)
-    Path("model").rename("trunk")
-    train = ["train-head", "--model=trunk", "--out=head", "--tokens=5000", "--steps=20"]
-    subprocess.run([sys.executable, "-m", "mtplxd", *train], check=True)
+def write_heads():
+    main(["train-head", f"--model={MODEL['model']}", "--out=head", "--tokens=5000", "--steps=20"])
+
+    def interrupt(stage, *_):
+        if stage == "Training":
+            raise KeyboardInterrupt
+
+    with suppress(KeyboardInterrupt):
+        train_head(
+            Settings(model=str(TARGET)), Path("training"), Recipe(**TRAINING), None, interrupt
+        )
+
+
+def write_caches(home):
+    quantized.LEAST_BYTES = 0
+    with running_daemon(**MODEL | {"quantize": "8"}, disk_cache_bytes="1MB") as running:
+        reply = running.client.completion(PROMPT, max_tokens=20, temperature=0)
+    for name in ("prefixes", "weights"):
+        shutil.copytree(home / name, name, ignore=shutil.ignore_patterns("lock"))
+    Path("cached_reply.json").write_text(json.dumps(reply["choices"][0]["text"]) + "\n")
+    for message in HISTORY:
+        _History(Path("chat_history")).store_string(message)
 
 
 def write_state(home):
@@ -58,7 +78,7 @@ def write_state(home):
 
 
 def write_lists():
-    with running_daemon(**MODEL) as running:
+    with running_daemon(**MODEL | {"model": str(TARGET)}) as running:
         lists = {part.__name__: set(part(running)) for part in surface.OF_A_DAEMON}
     lists |= {part.__name__: set(part()) for part in surface.ALONE}
     (HERE / "lists").mkdir(exist_ok=True)
@@ -67,13 +87,14 @@ def write_lists():
 
 
 if __name__ == "__main__":
-    shutil.rmtree(FILES, ignore_errors=True)
-    FILES.mkdir()
-    os.chdir(FILES)
+    release = HERE / subprocess.check_output(["git", "log", "-1", "--format=%h"], text=True).strip()
+    release.mkdir()
+    os.chdir(release)
     with tempfile.TemporaryDirectory() as home:
         os.environ["MTPLX_HOME"] = home
-        write_checkpoints()
+        write_heads()
         write_state(Path(home))
+        write_caches(Path(home))
         write_lists()
         main(["settings", "--save", *CONFIG])
         shutil.copy(Path(home, "config.toml"), "config.toml")

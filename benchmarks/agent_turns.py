@@ -16,8 +16,8 @@ from statistics import median
 
 from mtplxd.chat import Chat
 from mtplxd.controller import DepthController, Start
-from mtplxd.engine.worker import Engine
 from mtplxd.host.logs import configure_logging
+from mtplxd.loader.engines import create_engine
 from mtplxd.schema.requests import ChatRequest
 from mtplxd.settings import Settings
 
@@ -128,7 +128,9 @@ def main():
     def fresh_controller(info, settings):
         return DepthController(info.depths.maximum, settings, Start(depth=info.depths.default))
 
-    with Engine(Settings(model=args.model), fresh_controller, remembered_tokens=0) as engine:
+    with create_engine(
+        Settings(model=args.model), make_controller=fresh_controller, remembered_tokens=0
+    ) as engine:
         bench = Bench(engine)
         for prompt in (EDITS[0], PROSE[0]):  # the controller learns this machine's costs
             bench.copying(prompt, args.tokens, copy_first=True)

@@ -23,7 +23,7 @@ import servers
 import spec_bench
 import to_gguf
 
-from mtplxd.models.hub import CPU_MODEL, locate
+from mtplxd.checkpoints.hub import CPU_MODEL, locate
 from mtplxd.tuning.concurrency import total_speed
 from mtplxd.tuning.measurement import paired_ratio
 from mtplxd.tuning.prompts import background

@@ -97,7 +97,7 @@ def _scramble_head(head, folder):
     """A copy of a trained head with the weights of each matrix shuffled. It costs the same."""
     import mlx.core as mx
 
-    from mtplxd.models.discovery import SHIPPED_HEADS
+    from mtplxd.drafters.discovery import SHIPPED_HEADS
 
     shutil.copytree(head or SHIPPED_HEADS / "smollm2-135m-instruct", folder, dirs_exist_ok=True)
     mx.random.seed(0)

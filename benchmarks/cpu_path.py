@@ -22,7 +22,7 @@ import to_gguf
 
 from mtplxd.cpu.library import threads
 from mtplxd.host.logs import configure_logging
-from mtplxd.models.loading import load_model
+from mtplxd.loader.loading import load_model
 from mtplxd.models.protocols import Cache, LoadedModel, Span
 from mtplxd.settings import Settings
 from mtplxd.tuning.harness import Variant, fixed, open_bench
@@ -32,8 +32,8 @@ VARIANTS = [fixed(0), Variant("default")]
 
 
 def verify(model: LoadedModel, cache: Cache, count: int) -> None:
-    trunk = model.trunk
-    mx.eval(trunk.logits(trunk.forward(mx.arange(count), [Span(cache, count, True)])))
+    target = model.target
+    mx.eval(target.logits(target.forward(mx.arange(count), [Span(cache, count, True)])))
     cache.rollback(count)
 
 
@@ -51,8 +51,8 @@ def interleaved(steps: dict[str, Callable[[], object]], repeats: int) -> dict[st
 def perplexity_of(model: LoadedModel, text: str, count: int) -> float:
     tokens, losses = mx.array(model.tokenizer.encode(text)[: count * 512]), []
     for passage in tokens.reshape(count, 512):
-        hidden = model.trunk.forward(passage[:-1], [Span(model.trunk.new_cache(), 511)])
-        logits = model.trunk.logits(hidden[256:])
+        hidden = model.target.forward(passage[:-1], [Span(model.target.new_cache(), 511)])
+        logits = model.target.logits(hidden[256:])
         chosen = mx.take_along_axis(logits, passage[257:, None], axis=1)[:, 0]
         losses.append((model.backend.operations.softmax(logits)[1][:, 0] - chosen).mean().item())
     return round(math.exp(statistics.fmean(losses)), 3)
@@ -61,9 +61,9 @@ def perplexity_of(model: LoadedModel, text: str, count: int) -> float:
 def rows(args: argparse.Namespace) -> dict[str, object]:
     """A verifying pass by its rows, and one row against reading as many bytes and no more."""
     model = load_model(Settings(model=args.model, head="none", quantize=args.quantize[-1]))
-    trunk, cache = model.trunk, model.trunk.new_cache()
-    mx.eval(trunk.forward(mx.arange(128), [Span(cache, 128)]))
-    size = model.info.weight_bytes + trunk.cache_bytes(128)
+    target, cache = model.target, model.target.new_cache()
+    mx.eval(target.forward(mx.arange(128), [Span(cache, 128)]))
+    size = model.info.weight_bytes + target.cache_bytes(128)
     shares = [np.ones(size // 8 // threads(), np.int64) for _ in range(threads())]
 
     with ThreadPoolExecutor(threads()) as pool:
@@ -145,8 +145,8 @@ def kv_bits(args: argparse.Namespace) -> dict[str, object]:
     for bits in ("auto", "8"):
         model = load_model(Settings(model=args.model, head="none", kv_bits=bits))
         report["perplexity"][bits] = perplexity_of(model, background(count * 4096), count)
-        short, cache = model.trunk.new_cache(), model.trunk.new_cache()
-        mx.eval(model.trunk.forward(mx.arange(250), [Span(short, 250)]))
+        short, cache = model.target.new_cache(), model.target.new_cache()
+        mx.eval(model.target.forward(mx.arange(250), [Span(short, 250)]))
         while cache.offset < 5000:
             cache.restore_rows(short.export_rows(0, 250))
         report["cache_megabytes"][bits] = round(cache.nbytes / 1e6, 1)

@@ -23,7 +23,8 @@ import servers
 import spec_bench
 from transformers import AutoTokenizer
 
-from mtplxd.models import hub
+from mtplxd.checkpoints import hub
+from mtplxd.models.backend import default_model
 
 ON = ("--disk-cache-bytes", "20GB")
 REPLY_TOKENS, TURNS, PAIRS = 24, 5, 5
@@ -105,7 +106,7 @@ def decoding(servers_by_name, questions):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--prompts", type=Path, required=True, help="Spec-Bench's question.jsonl")
-    parser.add_argument("--model", default=hub.default_model())
+    parser.add_argument("--model", default=default_model())
     parser.add_argument("--tokens", type=int, default=4000)
     parser.add_argument("--cold-twice", action="store_true")
     args = parser.parse_args()

@@ -4,7 +4,7 @@
     python benchmarks/host_time.py --qwen-4b
 
 Python time is a whole turn of the engine's loop, less the time inside MLX's evaluation calls.
-"Beyond the trunk" leaves out building the trunk's own graph, which plain decoding needs too.
+"Beyond the target" leaves out building the target's own graph, which plain decoding needs too.
 `--mlx-operations` builds the graphs that Metal and CUDA get;
 on a CPU it is slow, so use few tokens. As on a GPU, small functions are compiled, which takes g++
 and some seconds the first time. The native kernel stands in for Metal's gated delta kernel.
@@ -32,27 +32,29 @@ from mlx.utils import tree_flatten
 
 from mtplxd import cpu
 from mtplxd.controller import DepthController
-from mtplxd.engine.drafting import Drafts
-from mtplxd.engine.messages import Request, Sampling
-from mtplxd.engine.worker import Engine
+from mtplxd.engine.request import Request, SamplingParams
+from mtplxd.engine.runner import runner
 from mtplxd.host.logs import configure_logging
+from mtplxd.loader.engines import create_engine
+from mtplxd.loader.loading import load_model
 from mtplxd.models import backend
-from mtplxd.models.loading import load_model
 from mtplxd.models.operations import GpuOperations
 from mtplxd.settings import Settings
 
 PROMPT = "Write a Python function that merges two sorted lists, and explain it."
 SAMPLINGS = {
-    "greedy": Sampling(),
-    "sampled": Sampling(0.7, top_p=0.95, top_k=20, seed=1),
-    "penalty": Sampling(1.0, top_p=0.95, top_k=20, presence_penalty=1.5, seed=1),  # the 4B's own
+    "greedy": SamplingParams(),
+    "sampled": SamplingParams(0.7, top_p=0.95, top_k=20, seed=1),
+    "penalty": SamplingParams(
+        1.0, top_p=0.95, top_k=20, presence_penalty=1.5, seed=1
+    ),  # the 4B's own
 }
 SORTS = ("sort", "argsort", "partition", "argpartition", "topk")  # On Metal, each sorts it all.
 COLUMNS = {
     "sampling": ("sampling", ""),
     "depth": ("depth", ""),
     "python_ms": ("Python ms", ".3f"),
-    "beyond_trunk_ms": ("beyond the trunk", ".3f"),
+    "beyond_target_ms": ("beyond the target", ".3f"),
     "drafting_ms": ("of it drafting", ".3f"),
     "graph_nodes": ("graph nodes", ".0f"),
     "host_syncs": ("host syncs", ".0f"),
@@ -130,7 +132,7 @@ def metered_engine(meter, model, mlx_operations):
     def load(settings):
         model = load_model(settings)
         for name in ("forward", "logits"):
-            setattr(model.trunk, name, meter.timed("trunk", getattr(model.trunk, name)))
+            setattr(model.target, name, meter.timed("target", getattr(model.target, name)))
         return model
 
     settings = Settings(**model, context_drafts=False)
@@ -138,11 +140,15 @@ def metered_engine(meter, model, mlx_operations):
         if mlx_operations and cpu.active():
             as_on_a_gpu = replace(backend.CPU_STOCK, operations=GpuGraphs())
             stack.enter_context(patch.object(backend, "CPU_NATIVE", as_on_a_gpu))
-        engine = Engine(settings, lambda info, _: DepthController(info.depths.maximum), load=load)
+        engine = create_engine(
+            settings,
+            load=load,
+            make_controller=lambda info, _: DepthController(info.depths.maximum),
+        )
         stack.enter_context(engine)
         stack.enter_context(patch.object(mx, "eval", meter.evaluating(mx.eval, 1)))
         stack.enter_context(patch.object(mx, "async_eval", meter.evaluating(mx.async_eval, 0)))
-        stack.enter_context(patch.object(Drafts, "__init__", meter.timed("head", Drafts.__init__)))
+        stack.enter_context(patch.object(runner, "draft", meter.timed("head", runner.draft)))
         yield engine
 
 
@@ -164,7 +170,7 @@ def measure(model, tokens, mlx_operations):
                 "sampling": name,
                 "depth": request.draft_block_size,
                 "python_ms": 1000 * median(each["python"] for each in timed),
-                "beyond_trunk_ms": 1000 * median(r["python"] - r["trunk"] for r in timed),
+                "beyond_target_ms": 1000 * median(r["python"] - r["trunk"] for r in timed),
                 "drafting_ms": 1000 * median(each["head"] for each in timed),
                 "graph_nodes": median(each["nodes"] for each in counted),
                 "host_syncs": median(each["syncs"] for each in timed),

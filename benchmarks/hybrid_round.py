@@ -20,12 +20,12 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import qwen3_5
 from tokenizers import Tokenizer, models
 
-from mtplxd.engine.messages import Request
-from mtplxd.engine.runner import Runner
-from mtplxd.engine.step import Segment, Step
+from mtplxd.drafters.mtp.one_layer import HeadLayers
+from mtplxd.engine.batch import ScheduledBatch, ScheduledRequest
+from mtplxd.engine.request import Request
+from mtplxd.engine.runner.runner import Runner
 from mtplxd.host.logs import configure_logging
-from mtplxd.models.loading import load_model
-from mtplxd.models.one_layer import HeadLayers
+from mtplxd.loader.loading import load_model
 from mtplxd.models.protocols import LoadedModel
 from mtplxd.settings import Settings
 
@@ -86,14 +86,15 @@ class Decoder:
     def __init__(self, model: LoadedModel, prompt: list[int]) -> None:
         self._runner = Runner(model)
         self._runner.open(0, Request("round", prompt))
-        self._runner.states.create(0, len(prompt), drafts=True)
+        self._runner.caches.create(0, len(prompt))
         self.seconds(prompt, 0, len(prompt))
 
     def seconds(self, token_ids: list[int], depth: int, kept: int) -> float:
         started = time.perf_counter()
-        self._runner.start(Step([Segment(0, token_ids, depth=depth)]))
+        request = ScheduledRequest(0, self._runner.caches[0].target.offset, token_ids, depth=depth)
+        self._runner.start(ScheduledBatch([request]))
         self._runner.finish()
-        self._runner.keep(0, kept, ())
+        self._runner.commit(0, kept, ())
         return time.perf_counter() - started
 
 

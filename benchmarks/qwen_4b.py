@@ -9,7 +9,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.models import qwen3_5
 
-from mtplxd.models.one_layer import HeadLayers
+from mtplxd.drafters.mtp.one_layer import HeadLayers
 
 # A tiny pair of the same kind, which lends its tokenizer, its narrow widths and its other values.
 TINY = Path(__file__).parents[1] / "tests/golden/qwen3_5_split_4bit"
@@ -44,15 +44,15 @@ def write(folder: Path, *, wide: bool) -> dict[str, str]:
         config["text_config"]["layer_types"] *= 8
         (folder / part / "config.json").write_text(json.dumps(config))
     mx.random.seed(0)
-    trunk = qwen3_5.Model(qwen3_5.ModelArgs.from_dict(config))
+    target = qwen3_5.Model(qwen3_5.ModelArgs.from_dict(config))
     # As in English text, the likely tokens are the early ones.
-    embedding, args = trunk.language_model.model.embed_tokens, trunk.language_model.args
+    embedding, args = target.language_model.model.embed_tokens, target.language_model.args
     embedding.weight *= mx.where(mx.arange(args.vocab_size) < COMMON_TOKENS, 1, 0.1)[:, None]
     head = HeadLayers(qwen3_5.DecoderLayer(args, 3), args.hidden_size, args.rms_norm_eps)
     head.apply(
         lambda array: array * 0 if array.ndim == 1 else array
     )  # Norms hold the gain minus 1.
-    for part, module in (("target", trunk), ("head", head)):
+    for part, module in (("target", target), ("head", head)):
         module.set_dtype(mx.bfloat16)
         nn.quantize(module, 64, 4)
         save = _save_zeros if wide else mx.save_safetensors

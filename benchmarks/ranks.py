@@ -19,7 +19,7 @@ import psutil
 import servers
 import spec_bench
 
-from mtplxd.models.hub import locate
+from mtplxd.checkpoints.hub import locate
 
 # `mtplxd` on one core, with its collective calls counted in a file.
 RANK = f"""#!{sys.executable}

@@ -21,8 +21,8 @@ import servers
 import spec_bench
 import to_gguf
 
+from mtplxd.checkpoints.hub import CPU_MODEL, locate
 from mtplxd.host.logs import configure_logging
-from mtplxd.models.hub import CPU_MODEL, locate
 from mtplxd.settings import Settings
 from mtplxd.tuning.harness import POLICY, fixed, open_bench
 from mtplxd.tuning.prompts import Prompt

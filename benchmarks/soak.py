@@ -257,11 +257,10 @@ def measure_load(args, flags):
 
 def measure_socket(args, flags):
     """Decode speed by the caller's clock, from the first token to the last, at a fixed depth."""
-    from mtplxd.engine.messages import Request
-    from mtplxd.engine.worker import Engine
+    from mtplxd.engine.request import Request
     from mtplxd.host.logs import configure_logging
+    from mtplxd.loader.engines import create_engine
     from mtplxd.settings import load_settings
-    from mtplxd.tuning.startup import make_controller
 
     def in_process():
         times = []
@@ -284,7 +283,7 @@ def measure_socket(args, flags):
     seconds = {way: [] for way in ways}
     with (
         daemon(*flags) as (client, _),
-        Engine(load_settings(model=args.model), make_controller) as engine,
+        create_engine(load_settings(model=args.model)) as engine,
     ):
         prompt = engine.tokenizer.encode(f'def merge(left, right):\n    """{QUESTIONS[0]}')
         for way in ways:
@@ -318,7 +317,7 @@ def main():
         measure = measure_load if args.what == "load" else measure_socket
         flags = ["--model", args.model] if args.model else []
         report = measure(
-            args, [f"--model={TINY}/trunk", f"--head={TINY}/head"] if args.tiny else flags
+            args, [f"--model={TINY}/target", f"--head={TINY}/head"] if args.tiny else flags
         )
     print(json.dumps(report, indent=2))
     return 0 if report["passed"] else 1

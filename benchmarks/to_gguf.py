@@ -8,7 +8,7 @@ import gguf
 import mlx.core as mx
 import numpy as np
 
-from mtplxd.models.hub import locate
+from mtplxd.checkpoints.hub import locate
 
 
 def converted(model: str, kind: str = "Q8_0") -> Path:

@@ -46,6 +46,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def describe(error: BaseException) -> str:
+    """An unexpected exception's type and message."""
+    return f"{type(error).__name__}: {error}"
+
+
 def out_of_memory_advice(error: BaseException) -> str | None:
     """What to do, if this is how MLX says that the device has no memory left."""
     said = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))

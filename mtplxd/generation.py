@@ -6,14 +6,13 @@ import structlog
 from pydantic import BaseModel, Field
 
 from mtplxd.chat import Chat, Delta, collect
-from mtplxd.engine.messages import Round, Token
-from mtplxd.engine.worker import Engine
+from mtplxd.engine.request import Round, Token
 from mtplxd.host.logs import configure_logging
+from mtplxd.loader.engines import create_engine
 from mtplxd.schema.model import Backend
 from mtplxd.schema.requests import ChatRequest, CompletionRequest
 from mtplxd.schema.usage import Timings, Usage
 from mtplxd.settings import load_settings
-from mtplxd.tuning.startup import make_controller
 
 
 class Generation(BaseModel):
@@ -72,7 +71,7 @@ def generate(
     def parse(tokens: Sequence[Token], round: Round | None) -> None:
         take(prepared.parser.feed(tokens))
 
-    with Engine(in_force, make_controller) as engine:
+    with create_engine(in_force) as engine:
         chat = Chat(engine.tokenizer, engine.info, engine.eos_tokens, engine.generation_config)
         prepared = chat.prepare(body, in_force, "generate")
         tokens, rounds, outcome = engine.run(prepared.request, parse)

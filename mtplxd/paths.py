@@ -4,6 +4,8 @@ import codecs
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
@@ -69,23 +71,29 @@ def _folder(variable: str, under_home: str | None) -> Path:
     return Path.home() / under_home / "mtplxd" if under_home else state_dir()
 
 
+@contextmanager
+def temporary_beside(path: Path) -> Iterator[Path]:
+    """A private, hidden file to fill and then move to `path`. Unless it is moved, it is deleted."""
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=f".{path.name}")
+    os.close(descriptor)
+    try:
+        yield Path(name)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
 def write_atomically(path: Path, data: bytes | str, mode: int = 0o600) -> None:
     """Replace a file in one step, so that a crash leaves the old content or the new."""
     # Write through a symbolic link, since dotfile managers keep config files behind them.
     target = Path(os.path.realpath(path))
     try:
         target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
-        temporary = Path(name)
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(data.encode() if isinstance(data, str) else data)
-                file.flush()
-                os.fchmod(descriptor, mode)
-                os.fsync(descriptor)
+        with temporary_beside(target) as temporary, temporary.open("wb") as file:
+            file.write(data.encode() if isinstance(data, str) else data)
+            file.flush()
+            os.fchmod(file.fileno(), mode)
+            os.fsync(file.fileno())
             temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
     except OSError as error:
         raise MtplxError(f"Cannot write {path}: {error.strerror}.") from error
 

@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
+from mtplxd.checkpoints.config import context_length
 from mtplxd.cli import main
 from mtplxd.generation import generate
-from mtplxd.models.checkpoint import context_length
 from tests.support.models import edit_json, tiny_model
 
 

@@ -21,7 +21,7 @@ from mtplxd.chat import Chat, Prepared
 from mtplxd.chat.masks import Masks
 from mtplxd.distributed import check_settings
 from mtplxd.distributed.leader import Leader
-from mtplxd.engine.worker import Engine
+from mtplxd.engine.engine import Engine
 from mtplxd.errors import RequestError, UnavailableError
 from mtplxd.host.notify import notify
 from mtplxd.schema.controls import AppliedSettings, DefaultModel

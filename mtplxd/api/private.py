@@ -12,7 +12,7 @@ from time import sleep
 from mtplxd.api.daemon import Daemon
 from mtplxd.api.listening import listen
 from mtplxd.api.server import LOAD_POLL_SECONDS, serve
-from mtplxd.engine.worker import Engine
+from mtplxd.engine.engine import Engine
 from mtplxd.settings import Settings
 from mtplxd.telemetry import Telemetry
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from mtplxd.chat import Delta, Parser
-from mtplxd.engine.messages import Outcome, Round, Token
+from mtplxd.engine.request import Outcome, Round, Token
 from mtplxd.errors import MtplxError, UnavailableError
 
 # Bounds one chunk's size and the event loop's time on it, when a reader has fallen behind.

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from mtplxd.api import guards, sending
 from mtplxd.api.daemon import DAEMON
 from mtplxd.api.served import ServedModel
-from mtplxd.models import library
+from mtplxd.loader import library
 from mtplxd.schema.controls import ModelControls
 from mtplxd.schema.events import StatsEvent
 from mtplxd.schema.replies import ModelCard, ModelList
@@ -122,7 +122,7 @@ async def _model_card(request: web.Request, model: ServedModel) -> ModelCard:
     if model.chat:
         length: int | None = model.engine.info.context_length
     else:
-        length = await asyncio.to_thread(library.context_length, model.engine.settings)
+        length = await asyncio.to_thread(library.context_length_of, model.engine.settings)
     if length:
         card["context_length"] = card["max_model_len"] = length
     if _is_anthropic(request):

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from time import monotonic
 
 from mtplxd.api.served import ServedModel
-from mtplxd.engine.worker import Engine
-from mtplxd.models.hub import default_model
+from mtplxd.engine.engine import Engine
+from mtplxd.models.backend import default_model
 from mtplxd.settings import Settings
 from mtplxd.telemetry import Telemetry
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from mtplxd.chat import Chat
-from mtplxd.engine.worker import Engine
+from mtplxd.engine.engine import Engine
 from mtplxd.schema.controls import DraftControl
 from mtplxd.schema.stats import DepthCost, ModelStats, ModelStatus, Stats, Status
 from mtplxd.telemetry import Telemetry
@@ -29,9 +29,7 @@ class ServedModel:
         engine = self.engine
         if engine.status != "failed" and engine.stuck():
             return "stuck"
-        is_opening = (
-            engine.residence.is_loading or self._opening.locked() or engine.status == "ready"
-        )
+        is_opening = engine.is_loading or self._opening.locked() or engine.status == "ready"
         return "loading" if is_opening and not self.chat else engine.status
 
     async def open(self) -> Chat:
@@ -89,8 +87,8 @@ class ServedModel:
             id=self.id,
             default=default,
             status=self._activity(),
-            failure=engine.residence.failure,
-            loads=engine.residence.loads,
+            failure=engine.load_failure,
+            loads=engine.loads,
             head=info.head if info else None,
             weight_bytes=info.weight_bytes if info and engine.status == "ready" else 0,
             prefix_cache_bytes=stats.memory.prefix_cache_bytes,
@@ -109,4 +107,4 @@ class ServedModel:
             return "ready"
         if engine.lacks_memory():
             return "waiting"
-        return "failed" if engine.residence.failure else "unloaded"
+        return "failed" if engine.load_failure else "unloaded"

@@ -13,10 +13,10 @@ from mtplxd.api.app import make_app
 from mtplxd.api.connections import Connections
 from mtplxd.api.daemon import Daemon
 from mtplxd.api.listening import Listeners
-from mtplxd.engine.worker import Engine
+from mtplxd.engine.engine import Engine
 from mtplxd.errors import MtplxError
 from mtplxd.host.notify import notify, watchdog_interval
-from mtplxd.models import library
+from mtplxd.loader import library
 
 LOAD_POLL_SECONDS = 0.02
 WATCH_SECONDS = 1.0

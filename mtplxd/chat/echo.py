@@ -7,7 +7,7 @@ from dataclasses import replace
 from mtplxd.chat.deltas import Content, Delta
 from mtplxd.chat.logprobs import entry_of
 from mtplxd.chat.vocabulary import Vocabulary
-from mtplxd.engine.messages import Token
+from mtplxd.engine.request import Token
 
 
 class Echo:

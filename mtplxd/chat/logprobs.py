@@ -2,7 +2,7 @@
 
 from mtplxd.chat.deltas import Logprob
 from mtplxd.chat.vocabulary import Vocabulary
-from mtplxd.engine.messages import Token
+from mtplxd.engine.request import Token
 
 # OpenAI's stand-in for minus infinity, which JSON cannot hold.
 _IMPOSSIBLE = -9999.0

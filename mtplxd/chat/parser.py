@@ -11,7 +11,7 @@ from mtplxd.chat.logprobs import entry_of
 from mtplxd.chat.reader import Layout, Reader
 from mtplxd.chat.text import Stops, TextStream
 from mtplxd.chat.vocabulary import Vocabulary
-from mtplxd.engine.messages import Outcome, Token
+from mtplxd.engine.request import Outcome, Token
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 

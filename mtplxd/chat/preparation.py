@@ -18,7 +18,7 @@ from mtplxd.chat.shield import Shield
 from mtplxd.chat.template import Prompt, Template
 from mtplxd.chat.tooling import Enforcement, enforce, offered_tools
 from mtplxd.chat.vocabulary import Vocabulary
-from mtplxd.engine.messages import Request
+from mtplxd.engine.request import Request
 from mtplxd.errors import RequestError
 from mtplxd.schema.base import MAX_CHOICES, ConversationRequest, refuse_long_history
 from mtplxd.schema.conversation import Conversation, Tool

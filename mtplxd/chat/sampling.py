@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mtplxd.engine.messages import Sampling
+from mtplxd.engine.request import SamplingParams
 from mtplxd.errors import RequestError
 from mtplxd.schema.base import GenerationRequest
 from mtplxd.settings import Settings
@@ -39,7 +39,7 @@ def model_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
 
 def choose_sampling(
     body: GenerationRequest, settings: Settings, defaults: Mapping[str, Any], vocab_size: int
-) -> Sampling:
+) -> SamplingParams:
     given = {
         name: value
         for source in (settings, body)
@@ -60,4 +60,4 @@ def choose_sampling(
             param="logit_bias",
         )
     seed = None if body.seed is None else body.seed % 2**64
-    return Sampling(**values, logit_bias=body.logit_bias, seed=seed)
+    return SamplingParams(**values, logit_bias=body.logit_bias, seed=seed)

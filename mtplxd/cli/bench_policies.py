@@ -44,6 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from mtplxd.controller.store import Profile, read_stored
     from mtplxd.tuning.simulation import (
         BATCH_MACHINES,
         BATCH_SIZES,
@@ -54,7 +55,6 @@ def run(args: argparse.Namespace) -> None:
         batch_contest,
         contest,
     )
-    from mtplxd.tuning.store import Profile, read_stored
 
     if args.batches and args.profile is not None:
         raise UsageError("A profile has no costs of batches. Leave out --batches or --profile.")

@@ -129,10 +129,12 @@ def _config(settings: Settings) -> Finding:
 
 
 def _model(settings: Settings) -> Finding:
-    from mtplxd.models import adapters, hub
-    from mtplxd.models.inspection import inspect
+    from mtplxd.checkpoints import hub
+    from mtplxd.loader.inspection import inspect
+    from mtplxd.models import adapters
+    from mtplxd.models.backend import default_model
 
-    name = settings.model or hub.default_model()
+    name = settings.model or default_model()
     try:
         hub.locate(name, with_code=settings.trust_remote_code, download=False)
         left = inspect(name, settings.model_copy(update={"head": "none"})).left_to_mlx
@@ -144,7 +146,7 @@ def _model(settings: Settings) -> Finding:
 
 
 def _listed_models(settings: Settings) -> Finding:
-    from mtplxd.models import library
+    from mtplxd.loader import library
 
     names = settings.models or ()
     troubles = [library.missing(library.settings_of(name, settings)) for name in names]

@@ -21,8 +21,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from mtplxd.models.hub import default_model
-    from mtplxd.models.inspection import CACHE_TOKENS, inspect
+    from mtplxd.loader.inspection import CACHE_TOKENS, inspect
+    from mtplxd.models.backend import default_model
 
     settings = settings_from(args)
     name = args.checkpoint if args.checkpoint is not None else settings.model or default_model()

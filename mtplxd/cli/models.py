@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
 
 def pull(settings: Settings) -> str | None:
     """Returns the head's name."""
-    from mtplxd.models import library
+    from mtplxd.loader import library
 
     head, trouble = library.pull(settings)
     if trouble:
@@ -55,7 +55,8 @@ def pull(settings: Settings) -> str | None:
 
 
 def _list(args: argparse.Namespace) -> int:
-    from mtplxd.models import hub, library
+    from mtplxd.checkpoints import hub
+    from mtplxd.loader import library
 
     try:
         served = {model.id: model for model in _served(args)}
@@ -99,7 +100,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
 
 
 def _pull(args: argparse.Namespace) -> int:
-    from mtplxd.models import library
+    from mtplxd.loader import library
 
     name, settings = str(parse_value("model", args.id, "ID")), settings_from(args)
     if settings.source("head") == "flag":
@@ -111,7 +112,8 @@ def _pull(args: argparse.Namespace) -> int:
 
 
 def _remove(args: argparse.Namespace) -> int:
-    from mtplxd.models import hub, library
+    from mtplxd.loader import library
+    from mtplxd.models.backend import default_model
 
     name, settings = str(parse_value("model", args.id, "ID")), load_settings()
     plan, served = library.removal(name), _served(args)
@@ -131,7 +133,7 @@ def _remove(args: argparse.Namespace) -> int:
     for each in downloaded:
         if goes(each.head) and not goes(each.id):
             note(f"It is the head of {each.id}, which will be slower until you pull that again.")
-    if goes(settings.model or hub.default_model()) or goes(settings.head):
+    if goes(settings.model or default_model()) or goes(settings.head):
         note("The daemon starts with it, and would download it again.")
     if any(map(goes, {*(settings.models or ()), *(model.id for model in served)})):
         note("It is one of the daemon's `models`, so requests for it would fail.")

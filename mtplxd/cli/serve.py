@@ -28,14 +28,13 @@ def run(args: argparse.Namespace) -> int:
         from mtplxd.api.daemon import Daemon
         from mtplxd.api.process import run_until_signalled
         from mtplxd.distributed.leader import Leader
-        from mtplxd.engine.worker import Engine
-        from mtplxd.models.loading import load_model
+        from mtplxd.loader.engines import create_engine
+        from mtplxd.loader.loading import load_model
         from mtplxd.telemetry import Telemetry
-        from mtplxd.tuning.startup import make_controller
 
         # A full collection would walk the imports' objects for 0.1 s, with every thread waiting.
         gc.freeze()
         telemetry, leader = Telemetry(), last.enter_context(Leader()) if rank == 0 else None
-        engine = Engine(settings, make_controller, telemetry, leader.load if leader else load_model)
+        engine = create_engine(settings, telemetry, load=leader.load if leader else load_model)
         run_until_signalled(Daemon(settings, engine, telemetry, leader), listeners)
     return 0

@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _say_if_another_model(served: str | None, settings: Settings) -> None:
-    from mtplxd.models.hub import default_model
+    from mtplxd.models.backend import default_model
 
     tuned = settings.model or default_model()
     if served is not None and absolute(served).resolve() != absolute(tuned).resolve():
@@ -62,9 +62,9 @@ def _say_if_another_model(served: str | None, settings: Settings) -> None:
 def _tune(
     args: argparse.Namespace, settings: Settings, prompts: list[Prompt], daemon: DaemonWatch
 ) -> int:
+    from mtplxd.controller.store import Store
     from mtplxd.host.hardware import detect
     from mtplxd.tuning.harness import open_bench
-    from mtplxd.tuning.store import Store
     from mtplxd.tuning.tune import compare_depths, make_profile
 
     if daemon.busy_at_start:
@@ -113,9 +113,8 @@ def _tune(
 
 def _print_plan(args: argparse.Namespace, settings: Settings, prompts: int) -> None:
     from mtplxd.host.hardware import detect
-    from mtplxd.models.backend import current_backend
-    from mtplxd.models.hub import default_model
-    from mtplxd.models.inspection import inspect
+    from mtplxd.loader.inspection import inspect
+    from mtplxd.models.backend import current_backend, default_model
 
     found = inspect(settings.model or default_model(), settings)
     if not found.depths.maximum:

@@ -47,8 +47,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _fetch(name: str, *, is_listed: bool, values: dict[str, "JsonValue"]) -> str:
     """The daemon downloads nothing for a request, and has another working directory."""
+    from mtplxd.checkpoints import hub
     from mtplxd.cli.models import pull
-    from mtplxd.models import hub
 
     if folder := hub.local_folder(name):
         if is_listed:
@@ -61,7 +61,7 @@ def _fetch(name: str, *, is_listed: bool, values: dict[str, "JsonValue"]) -> str
 
 def _save(client: "MTPLXClient", change: "DefaultModel") -> None:
     """The file's `head` and `chat_template` must be the new model's too."""
-    from mtplxd.models import hub
+    from mtplxd.checkpoints import hub
 
     folder = hub.local_folder(change.model.id)
     in_force = client.settings().values() | {"model": str(folder or change.model.id)}

@@ -2,7 +2,6 @@
 
 from mtplxd.controller.allocator import Allocator, Decision, Start
 from mtplxd.controller.controller import DepthController, Estimate
-from mtplxd.controller.copying import MAX_COPY_WIDTH
 from mtplxd.controller.costs import Work
 from mtplxd.controller.cutoff import Cutoff, margin_for
 from mtplxd.controller.lengths import ReplyLengths
@@ -10,7 +9,6 @@ from mtplxd.controller.policy import Policy
 from mtplxd.controller.sharing import Bid
 
 __all__ = [
-    "MAX_COPY_WIDTH",
     "Allocator",
     "Bid",
     "Cutoff",

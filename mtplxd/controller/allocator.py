@@ -19,7 +19,7 @@ STEADY_STEPS = 4  # for which a clear choice stands, as choosing takes time too
 # only in a step that takes this long.
 SLOW_SECONDS = 0.025
 SWITCH_GAIN = 1.01  # a smaller gain is not worth a change of depth
-COPY_SHARE = 0.7  # of a draft's cost is the trunk's, which a copied draft pays too
+COPY_SHARE = 0.7  # of a draft's cost is the target's, which a copied draft pays too
 BLOCK_COST = 0.25  # a guess at a block drafter's pass, in plain steps
 
 

@@ -1,8 +1,8 @@
 """What a step costs on this machine: an extended Kalman filter over the logs of a few prices.
 
-    seconds = trunk[rows] + passes of the drafter + their further rows + further sequences
+    seconds = target[rows] + passes of the drafter + their further rows + further sequences
 
-The trunk has a price for each number of rows, since it has cliffs and dips. Most error is shared:
+The target has a price for each number of rows, since it has cliffs and dips. Most error is shared:
 heat, load and a growing context slow all work alike. So one timing moves every price, and only
 different work, timed close together, changes their ratios. The filter also knows how doubtful each
 ratio is, which tells what to probe.
@@ -50,7 +50,7 @@ class Work(NamedTuple):
     """What one step does, apart from prefill."""
 
     sequences: int
-    rows: int  # of the trunk's pass
+    rows: int  # of the target's pass
     passes: int = 0  # the most drafts that the drafter makes for one sequence
     draft_rows: int = 0  # and for all
 
@@ -81,7 +81,7 @@ class Curve:
 
     def __init__(self, rounds: Sequence[float], doubt: float, in_blocks: bool = False) -> None:
         """`rounds` are a lone request's seconds at each depth from 0, then at each COPY_WIDTH."""
-        self._trunk: list[float] = []  # by rows, as far as has been asked for
+        self._target: list[float] = []  # by rows, as far as has been asked for
         self.in_blocks = in_blocks
         self._set_prices(_prices_of(rounds, in_blocks))
         self._covariance = np.zeros((len(self._prices),) * 2)
@@ -92,13 +92,15 @@ class Curve:
         self.forget(doubt)
 
     def seconds(self, sequences: int, rows: int, passes: int = 0, draft_rows: int = 0) -> float:
-        trunk, (each_pass, each_row, each_sequence) = self._trunk, self._others
-        if rows >= len(trunk):
-            counts = range(len(trunk), rows + 1)
-            trunk = trunk + [_on_line(self._listed, count) for count in counts]
-            self._trunk = trunk
+        target, (each_pass, each_row, each_sequence) = self._target, self._others
+        if rows >= len(target):
+            counts = range(len(target), rows + 1)
+            target = target + [_on_line(self._listed, count) for count in counts]
+            self._target = target
         runs, further = _drafting(sequences, passes, draft_rows, self.in_blocks)
-        return trunk[rows] + runs * each_pass + further * each_row + (sequences - 1) * each_sequence
+        return (
+            target[rows] + runs * each_pass + further * each_row + (sequences - 1) * each_sequence
+        )
 
     def rounds(self, max_depth: int) -> list[float]:
         """As the constructor takes them."""
@@ -134,7 +136,7 @@ class Curve:
 
     def _set_prices(self, prices: NDArray[np.float64]) -> None:
         self._prices, self._listed = prices, prices.tolist()
-        self._trunk = [0.0, *self._listed[:9]]
+        self._target = [0.0, *self._listed[:9]]
         self._others: list[float] = self._listed[PASS:]
 
     def _shares(self, work: Work) -> NDArray[np.float64]:
@@ -184,15 +186,15 @@ def _prices_of(rounds: Sequence[float], in_blocks: bool) -> NDArray[np.float64]:
     head, copies = rounds[: -len(COPY_WIDTHS)], rounds[-len(COPY_WIDTHS) :]
     runs = [_drafting(1, depth, depth, in_blocks)[0] for depth in range(len(head))]
     plain, drafted = head[0], list(enumerate(head))[1:]
-    trunk = dict(zip((width + 1 for width in COPY_WIDTHS), copies, strict=True))
-    passes = [(cost - trunk[d + 1]) / runs[d] for d, cost in drafted if d + 1 in trunk]
+    target = dict(zip((width + 1 for width in COPY_WIDTHS), copies, strict=True))
+    passes = [(cost - target[d + 1]) / runs[d] for d, cost in drafted if d + 1 in target]
     most = min((cost / runs[depth] / 2 for depth, cost in drafted), default=plain)
     each_pass = min(max(median(passes or [0]), plain / 200), most)
-    trunk |= {depth + 1: cost - runs[depth] * each_pass for depth, cost in enumerate(head)}
-    counts = sorted(trunk)
-    each_row = max(trunk[counts[-1]] - plain, plain / 10) / (counts[-1] - 1)
-    trunk[ROWS[-1]] = trunk[counts[-1]] + each_row * (ROWS[-1] - counts[-1])
-    known = np.interp(ROWS, sorted(trunk), [trunk[rows] for rows in sorted(trunk)])
+    target |= {depth + 1: cost - runs[depth] * each_pass for depth, cost in enumerate(head)}
+    counts = sorted(target)
+    each_row = max(target[counts[-1]] - plain, plain / 10) / (counts[-1] - 1)
+    target[ROWS[-1]] = target[counts[-1]] + each_row * (ROWS[-1] - counts[-1])
+    known = np.interp(ROWS, sorted(target), [target[rows] for rows in sorted(target)])
     further = min(1.0, (len(head) if in_blocks else 1) * each_row / plain)
     return np.array([*known, each_pass, each_pass * further, plain / 30])
 

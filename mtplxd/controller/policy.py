@@ -6,11 +6,12 @@ from math import exp
 
 from mtplxd.controller.acceptance import Acceptance, Record
 from mtplxd.controller.allocator import START_ROUNDS, Allocation, Allocator, Decision
-from mtplxd.controller.copying import MAX_COPY_WIDTH, copy_classes
+from mtplxd.controller.copying import copy_classes
 from mtplxd.controller.costs import NEW_REQUEST, Work
 from mtplxd.controller.cutoff import Cutoff, margin_class
 from mtplxd.controller.sharing import Bid
 from mtplxd.controller.value import expected_tokens
+from mtplxd.schema.model import MAX_DRAFTS
 
 COPY_GAIN = 1.03
 CLOSE_CALL = 1.25  # a ratio of speeds
@@ -70,7 +71,7 @@ class Policy:
         """How many of `available` drafts from the context to use instead of the head's, or 0."""
         allocator = self._allocator
         curve = allocator.curve(1, context_tokens)
-        most = allocator.cap(context_tokens, min(available, MAX_COPY_WIDTH))
+        most = allocator.cap(context_tokens, min(available, MAX_DRAFTS))
         tokens = expected_tokens(self._copy_chances(match_length, most, earlier))
         speed, width = max(
             ((tokens[width] / curve.seconds(1, width + 1), width) for width in range(1, most + 1)),

@@ -5,13 +5,17 @@ much as their arithmetic.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mtplxd.cpu.layers import class_name, frequencies, pack, packing
 from mtplxd.cpu.library import active, native
+from mtplxd.schema.model import MAX_ROUND_TOKENS
+
+if TYPE_CHECKING:
+    from mtplxd.models.protocols import Cache, ForwardBatch
 
 _PLAIN_BLOCKS = {f"mlx_lm.models.{name}.TransformerBlock" for name in ("llama", "qwen2", "qwen3")}
 _HYBRID_BLOCK = "mlx_lm.models.qwen3_5.DecoderLayer"
@@ -22,75 +26,32 @@ _Norm = tuple[Any, float]
 _NO_NORM: _Norm = ([], 0.0)
 
 
-class FusedCache:
-    """Keys and values in pages, and delta states. Copies share both until one of them writes."""
-
-    def __init__(self, held: Any) -> None:
-        self.held = held
-        self.can_cut: bool = held.can_cut
-
-    @property
-    def offset(self) -> int:
-        return int(self.held.offset)
-
-    @property
-    def nbytes(self) -> int:
-        return int(self.held.nbytes)
-
-    def reserve(self, tokens: int) -> None:
-        """Pages come as they are needed."""
-
-    def rollback(self, rows: int) -> None:
-        self.held.rollback(rows)
-
-    def arrays(self) -> list[mx.array]:
-        return []
-
-    def copy(
-        self, length: int | None = None, room: int = 0, *, consume: bool = False
-    ) -> "FusedCache":
-        return FusedCache(self.held.copy(length))
-
-    def export_rows(self, start: int, stop: int) -> list[mx.array]:
-        return list(self.held.export_rows(start, stop))
-
-    def export_rest(self) -> list[mx.array]:
-        return list(self.held.export_rest())
-
-    def restore_rows(self, arrays: Sequence[mx.array]) -> None:
-        self.held.restore_rows(arrays)
-
-    def restore_rest(self, arrays: Sequence[mx.array], length: int) -> None:
-        self.held.restore_rest(arrays, length)
-
-
-# A cache, its number of rows in a pass, and whether they may be rolled back.
-_Spans = Sequence[tuple[Any, int, bool]]
-
-
 class FusedBlocks:
+    """Decoder blocks and their final norm. Their caches are pages, shared until one is written."""
+
     def __init__(self, stack: Any, kv_bits: int) -> None:
         self._stack, self.kv_bits = stack, kv_bits
 
-    def __call__(self, x: mx.array, spans: _Spans, taps: Sequence[int] = ()) -> mx.array:
-        """Rows [R, H] to hidden states after the final norm, with `Trunk.tap`'s taps."""
-        return self._run(x, spans, taps, wants_hidden=True)
+    def __call__(self, batch: "ForwardBatch", aux_layers: Sequence[int] = ()) -> mx.array:
+        """Embeddings [R, H] to hidden states, with the auxiliary ones after them."""
+        return self._run(batch, aux_layers, wants_hidden=True)
 
-    def fill(self, x: mx.array, spans: _Spans) -> None:
+    def fill(self, batch: "ForwardBatch") -> None:
         """Add the rows to their caches, and compute no more than that needs."""
-        self._run(x, spans, (), wants_hidden=False)
+        self._run(batch, (), wants_hidden=False)
 
-    def new_cache(self) -> FusedCache:
-        return FusedCache(self._stack.new_cache())
+    def new_cache(self) -> "Cache":
+        cache: Cache = self._stack.new_cache()
+        return cache
 
     def cache_bytes(self, tokens: int) -> int:
-        return int(self._stack.cache_bytes(tokens))
+        return int(self._stack.cache_bytes(tokens, MAX_ROUND_TOKENS))
 
     def _run(
-        self, x: mx.array, spans: _Spans, taps: Sequence[int], *, wants_hidden: bool
+        self, batch: "ForwardBatch", aux_layers: Sequence[int], *, wants_hidden: bool
     ) -> mx.array:
-        segments = [(cache.held, rows, reversible) for cache, rows, reversible in spans]
-        hidden: mx.array = self._stack.run(x, segments, taps, wants_hidden)
+        spans, positions, _, x = batch
+        hidden: mx.array = self._stack.run(x, positions, spans, aux_layers, wants_hidden)
         # MLX cannot see that a pass depends on the one before, so they are queued in order.
         mx.async_eval(hidden)
         return hidden

@@ -33,6 +33,8 @@ def pack(layers: Sequence[nn.Module]) -> Any:
 
 
 class PackedLinear(nn.Module):
+    """A matrix in the native kernels' layout."""
+
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
         self._packed = pack([layer])
@@ -53,6 +55,8 @@ class PackedLinear(nn.Module):
 
 
 class PackedEmbedding(PackedLinear):
+    """An embedding in the native kernels' layout."""
+
     def __call__(self, x: mx.array) -> Any:
         return self.rows(x)
 
@@ -61,6 +65,8 @@ class PackedEmbedding(PackedLinear):
 
 
 class PackedExperts(nn.Module):
+    """A matrix for each expert, in the native kernels' layout."""
+
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
         self._packed = pack([layer])
@@ -85,6 +91,8 @@ class PackedHeads(nn.Module):
 
 
 class NativeNorm(nn.Module):
+    """An RMS norm on the native kernels."""
+
     def __init__(self, norm: nn.Module) -> None:
         super().__init__()
         self.eps = norm.eps
@@ -96,6 +104,8 @@ class NativeNorm(nn.Module):
 
 
 class NativeRope(nn.Module):
+    """A rotary embedding with fixed frequencies, on the native kernels."""
+
     def __init__(self, rope: nn.Module) -> None:
         super().__init__()
         self.dims, self.traditional = rope.dims, rope.traditional
@@ -103,10 +113,12 @@ class NativeRope(nn.Module):
         # As a list, it would count as a child of the module.
         self._frequencies = np.array(frequencies(rope), np.float32)
 
-    def __call__(self, x: mx.array, offset: int = 0) -> Any:
+    def __call__(self, x: mx.array, offset: int | mx.array = 0) -> Any:
+        """`offset` is the first position, or one for each entry of the batch axis."""
+        offsets = [offset] if isinstance(offset, int) else offset.tolist()
         if self.mscale != 1.0:
             x = x * mx.where(mx.arange(x.shape[-1]) < self.dims, self.mscale, 1.0)
-        return native().rope(x, self._frequencies.tolist(), self.traditional, offset)
+        return native().rope(x, self._frequencies.tolist(), self.traditional, offsets)
 
 
 def frequencies(rope: nn.Module) -> list[float] | None:

@@ -1,6 +1,6 @@
 """One model in several processes, which `mlx.launch` starts. The engine does not know of it.
 
-Rank 0 is the leader: a whole daemon, whose trunk tells the other ranks of each pass before it runs
+Rank 0 is the leader: a whole daemon, whose target tells the other ranks of each pass before it runs
 its own share. They are followers, and only repeat that on their shares.
 """
 

@@ -1,4 +1,4 @@
-"""The other ranks: each runs its share of the trunk as rank 0 orders, and decides nothing."""
+"""The other ranks: each runs its share of the target as rank 0 says, and decides nothing."""
 
 import signal
 import threading
@@ -9,19 +9,18 @@ import mlx.core as mx
 import mlx.nn as nn
 import structlog
 
-from mtplxd.distributed.link import REST_SECONDS, Link
-from mtplxd.distributed.orders import Change, Order
-from mtplxd.distributed.roll_call import RollCall, pressure
+from mtplxd.distributed.handshake import Handshake, pressure
+from mtplxd.distributed.link import REST_SECONDS, Change, Link, Message
 from mtplxd.distributed.splitting import split
-from mtplxd.engine import memory
+from mtplxd.engine.kv import memory
 from mtplxd.errors import MtplxError
 from mtplxd.host.interrupts import exit_now
-from mtplxd.models import adapters, stock
-from mtplxd.models.anatomy import dissect
+from mtplxd.loader.loading import find_checkpoint, read_weights, share_kv_bits, target_bits
+from mtplxd.models import adapters, mlx_lm_loader
 from mtplxd.models.backend import current_backend
-from mtplxd.models.loading import find_trunk, read_weights, share_kv_bits, trunk_bits
-from mtplxd.models.protocols import Cache, Span, Trunk
-from mtplxd.models.trunk import build_trunk
+from mtplxd.models.language_model import build_model
+from mtplxd.models.parts import find_parts
+from mtplxd.models.protocols import Cache, ForwardBatch, LanguageModel, Span
 from mtplxd.settings import Settings
 
 _WATCH_SECONDS = 0.2
@@ -30,7 +29,7 @@ log = structlog.get_logger()
 
 
 def follow(settings: Settings) -> None:
-    """Until rank 0 stops. A collective call cannot be interrupted, so a fault ends the process."""
+    """Run until rank 0 stops. A collective call cannot be interrupted, so a fault exits."""
     link = Link()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: exit_now(0))
@@ -46,9 +45,9 @@ def follow(settings: Settings) -> None:
 
 def _live(link: Link, settings: Settings) -> None:
     try:
-        trunk, _ = RollCall(link, settings).load(lambda: _load(link, settings))
+        target, _ = Handshake(link, settings).load(lambda: _load(link, settings))
         log.info("ready", rank=link.group.rank(), ranks=link.size)
-        _Follower(trunk).serve(link)
+        _Follower(target).serve(link)
     except MtplxError as error:
         link.fail(str(error))
     except Exception as error:
@@ -58,14 +57,14 @@ def _live(link: Link, settings: Settings) -> None:
         mx.clear_streams()
 
 
-def _load(link: Link, settings: Settings) -> tuple[Trunk, float]:
-    """Its share of the trunk, with no tokenizer, drafter or output matrix."""
+def _load(link: Link, settings: Settings) -> tuple[LanguageModel, float]:
+    """This rank's share of the target, with no tokenizer, drafter or output matrix."""
     backend = current_backend()
     backend.prepare()
-    stored = find_trunk(settings)
-    model = stock.open_model(stored, trust_remote_code=settings.trust_remote_code)
-    anatomy = dissect(model)
-    bits = trunk_bits(settings, backend, anatomy)
+    stored = find_checkpoint(settings)
+    model = mlx_lm_loader.open_model(stored, trust_remote_code=settings.trust_remote_code)
+    parts = find_parts(model)
+    bits = target_bits(settings, backend, parts)
 
     def cut(model: nn.Module) -> str:
         share = split(model, link.group, settings.split)
@@ -74,51 +73,59 @@ def _load(link: Link, settings: Settings) -> tuple[Trunk, float]:
 
     quantization, _ = read_weights(stored, model, bits, cut=cut)
     kv_bits = share_kv_bits(settings, backend, quantization)
-    trunk = build_trunk(model, replace(anatomy, projection=anatomy.embedding), backend, kv_bits)
+    target = build_model(model, replace(parts, projection=parts.embedding), backend, kv_bits)
     backend.limit_memory()
-    return trunk, pressure(trunk)
+    return target, pressure(target)
 
 
 class _Follower:
-    def __init__(self, trunk: Trunk) -> None:
-        self._trunk = trunk
+    """One rank's share of the target, and of each cache."""
+
+    def __init__(self, target: LanguageModel) -> None:
+        self._target = target
         self._caches: dict[int, Cache] = {}
 
     def serve(self, link: Link) -> None:
-        is_tidy = False
+        is_trimmed = False
         while True:
-            with link.turn():
-                order: Order = link.broadcast()
-                for change in order["changes"]:
+            with link.exclusive():
+                message: Message = link.broadcast()
+                for change in message["changes"]:
                     self._change(change)
-                if order["action"] == "pass":
-                    self._pass(order)
-            if order["action"] == "stop":
+                if message["action"] == "pass":
+                    self._pass(message, link)
+            if message["action"] == "stop":
                 return
-            if order["action"] == "rest":
-                if order["changes"] or not is_tidy:
+            if message["action"] == "rest":
+                if message["changes"] or not is_trimmed:
                     mx.eval([cache.arrays() for cache in self._caches.values()])
                     memory.return_to_system()
                 time.sleep(REST_SECONDS)
-            is_tidy = order["action"] == "rest"
+            is_trimmed = message["action"] == "rest"
 
-    def _pass(self, order: Order) -> None:
-        spans = [Span(self._caches[n], rows, reversible) for n, rows, reversible in order["spans"]]
-        hidden = self._trunk.forward(mx.array(order["tokens"], mx.int32), spans)
+    def _pass(self, message: Message, link: Link) -> None:
+        spans = [Span(self._caches[n], rows, undo) for n, rows, undo in message["spans"]]
+        positions, tokens, x = message["positions"], None, None
+        if message["tokens"] is not None:
+            tokens = mx.array(message["tokens"], mx.int32)
+        if message["embeddings"]:
+            width, dtype = message["embeddings"]
+            x = link.share(mx.zeros((len(positions), width), getattr(mx, dtype)))
+        hidden = self._target.forward(ForwardBatch(spans, positions, tokens, x))
         mx.eval(hidden, [span.cache.arrays() for span in spans])
 
     def _change(self, change: Change) -> None:
         caches = self._caches
         match change:
             case ["new", number]:
-                caches[number] = self._trunk.new_cache()
+                caches[number] = self._target.new_cache()
             case ["free", number]:
                 del caches[number]
             case ["reserve", number, tokens]:
                 caches[number].reserve(tokens)
             case ["rollback", number, rows]:
                 caches[number].rollback(rows)
-            case ["copy", number, twin, length, room, consume]:
-                caches[twin] = caches[number].copy(length, room, consume=consume)
+            case ["copy", number, twin, length, capacity, consume]:
+                caches[twin] = caches[number].copy(length, capacity, consume=consume)
             case _:
                 raise ValueError("rank 0 sent an unknown change")

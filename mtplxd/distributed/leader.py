@@ -1,9 +1,8 @@
-"""Rank 0: loads the model for the engine, with a trunk that the other ranks keep in step with."""
+"""Rank 0: loads the model for the engine, with a target that the other ranks keep in step with."""
 
 import hashlib
 import threading
 from collections import deque
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -14,14 +13,13 @@ import mlx.core as mx
 import mlx.nn as nn
 import structlog
 
-from mtplxd.distributed.link import REST_SECONDS, Link
-from mtplxd.distributed.orders import Change, Order
-from mtplxd.distributed.roll_call import RollCall, pressure
+from mtplxd.distributed.handshake import Handshake, pressure
+from mtplxd.distributed.link import REST_SECONDS, Change, Link, Message
 from mtplxd.distributed.splitting import split
 from mtplxd.errors import MtplxError
 from mtplxd.host.interrupts import exit_now
-from mtplxd.models.loading import load_model
-from mtplxd.models.protocols import Cache, LoadedModel, Span, Trunk
+from mtplxd.loader.loading import load_model
+from mtplxd.models.protocols import Cache, ForwardBatch, LanguageModel, LoadedModel
 from mtplxd.models.rows import to_ints
 from mtplxd.settings import Settings
 
@@ -32,6 +30,8 @@ log = structlog.get_logger()
 
 
 class Leader:
+    """Rank 0's end of the link, for the life of the daemon."""
+
     def __init__(self) -> None:
         self._link = Link()
         self._changes: deque[Change] = deque()
@@ -61,7 +61,7 @@ class Leader:
         return self._link.failure
 
     def load(self, settings: Settings) -> LoadedModel:
-        """In place of `load_model`."""
+        """Load rank 0's share, as `load_model` loads a whole model."""
         share = ""
 
         def cut(model: nn.Module) -> str:
@@ -71,9 +71,9 @@ class Leader:
 
         def load_share() -> tuple[LoadedModel, float]:
             model = load_model(settings, cut)
-            return model, pressure(model.trunk)
+            return model, pressure(model.target)
 
-        model, pressures = RollCall(self._link, settings).load(load_share)
+        model, pressures = Handshake(self._link, settings).load(load_share)
         self._pulse.start()
         log.info("all ranks have loaded", share=share)
         # Costs differ from one machine's, so profiles and what was learned are kept apart.
@@ -81,61 +81,66 @@ class Leader:
         return replace(
             model,
             info=model.info.model_copy(update={"fingerprint": fingerprint}),
-            trunk=_Trunk(model.trunk, self, max(pressures) / pressures[0]),
+            target=_Target(model.target, self, max(pressures) / pressures[0]),
         )
 
     def new_number(self) -> int:
         return next(self._numbers)
 
     def note(self, *change: str | int | None) -> None:
-        """A change to a cache. It travels with the next order, so it costs no call of its own."""
+        """A change to a cache. It travels with the next message, so it costs no call of its own."""
         self._changes.append(list(change))
 
-    def run(self, trunk: Trunk, tokens: mx.array, spans: Sequence[Span]) -> mx.array:
-        """Ranks whose graphs differ would hang, so nothing of a pass is left lazy."""
-        order = Order(
+    def run(self, model: LanguageModel, batch: ForwardBatch) -> mx.array:
+        """Run one pass on all ranks. Graphs that differed would hang, so nothing is left lazy."""
+        spans, positions, tokens, x = batch
+        message = Message(
             action="pass",
-            tokens=to_ints(tokens),
             spans=[(cache.number, rows, reversible) for cache, rows, reversible in spans],
+            positions=list(positions),
+            tokens=None if tokens is None else to_ints(tokens),
+            embeddings=None if x is None else (x.shape[1], str(x.dtype).rpartition(".")[2]),
         )
-        with self._link.turn():
-            self._send(order)
-            hidden = trunk.forward(tokens, [span._replace(cache=span.cache.own) for span in spans])
+        own = [span._replace(cache=span.cache.own) for span in spans]
+        with self._link.exclusive():
+            self._send(message)
+            x = None if x is None else self._link.share(x)
+            hidden = model.forward(ForwardBatch(own, positions, tokens, x))
             mx.eval(hidden)
             self._last_pass = monotonic()
         return hidden
 
-    def _send(self, order: Order) -> None:
-        order["changes"] = [self._changes.popleft() for _ in range(len(self._changes))]
-        self._link.broadcast(order)
+    def _send(self, message: Message) -> None:
+        message["changes"] = [self._changes.popleft() for _ in range(len(self._changes))]
+        self._link.broadcast(message)
 
     def _beat(self) -> None:
         """While the engine makes no pass, this shows each side that the other is alive."""
         with suppress(MtplxError):  # The link has the reason.
             while not self._stopping.wait(REST_SECONDS):
-                with self._link.turn():
+                with self._link.exclusive():
                     if monotonic() - self._last_pass > _IDLE_SECONDS:
-                        self._send(Order(action="rest"))
-            with self._link.turn():
-                self._send(Order(action="stop"))
+                        self._send(Message(action="rest"))
+            with self._link.exclusive():
+                self._send(Message(action="stop"))
                 self._link.fail("The daemon is shutting down.")
         mx.clear_streams()
 
 
-class _Trunk:
-    """`scale` makes caches count as on the rank that is shortest of memory."""
+class _Target:
+    """The target on all ranks. `scale` makes caches count as on the rank shortest of memory."""
 
-    def __init__(self, own: Trunk, leader: Leader, scale: float) -> None:
+    def __init__(self, own: LanguageModel, leader: Leader, scale: float) -> None:
         self.leader, self.scale, self._own = leader, scale, own
-        self.logits, self.tap, self.cache_format = own.logits, own.tap, own.cache_format
+        self.logits, self.capture, self.cache_format = own.logits, own.capture, own.cache_format
 
     def new_cache(self) -> Cache:
         cache = _Cache(self._own.new_cache(), self)
         self.leader.note("new", cache.number)
         return cache
 
-    def forward(self, tokens: mx.array, spans: Sequence[Span]) -> mx.array:
-        return self.leader.run(self._own, tokens, spans)
+    def forward(self, batch: ForwardBatch) -> mx.array:
+        return self.leader.run(self._own, batch)
 
     def cache_bytes(self, tokens: int) -> int:
         return int(self._own.cache_bytes(tokens) * self.scale)
@@ -144,13 +149,13 @@ class _Trunk:
 class _Cache:
     """Rank 0's part of a cache. The followers know theirs by its number."""
 
-    def __init__(self, own: Cache, trunk: _Trunk) -> None:
-        self.own, self.number = own, trunk.leader.new_number()
-        self.can_cut, self.arrays = own.can_cut, own.arrays
+    def __init__(self, own: Cache, target: _Target) -> None:
+        self.own, self.number = own, target.leader.new_number()
+        self.is_trimmable, self.arrays = own.is_trimmable, own.arrays
         # These reach this rank's part alone, which is why `disk_cache_bytes` is refused.
         self.export_rows, self.export_rest = own.export_rows, own.export_rest
         self.restore_rows, self.restore_rest = own.restore_rows, own.restore_rest
-        self._trunk, self._note = trunk, trunk.leader.note
+        self._target, self._note = target, target.leader.note
 
     def __del__(self) -> None:
         self._note("free", self.number)
@@ -161,7 +166,7 @@ class _Cache:
 
     @property
     def nbytes(self) -> int:
-        return int(self.own.nbytes * self._trunk.scale)
+        return int(self.own.nbytes * self._target.scale)
 
     def reserve(self, tokens: int) -> None:
         self.own.reserve(tokens)
@@ -171,7 +176,7 @@ class _Cache:
         self.own.rollback(rows)
         self._note("rollback", self.number, rows)
 
-    def copy(self, length: int | None = None, room: int = 0, *, consume: bool = False) -> Cache:
-        twin = _Cache(self.own.copy(length, room, consume=consume), self._trunk)
-        self._note("copy", self.number, twin.number, length, room, consume)
+    def copy(self, length: int | None = None, capacity: int = 0, *, consume: bool = False) -> Cache:
+        twin = _Cache(self.own.copy(length, capacity, consume=consume), self._target)
+        self._note("copy", self.number, twin.number, length, capacity, consume)
         return twin

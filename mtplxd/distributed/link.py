@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 import mlx.core as mx
 import numpy as np
@@ -24,12 +24,15 @@ _MOST_BYTES = 2**26
 
 
 class Link:
-    """Ranks must make the same calls in the same order, so the first failure is final."""
+    """The connection between the ranks.
+
+    Ranks must make the same calls in the same order, so the first failure is final.
+    """
 
     def __init__(self) -> None:
         self._failure: str | None = None
         self._deadline: tuple[float, str] | None = None
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._patience = _SILENCE_SECONDS_ON_CUDA if mx.cuda.is_available() else SILENCE_SECONDS
         self.group: mx.distributed.Group
         self.size = 1  # until the others have joined
@@ -59,9 +62,9 @@ class Link:
         KeepAwake().hold()  # for good: a rank that slept would end them all
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
         """Have the link alone, for calls that must all be evaluated by the end of the block."""
-        with self._turn:
+        with self._lock:
             if self._failure:
                 raise UnavailableError(self._failure)
             silent = f"Another rank has not answered for {self._patience:.0f} s. See its log."
@@ -82,6 +85,11 @@ class Link:
             frame += self._sum(data[_FRAME_BYTES:], rest)
         return _unframed(frame)
 
+    def share(self, array: mx.array) -> mx.array:
+        """Rank 0's array, on every rank. The others pass zeros."""
+        mx.eval(total := mx.distributed.all_sum(array, group=self.group))
+        return total
+
     def gather(self, message: Any) -> list[Any]:
         """Each rank's message, on every rank."""
         data = _framed(message)
@@ -89,7 +97,7 @@ class Link:
         return list(map(_unframed, self._gather(data, size)))
 
     def _sum(self, data: bytes, size: int) -> bytes:
-        return _awaited(mx.distributed.all_sum(_padded(data, size), group=self.group))[:size]
+        return bytes(self.share(_padded(data, size)))[:size]
 
     def _gather(self, data: bytes, size: int) -> list[bytes]:
         joined = _awaited(mx.distributed.all_gather(_padded(data, size), group=self.group))
@@ -120,3 +128,18 @@ def _length(frame: bytes) -> int:
 
 def _unframed(frame: bytes) -> Any:
     return json.loads(frame[_LENGTH_BYTES : _length(frame)])
+
+
+# A method of a cache, the cache's number, and the arguments: ["rollback", 7, 2].
+Change = list[Any]
+
+
+class Message(TypedDict, total=False):
+    """What rank 0 broadcasts once the model has loaded."""
+
+    action: Literal["pass", "rest", "stop"]
+    changes: list[Change]  # since the last message, and to be made first
+    tokens: list[int] | None
+    positions: list[int]
+    embeddings: tuple[int, str] | None  # the width and type of those that follow the message
+    spans: list[tuple[int, int, bool]]  # a cache's number, its rows, and whether reversible

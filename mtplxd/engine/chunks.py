@@ -1,34 +1,36 @@
-"""How much of which prompts a step reads. A step cannot be interrupted, so it is sized by time."""
+"""Chunked prefill. A step cannot be interrupted, so its chunks are sized by measured time."""
 
-from mtplxd.engine.sequence import Sequence
+from mtplxd.engine.sequence import SequenceState
 
 _STEP_SECONDS = 0.25  # the wait of a request that arrives, or of a cancel
-_PLAIN_STEPS = 4  # the wait of a reply that is being written
+_PLAIN_STEPS = 4  # the wait of a reply that is being decoded
 _STRETCH = 1.5  # of a chunk, to finish a prompt
 _MOST_PASSED_OVER = 8  # steps
 
 
 class Chunker:
+    """Chooses how many tokens of which prompts a step prefills."""
+
     def __init__(self, least: int, most: int) -> None:
         """Chunks are multiples of `least` rows."""
         self._least, self._most = least, most
         self._row_seconds = 0.0
 
-    def plan(
-        self, reading: list[Sequence], plain_seconds: float | None, room: int
-    ) -> dict[Sequence, int]:
-        """The tokens that each sequence reads. `plain_seconds` is given if others are decoding.
+    def schedule(
+        self, prefilling: list[SequenceState], plain_seconds: float | None, limit: int
+    ) -> dict[SequenceState, int]:
+        """The tokens that each sequence prefills. `plain_seconds` is given if others are decoding.
 
-        The shortest of the most urgent goes first, and one that has waited long before any.
-        `room` is the most tokens that memory allows.
+        A prompt that has waited long goes first, then the shortest of the most urgent.
+        `limit` is the most tokens that memory allows.
         """
-        budget, chunks = min(self._budget(plain_seconds), room), dict[Sequence, int]()
-        most = min(room, int(budget * _STRETCH))
-        for sequence in sorted(reading, key=_turn):
+        budget, chunks = min(self._budget(plain_seconds), limit), dict[SequenceState, int]()
+        most = min(limit, int(budget * _STRETCH))
+        for sequence in sorted(prefilling, key=_order):
             sequence.passed_over += 1
-            left = sequence.unread
-            if sequence.checkpoints:
-                left = sequence.checkpoints[0] - sequence.num_computed_tokens
+            left = sequence.num_uncomputed_tokens
+            if sequence.snapshots:
+                left = sequence.snapshots[0] - sequence.num_computed_tokens
             # Only whole prompts join another's chunk: part of one would just hold that one up.
             if left <= most or not chunks:
                 chunks[sequence] = tokens = left if left <= most else budget
@@ -36,7 +38,7 @@ class Chunker:
         return chunks
 
     def observe(self, rows: int, seconds: float) -> None:
-        """Note a step that read prompts."""
+        """Note a step that prefilled."""
         if rows >= self._least:
             each = seconds / rows
             self._row_seconds = (each + (self._row_seconds or each)) / 2
@@ -49,6 +51,6 @@ class Chunker:
         return min(max(multiples, 1) * self._least, self._most)
 
 
-def _turn(sequence: Sequence) -> tuple[int, int, int]:
+def _order(sequence: SequenceState) -> tuple[int, int, int]:
     overdue = max(0, sequence.passed_over + 1 - _MOST_PASSED_OVER)
-    return -overdue, sequence.request.priority, sequence.unread
+    return -overdue, sequence.request.priority, sequence.num_uncomputed_tokens

@@ -1,14 +1,15 @@
 """What each decoding sequence drafts in a step: the engine's side of the controller."""
 
-import collections.abc
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import structlog
 
-from mtplxd.controller import MAX_COPY_WIDTH, Bid, Cutoff, ReplyLengths, Work
-from mtplxd.engine.context import Match, ReplyIndex, continuation
-from mtplxd.engine.sequence import Sequence
-from mtplxd.engine.step import Result
+from mtplxd.controller import Bid, Cutoff, ReplyLengths, Work
+from mtplxd.drafters.ngram import Match, ReplyIndex, continuation
+from mtplxd.engine.batch import RunnerOutput
+from mtplxd.engine.sequence import SequenceState
+from mtplxd.schema.model import MAX_DRAFTS
 from mtplxd.schema.stats import DepthReason
 from mtplxd.settings import Settings
 
@@ -25,19 +26,23 @@ _LARGE_BATCH, _RESTING_STEPS = 4, 5
 log = structlog.get_logger()
 
 
-class Plan(NamedTuple):
+class DraftChoice(NamedTuple):
+    """What one sequence drafts in one step."""
+
     why: DepthReason
     depth: int = 0  # the most drafts to ask of the drafter
     cutoff: Cutoff | None = None
-    copied: tuple[int, ...] = ()
+    ngram_drafts: tuple[int, ...] = ()
     match: Match | None = None
 
     @property
     def has_drafts(self) -> bool:
-        return bool(self.depth or self.copied)
+        return bool(self.depth or self.ngram_drafts)
 
 
 class Planner:
+    """Asks the controller for each step's drafts, and tells it how they did."""
+
     def __init__(self, max_depth: int, replies: ReplyIndex, *, has_margins: bool) -> None:
         self._max_depth = max_depth
         self._replies = replies
@@ -46,11 +51,11 @@ class Planner:
         self._credit = 0.0  # seconds
         self._lengths = ReplyLengths()
         self._resting: tuple[list[int], Settings] | None = None  # the sequences' numbers
-        self._rests: list[list[Plan]] = []
+        self._rests: list[list[DraftChoice]] = []
 
     def plan(
-        self, batch: collections.abc.Sequence[Sequence], settings: Settings, *, timed: bool
-    ) -> list[Plan]:
+        self, batch: Sequence[SequenceState], settings: Settings, *, timed: bool
+    ) -> list[DraftChoice]:
         """`timed` says that the step will show what its work costs, so that it may be a probe."""
         situation = [sequence.number for sequence in batch], settings
         if self._rests and situation == self._resting:
@@ -59,7 +64,7 @@ class Planner:
             plans = self._plan(batch, settings, timed)
         except Exception:  # Drafting is only ever a gain, so no request fails for it.
             log.exception("planning failed, so this step is plain")
-            return [Plan("nothing to draft")] * len(batch)
+            return [DraftChoice("nothing to draft")] * len(batch)
         rests = len(batch) >= _LARGE_BATCH and all(
             not plan.has_drafts and plan.why != "probe" and not _fixed_depth(sequence, settings)
             for sequence, plan in zip(batch, plans, strict=True)
@@ -68,8 +73,8 @@ class Planner:
         return plans
 
     def _plan(
-        self, batch: collections.abc.Sequence[Sequence], settings: Settings, timed: bool
-    ) -> list[Plan]:
+        self, batch: Sequence[SequenceState], settings: Settings, timed: bool
+    ) -> list[DraftChoice]:
         bids = [self._bid(sequence, settings, alone=len(batch) == 1) for sequence in batch]
         allocation = batch[0].controller.allocator.allocate(
             bids, _mean_context(batch), masked=_is_masked(batch), probing=timed
@@ -78,30 +83,32 @@ class Planner:
         for index, (sequence, bid) in enumerate(zip(batch, bids, strict=True)):
             count, match = allocation.shares.counts[index], sequence.unused_match
             if bid.copied and count and match:
-                plans.append(Plan("copy", copied=tuple(continuation(match, count)), match=match))
+                plans.append(
+                    DraftChoice("copy", ngram_drafts=tuple(continuation(match, count)), match=match)
+                )
             elif not bid.asks_the_drafter:
-                plans.append(Plan(self._why_no_choice(sequence, settings, bid), count))
+                plans.append(DraftChoice(self._why_no_choice(sequence, settings, bid), count))
             else:
                 sequence.policy.settle(allocation, index)
                 allocation = allocation._replace(decision=None)  # One request tells for them all.
-                plan = Plan(
+                plan = DraftChoice(
                     allocation.reason if count else _without_drafts(allocation.reason), count
                 )
                 if count and allocation.is_free and self._has_margins and allocation.is_slow:
                     # Alone, a round may go deeper than expected. In a batch, only less deep.
                     depth = min(len(bid.chances), allocation.deepest) if len(batch) == 1 else count
-                    plan = Plan(plan.why, depth, sequence.policy.cutoff(allocation, depth))
+                    plan = DraftChoice(plan.why, depth, sequence.policy.cutoff(allocation, depth))
                 plans.append(plan)
         return plans
 
-    def may_run_ahead(self, sequence: Sequence, settings: Settings) -> bool:
+    def may_overlap(self, sequence: SequenceState, settings: Settings) -> bool:
         """Whether its next step can be planned before the host has seen its latest token."""
-        # Running ahead can delay a copy by one step, which would make a run at a fixed depth
+        # Overlap can delay n-gram drafts by one step, which would make a run at a fixed depth
         # depend on what else is running.
         repeatable = not (_fixed_depth(sequence, settings) and settings.context_drafts)
         return repeatable and not sequence.request.grammar and sequence.remaining > 1
 
-    def should_catch_up(self, sequence: Sequence, settings: Settings, batch_size: int) -> bool:
+    def should_catch_up(self, sequence: SequenceState, settings: Settings, batch_size: int) -> bool:
         """Whether the drafter should read this sequence's backlog, which takes time of its own."""
         if (
             sequence.backlog <= _SHORT_BACKLOG
@@ -114,7 +121,9 @@ class Planner:
         if not sequence.controller.adaptive:
             return sequence.controller.start_depth > 0
         cost = sequence.backlog * (self._catch_up_seconds or 0.0)
-        left = min(sequence.remaining, self._lengths.left(len(sequence.prompt), sequence.written))
+        left = min(
+            sequence.remaining, self._lengths.left(len(sequence.prompt), sequence.num_output_tokens)
+        )
         gain = sequence.policy.gain_from_drafter(batch_size, len(sequence.token_ids), left)
         return cost <= max(self._credit, gain)
 
@@ -125,61 +134,65 @@ class Planner:
         self._catch_up_seconds = 0.0 if before is None else min(each, 1.5 * before or each)
         self._credit = max(0.0, self._credit - seconds)
 
-    def learn(self, sequence: Sequence, plan: Plan, result: Result, written: list[int]) -> None:
-        """Tell a sequence's policy how its round went. `written` has joined its tokens."""
+    def learn(
+        self, sequence: SequenceState, plan: DraftChoice, output: RunnerOutput, new_ids: list[int]
+    ) -> None:
+        """Tell a sequence's policy how its round went. `new_ids` has joined its tokens."""
         policy, unused, sequence.unused_match = sequence.policy, sequence.unused_match, None
-        # The pick after the last verified draft also judges the next, at no cost.
-        judged = min(len(result.drafts), len(result.picks))
+        # The token sampled after the last verified draft also judges the next, at no cost.
+        judged = min(len(output.drafts), len(output.sampled))
         if plan.match:
-            policy.learn_copy(judged, result.agreed, plan.match.length, earlier=plan.match.earlier)
+            policy.learn_copy(
+                judged, output.num_accepted, plan.match.length, earlier=plan.match.earlier
+            )
         else:
-            policy.learn_head(judged, result.agreed, result.margins)
+            policy.learn_head(judged, output.num_accepted, output.margins)
             if unused:
                 policy.observe_unused_copy(
-                    proposed=unused.text[unused.source : unused.source + len(written)],
-                    written=written,
+                    proposed=unused.text[unused.source : unused.source + len(new_ids)],
+                    written=new_ids,
                     match_length=unused.length,
                     earlier=unused.earlier,
                 )
-        policy.advance(len(written), len(sequence.token_ids) - len(written))
+        policy.advance(len(new_ids), len(sequence.token_ids) - len(new_ids))
         if sequence.finish_reason:
-            self._lengths.observe(len(sequence.prompt), sequence.written)
+            self._lengths.observe(len(sequence.prompt), sequence.num_output_tokens)
 
     def learn_cost(
         self,
-        rounds: collections.abc.Sequence[tuple[Sequence, Plan, Result]],
+        rounds: Sequence[tuple[SequenceState, DraftChoice, RunnerOutput]],
         seconds: float,
         *,
         timed: bool,
     ) -> None:
         batch = [sequence for sequence, _, _ in rounds]
-        drafted = [result for _, plan, result in rounds if plan.depth]
-        made = [len(result.drafts) for result in drafted]
-        rows = sum(result.verified + 1 for _, _, result in rounds)
+        drafted = [output for _, plan, output in rounds if plan.depth]
+        made = [len(output.drafts) for output in drafted]
+        rows = sum(output.num_verified + 1 for _, _, output in rounds)
         batch[0].controller.allocator.observe(
             Work(len(batch), rows, max(made, default=0), sum(made)),
-            sum(result.agreed for result in drafted),
+            sum(output.num_accepted for output in drafted),
             seconds if timed else None,
             _mean_context(batch),
             masked=_is_masked(batch),
         )
         self._credit += _CATCH_UP_PROBES * seconds
 
-    def _bid(self, sequence: Sequence, settings: Settings, *, alone: bool) -> Bid:
+    def _bid(self, sequence: SequenceState, settings: Settings, *, alone: bool) -> Bid:
         fixed, policy = _fixed_depth(sequence, settings), sequence.policy
-        room = sequence.remaining - 1  # a round also yields the trunk's own pick
-        if fixed == 0 or room == 0:
+        left = sequence.remaining - 1  # a round also yields the target's own token
+        if fixed == 0 or left == 0:
             return Bid()
-        ready = sequence.request.use_drafter and sequence.backlog <= _SHORT_BACKLOG
-        reach = min(self._max_depth, room, fixed or room) if ready else 0
+        ready = sequence.backlog <= _SHORT_BACKLOG
+        reach = min(self._max_depth, left, fixed or left) if ready else 0
         length = len(sequence.token_ids)
         match = sequence.unused_match = (
-            sequence.context.match(None if fixed else self._replies)
+            sequence.ngrams.match(None if fixed else self._replies)
             if settings.context_drafts
             else None
         )
         if match:
-            available = len(continuation(match, min(room, MAX_COPY_WIDTH)))
+            available = len(continuation(match, min(left, MAX_DRAFTS)))
             if fixed:
                 least = _MATCH_THAT_BEATS_A_HEAD if reach else _MATCH_THAT_BEATS_PLAIN
                 width = min(reach or fixed, available) if match.length >= least else 0
@@ -199,7 +212,7 @@ class Planner:
             return Bid(policy.head.chances()[:reach], fixed=True)
         return policy.head_bid(length, reach)
 
-    def _why_no_choice(self, sequence: Sequence, settings: Settings, bid: Bid) -> DepthReason:
+    def _why_no_choice(self, sequence: SequenceState, settings: Settings, bid: Bid) -> DepthReason:
         if bid.fixed or _fixed_depth(sequence, settings) == 0:
             return "fixed"
         if bid.copied:
@@ -211,14 +224,14 @@ def _without_drafts(reason: DepthReason) -> DepthReason:
     return "too dear" if reason == "pays" else reason
 
 
-def _fixed_depth(sequence: Sequence, settings: Settings) -> int | None:
+def _fixed_depth(sequence: SequenceState, settings: Settings) -> int | None:
     asked = sequence.request.draft_block_size
     return settings.draft_block_size if asked is None else asked
 
 
-def _mean_context(batch: collections.abc.Sequence[Sequence]) -> int:
+def _mean_context(batch: Sequence[SequenceState]) -> int:
     return sum(sequence.num_computed_tokens for sequence in batch) // len(batch)
 
 
-def _is_masked(batch: collections.abc.Sequence[Sequence]) -> bool:
+def _is_masked(batch: Sequence[SequenceState]) -> bool:
     return any(sequence.request.grammar for sequence in batch)

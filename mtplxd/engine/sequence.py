@@ -1,90 +1,105 @@
-"""One request inside the engine: its tokens, how far the model has read them, and its counts."""
+"""One request inside the engine: its tokens, how many are computed, and its counts."""
 
-import collections.abc
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Literal
 
 import numpy as np
+import structlog
 
-from mtplxd.controller import MAX_COPY_WIDTH, DepthController
-from mtplxd.engine.context import ContextIndex, Match
-from mtplxd.engine.intake import Ticket
-from mtplxd.engine.messages import Outcome, Token
-from mtplxd.errors import MtplxError
+from mtplxd.controller import DepthController
+from mtplxd.drafters.ngram import Match, NgramDrafter
+from mtplxd.engine.kv.cache_pool import CachePool
+from mtplxd.engine.request import Outcome, RequestHandle, Token
+from mtplxd.errors import MtplxError, describe, out_of_memory_advice
+from mtplxd.schema.model import MAX_ROUND_TOKENS
 from mtplxd.schema.usage import Timings, Usage
 
-LONGEST_ROUND = MAX_COPY_WIDTH + 1  # tokens
+log = structlog.get_logger()
 
 
-class Sequence:
+class SequenceState:
+    """The scheduler's record of one request."""
+
     def __init__(
         self,
         number: int,
-        ticket: Ticket,
+        handle: RequestHandle,
         eos_tokens: frozenset[int],
         controller: DepthController,
+        caches: CachePool,
     ) -> None:
-        self.number = number  # its name to the runner, and that of its state
-        self.ticket = ticket
-        self.request = request = ticket.request
+        self.number = number  # its name to the runner, and that of its cache
+        self.handle = handle
+        self.request = request = handle.request
         self.prompt = np.asarray(request.prompt, np.int32)
         self.token_ids = list(request.prompt)  # the prompt, then the reply with its end token
-        self.remaining = ticket.max_tokens
+        self.remaining = handle.max_tokens
         self.finish_reason: Literal["stop", "length"] | None = None
         self.error: MtplxError | None = None
         self.usage = Usage(prompt_tokens=len(self.prompt))
         self.timings = Timings()
 
-        self.num_computed_tokens = 0  # those that its state holds
+        self.num_computed_tokens = 0  # the tokens that its cache holds
         self.num_scored_tokens = 0  # prompt rows whose log probabilities have been sent
-        self.checkpoints: list[int] = []  # lengths at which to copy its state, in rising order
-        self.leaves_state = True  # to the prefix cache, when it ends
+        self.snapshots: list[int] = []  # lengths at which to copy its cache, in rising order
+        self.caches_end = True  # whether its cache goes to the prefix cache when it ends
         self.reserved_tokens = self.reserved_bytes = 0
-        self.waiting_since = ticket.submitted
+        self.waiting_since = handle.submitted
         self.has_started = False
-        self.is_isolated = False  # it shares no pass, as one that it shared has failed
-        self.passed_over = 0  # steps in a row in which other prompts were read instead
+        self.is_isolated = False  # runs in passes of its own, since a shared pass failed
+        self.passed_over = 0  # steps in a row that prefilled other prompts instead
 
-        self.controller = request.controller or controller
+        self.controller = controller
         self.policy = self.controller.start_request()
-        self.context = ContextIndex(self.token_ids)
-        self.unused_match: Match | None = None  # which its next round could have copied from
-        self.drafter_fits = True  # in memory beside the trunk, at the length that is reserved
-        self.backlog = 0  # tokens that the drafter has yet to read
+        self.ngrams = NgramDrafter(self.token_ids)
+        self.unused_match: Match | None = None  # an n-gram match for the round in flight
+        self.drafter_fits = True  # in memory beside the target, at the length that is reserved
+        self._caches = caches
 
         self.prefill_seconds = 0.0
         self._eos_tokens = frozenset() if request.ignore_eos else eos_tokens
         self._first_token_at = self._last_token_at = 0.0
 
     @property
-    def unread(self) -> int:
+    def num_uncomputed_tokens(self) -> int:
         return len(self.token_ids) - self.num_computed_tokens
 
     @property
-    def written(self) -> int:
+    def num_output_tokens(self) -> int:
         return len(self.token_ids) - len(self.prompt)
 
     @property
     def boundaries(self) -> list[int]:
-        """The request's that lie within its prompt, in rising order."""
+        """The request's boundaries that lie within its prompt, in rising order."""
         return sorted(end for end in self.request.boundaries if 0 < end < len(self.prompt))
 
     @property
     def is_decoding(self) -> bool:
-        return self.unread == 1 and self.written > 0
+        return self.num_uncomputed_tokens == 1 and self.num_output_tokens > 0
 
     @property
     def has_ended(self) -> bool:
-        return bool(self.finish_reason or self.error or self.ticket.cancelled)
+        return bool(self.finish_reason or self.error or self.handle.cancelled)
 
-    def append(self, picks: collections.abc.Sequence[Token]) -> list[Token]:
-        """Take picks until the reply ends, and return those to send."""
+    @property
+    def backlog(self) -> int:
+        """The tokens that a draft model must prefill before it can draft."""
+        return self._caches.backlog(self.number)
+
+    @property
+    def needs_more_memory(self) -> bool:
+        """Whether the next round could outgrow the tokens that are reserved."""
+        return len(self.token_ids) + min(self.remaining, MAX_ROUND_TOKENS) > self.reserved_tokens
+
+    def append(self, sampled: Sequence[Token]) -> list[Token]:
+        """Take sampled tokens until the reply ends, and return those to send."""
         grammar, stop_rule = self.request.grammar, self.request.stop_rule
         self._last_token_at = perf_counter()
-        if not self.written:
+        if not self.num_output_tokens:
             self._time_prefill()
         sent: list[Token] = []
-        for token in picks if self.remaining else ():
+        for token in sampled if self.remaining else ():
             self.token_ids.append(token.id)
             if token.id in self._eos_tokens:
                 self.finish_reason = "stop"
@@ -102,17 +117,30 @@ class Sequence:
             self.finish_reason = "length"
         return sent
 
+    def fail(self, error: Exception) -> None:
+        """End with the first error, kept without the traceback that would hold on to caches."""
+        if self.error:
+            return
+        if isinstance(error, MtplxError):
+            self.error = error.with_traceback(None)
+        elif advice := out_of_memory_advice(error):
+            log.error("a request ran out of memory", request_id=self.request.id, cause=str(error))
+            self.error = MtplxError(advice)
+        else:
+            log.error("a request failed", request_id=self.request.id, exc_info=error)
+            self.error = MtplxError(f"the engine failed on this request: {describe(error)}")
+
     def outcome(self) -> Outcome:
         usage = self.usage if self.has_started else Usage()
-        usage.completion_tokens = self.ticket.max_tokens - self.remaining
+        usage.completion_tokens = self.handle.max_tokens - self.remaining
         usage.total_tokens = usage.prompt_tokens + usage.completion_tokens
         if seconds := self._last_token_at - self._first_token_at:
-            self.timings.decode_tokens_per_second = (self.written - 1) / seconds
+            self.timings.decode_tokens_per_second = (self.num_output_tokens - 1) / seconds
         return Outcome(self.finish_reason or "cancelled", usage, self.timings)
 
     def _time_prefill(self) -> None:
         self._first_token_at = now = self._last_token_at
-        self.timings.time_to_first_token_seconds = now - self.ticket.submitted
-        read = len(self.prompt) - self.usage.prompt_tokens_details.cached_tokens
-        if read > 1 and self.prefill_seconds:  # One token's time says nothing of a prompt's.
-            self.timings.prefill_tokens_per_second = read / self.prefill_seconds
+        self.timings.time_to_first_token_seconds = now - self.handle.submitted
+        computed = len(self.prompt) - self.usage.prompt_tokens_details.cached_tokens
+        if computed > 1 and self.prefill_seconds:  # One token's time says nothing of a prompt's.
+            self.timings.prefill_tokens_per_second = computed / self.prefill_seconds

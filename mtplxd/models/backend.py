@@ -8,6 +8,7 @@ import mlx.core as mx
 import structlog
 
 from mtplxd import cpu
+from mtplxd.checkpoints import hub
 from mtplxd.host.hardware import total_memory
 from mtplxd.models.operations import GpuOperations, NativeOperations, Operations
 from mtplxd.paths import state_dir
@@ -18,14 +19,16 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class Backend:
+    """A device and its kernels: Metal, CUDA, or a CPU with or without the native ones."""
+
     name: BackendName
     operations: Operations
     # A prefill chunk is a multiple of the first, below which rows get dearer. The second bounds
     # its activations: without cuDNN, attention on CUDA holds all of a chunk's scores.
     least_chunk: int
     most_chunk: int
-    # The bits to which `quantize=auto` cuts a trunk. Stock MLX on a CPU is faster without.
-    trunk_bits: int | None = None
+    # The bits to which `quantize=auto` cuts a target. Stock MLX on a CPU is faster without.
+    target_bits: int | None = None
     memory_key: str | None = None  # in `mx.device_info()`, for a device with a limit of its own
     pool_bytes: int = 2**26  # of freed buffers that MLX may keep
     compiles_kernels: bool = False  # at first use, which takes minutes
@@ -80,7 +83,9 @@ CUDA = Backend(
     pool_bytes=2**31,
     compiles_kernels=True,
 )
-CPU_NATIVE = Backend("cpu-native", NativeOperations(), least_chunk=24, most_chunk=240, trunk_bits=8)
+CPU_NATIVE = Backend(
+    "cpu-native", NativeOperations(), least_chunk=24, most_chunk=240, target_bits=8
+)
 CPU_STOCK = Backend("cpu-stock", Operations(), least_chunk=8, most_chunk=64)
 
 
@@ -88,3 +93,7 @@ def current_backend() -> Backend:
     if mx.default_device().type == mx.gpu:
         return METAL if mx.metal.is_available() else CUDA
     return CPU_NATIVE if cpu.active() else CPU_STOCK
+
+
+def default_model() -> str:
+    return hub.GPU_MODEL if current_backend().on_gpu else hub.CPU_MODEL

@@ -1,33 +1,76 @@
-"""A bound on the memory that reading a chunk of a prompt takes, apart from weights and caches.
+"""Works out a model's `Footprint` from its layers and its config.
 
 Attention that MLX does not fuse holds a score for each head, row and token of context. Its
 `force_fused` is no way out: it raises for heads of 512, and on every back end without the kernel.
 """
 
-from bisect import bisect_right
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import Any
 
-from mtplxd.models.narrow import FEW_ROWS
+import mlx.nn as nn
+
+from mtplxd.checkpoints.config import text_config
+from mtplxd.models.adapters import has_adapter, text_model
+from mtplxd.models.backend import Backend
+from mtplxd.models.parts import ModelParts
+from mtplxd.models.protocols import Footprint
+
+# MLX allocates as it queues work, and queues up to ten batches of operations ahead of the device.
+_LAYERS_IN_FLIGHT = 3
+_STATES_IN_FLIGHT = 48  # of a recurrence that runs a token at a time
+_COPIES_IN_LAYER = 3  # of a matrix's output, through norms, rotation and gates
+_AUX_COPIES = 8 * 3  # of eight captured layers: in the pass, its result and the drafter's queue
+_LOGIT_ROWS = 4 * 24  # a prompt is scored 24 rows at a time
+_FUSED_ON_METAL = (64, 80, 128)  # sizes of a head
+_USUAL_HEADS, _USUAL_EXPERTS = 64, 8  # where a config does not say
 
 
-@dataclass(frozen=True)
-class Footprint:
-    fixed: int = 0
-    per_row: int = 0
-    per_score: int = 0  # for each row and token of context
-    per_few_score: int = 0  # the same in a pass of few rows, which is fused less often
-    per_token: int = 0  # of a context that more than a few rows expand or widen
+def footprint(
+    model: nn.Module,
+    config: Mapping[str, Any],
+    parts: ModelParts,
+    backend: Backend,
+    kv_bits: int | None,
+) -> Footprint:
+    """Call this before the back end takes the model's layers over."""
+    # mlx-lm's arguments have the defaults that a config may leave out, as Gemma 3's does.
+    sources = getattr(getattr(text_model(model), "args", None), "__dict__", {}), text_config(config)
+    adapted = has_adapter(model)
+    layers = [layer for layer in getattr(model, "layers", [model]) if layer is not None]
+    item = 4 if backend.native else parts.dtype.size
 
-    def bytes_at(self, rows: int, context: int) -> int:
-        """For `rows` that follow `context` tokens."""
-        few = min(rows, FEW_ROWS) * self.per_few_score
-        many = rows * self.per_score + self.per_token if rows > FEW_ROWS else 0
-        return self.fixed + rows * self.per_row + (context + rows) * max(few, many)
+    def stated(*names: str, otherwise: int = 0) -> int:
+        values = (source.get(name) for name in names for source in sources)
+        return next((value for value in values if type(value) is int), otherwise)
 
-    def most_rows(self, budget: int, context: int, most: int) -> int:
-        """The longest chunk, up to `most`, that fits. It is never cut below a few rows."""
-        if self.bytes_at(most, context) <= budget:
-            return most
-        sizes = range(FEW_ROWS, most, FEW_ROWS)
-        fitting = bisect_right(sizes, budget, key=lambda rows: self.bytes_at(rows, context))
-        return min(most, max(fitting, 1) * FEW_ROWS)
+    experts = stated("num_experts_per_tok", "top_k_experts", otherwise=_USUAL_EXPERTS)
+    outputs = max(_outputs(layer, experts) for layer in layers)
+    captured = _AUX_COPIES * stated("hidden_size")
+    per_row = (_LAYERS_IN_FLIGHT * _COPIES_IN_LAYER * outputs + captured) * item
+    fixed = _LOGIT_ROWS * parts.vocab_size * 4
+    if backend.native and adapted:
+        return Footprint(fixed, per_row)
+
+    heads = stated("num_attention_heads", "n_heads", "n_head", otherwise=_USUAL_HEADS)
+    size = stated("global_head_dim", "head_dim") or stated("hidden_size") // max(heads, 1)
+    widened = 2 * stated("num_key_value_heads", otherwise=heads) * size if kv_bits else 0
+    if latent := stated("kv_lora_rank"):
+        expanded = 2 * stated("qk_nope_head_dim", otherwise=128) + stated("qk_rope_head_dim")
+        widened = heads * (expanded + stated("v_head_dim", otherwise=128)) + 2 * latent
+    if backend.name != "metal":
+        state = stated("linear_num_value_heads") * stated("linear_value_head_dim")
+        fixed += _STATES_IN_FLIGHT * state * stated("linear_key_head_dim") * 4
+    scores = _LAYERS_IN_FLIGHT * (heads * item + 1)  # The mask takes a byte.
+    fused = backend.name == "metal" and adapted and not latent and size in _FUSED_ON_METAL
+    per_token = _LAYERS_IN_FLIGHT * widened * item
+    return Footprint(fixed, per_row, _LAYERS_IN_FLIGHT if fused else scores, scores, per_token)
+
+
+def _outputs(layer: nn.Module, experts: int) -> int:
+    """Of all a layer's matrices, for one row."""
+    shapes = [each.weight.shape for each in layer.modules() if "weight" in each]
+    return sum(
+        shape[0] if len(shape) == 2 else min(shape[0], experts) * shape[1]
+        for shape in shapes
+        if len(shape) in (2, 3)
+    )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any
 
 import mlx.core as mx
@@ -11,16 +12,18 @@ from mlx_lm.models.base import create_causal_mask
 
 from mtplxd import cpu
 from mtplxd.models import sampler
-from mtplxd.models.sampler import Draw
+from mtplxd.models.protocols import SamplingRow
+from mtplxd.models.rows import join, split
 
 _SIMD_WIDTH = 32  # Metal's delta kernel spreads each key over one SIMD group.
 
 
 class Operations:
-    """MLX's own, with nothing compiled: on a CPU that takes a run of g++ for each function."""
+    """MLX's operations, with nothing compiled: on a CPU that takes a run of g++ for each."""
 
     channel_multiple = 1  # of the keys and values that `attention` takes
     expands_latents = True  # See LatentAttention.
+    top_indices = staticmethod(sampler.top_indices)
 
     def rms_norm(self, x: mx.array, gain: mx.array | None, eps: float) -> mx.array:
         return mx.fast.rms_norm(x, gain, eps)
@@ -49,6 +52,15 @@ class Operations:
             mask = mask and create_causal_mask(rows, keys.shape[2] - rows, window)
         return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
 
+    def bidirectional_attention(
+        self, queries: mx.array, keys: mx.array, values: mx.array, scale: float, window: int | None
+    ) -> mx.array:
+        """The last keys' queries see all keys, or those less than `window` positions away."""
+        mask, length, rows = None, keys.shape[2], queries.shape[2]
+        if window and length > window:
+            mask = mx.abs(mx.arange(length - rows, length)[:, None] - mx.arange(length)) < window
+        return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
+
     def depthwise_conv(self, x: mx.array, taps: mx.array) -> mx.array:
         return mx.conv1d(x, taps, groups=len(taps))
 
@@ -75,12 +87,16 @@ class Operations:
         """Words, scales and biases in MLX's affine format. `fit` allows a slow search."""
         return mx.quantize(weight, group_size, bits)
 
-    def sample(self, logits: mx.array, draws: Sequence[Draw]) -> tuple[mx.array, mx.array | None]:
+    def sample(
+        self, logits: mx.array, rows: Sequence[SamplingRow]
+    ) -> tuple[mx.array, mx.array | None]:
         """Each row's token and, if it comes free, its lead over the runner-up."""
-        return sampler.sample(logits, draws, compiled=False), None
+        return sampler.sample(logits, rows, compiled=False), None
 
 
 class GpuOperations(Operations):
+    """MLX's operations on Metal and CUDA, compiled where that spares the host."""
+
     def __init__(self) -> None:
         # The GPU waits while each of dozens of layers is rolled back.
         self._replay = mx.compile(super().replay)
@@ -103,8 +119,10 @@ class GpuOperations(Operations):
     ) -> Any:
         return self._replay(window, inputs, state, kept)
 
-    def sample(self, logits: mx.array, draws: Sequence[Draw]) -> tuple[mx.array, mx.array | None]:
-        return sampler.sample(logits, draws, compiled=True), None
+    def sample(
+        self, logits: mx.array, rows: Sequence[SamplingRow]
+    ) -> tuple[mx.array, mx.array | None]:
+        return sampler.sample(logits, rows, compiled=True), None
 
 
 class NativeOperations(Operations):
@@ -133,6 +151,20 @@ class NativeOperations(Operations):
     ) -> Any:
         return cpu.native().attention(queries, keys, values, scale, window)
 
+    def bidirectional_attention(
+        self, queries: mx.array, keys: mx.array, values: mx.array, scale: float, window: int | None
+    ) -> Any:
+        """The kernel is causal, but a lone query sees every key that it is given."""
+        attend, (_, heads, rows, size), length = self.attention, queries.shape, keys.shape[2]
+        if not window or length <= window:
+            mixed = attend(queries.reshape(1, heads * rows, 1, size), keys, values, scale, None)
+            return mixed.reshape(queries.shape)
+        parts = []
+        for query, position in zip(split(queries, [1] * rows, 2), count(length - rows)):
+            near = slice(max(0, position + 1 - window), position + window)
+            parts.append(attend(query, keys[:, :, near], values[:, :, near], scale, None))
+        return join(parts, axis=2)
+
     def depthwise_conv(self, x: mx.array, taps: mx.array) -> Any:
         return cpu.native().depthwise_conv(x, taps)
 
@@ -144,5 +176,5 @@ class NativeOperations(Operations):
             weight = weight.astype(mx.float32)
         return cpu.native().quantize(weight, group_size, bits, fit)
 
-    def sample(self, logits: mx.array, draws: Sequence[Draw]) -> Any:
-        return tuple(cpu.native().sample(logits, draws))
+    def sample(self, logits: mx.array, rows: Sequence[SamplingRow]) -> Any:
+        return tuple(cpu.native().sample(logits, rows))

@@ -1,22 +1,82 @@
-"""What the engine needs from a model. Arrays have no batch axis and are returned lazily.
+"""All that the engine knows of a model. Arrays have no batch axis and are returned lazily.
 
 A pass packs the rows of several sequences end to end. R is its number of rows, H the hidden size
 and V the vocabulary size.
 """
 
-from collections.abc import Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import mlx.core as mx
 
-from mtplxd.models.backend import Backend
-from mtplxd.models.footprint import Footprint
-from mtplxd.schema.model import ModelInfo
+from mtplxd.schema.model import MAX_ROUND_TOKENS, ModelInfo
+
+if TYPE_CHECKING:
+    from mtplxd.models.backend import Backend
+
+
+class Span(NamedTuple):
+    """One sequence's rows in a pass. After reversible rows, the cache must be rolled back."""
+
+    cache: Any
+    rows: int
+    reversible: bool = False
+
+
+class ForwardBatch(NamedTuple):
+    """The input of one pass: tokens or embeddings, their positions, and whose rows they are.
+
+    A row attends to its cache and to the rows before it in its span, whatever its position.
+    """
+
+    spans: Sequence[Span]
+    positions: Sequence[int]  # of each row, for the rotary embedding
+    tokens: mx.array | None = None  # [R]
+    embeddings: mx.array | None = None  # [R, H], in place of the embedding matrix's rows
+
+    @classmethod
+    def appending(
+        cls,
+        spans: Sequence[Span],
+        tokens: mx.array | None = None,
+        embeddings: mx.array | None = None,
+    ) -> Self:
+        """A batch in which each span's positions go on from the length of its cache."""
+        positions: list[int] = []
+        for cache, rows, _ in spans:
+            positions += range(cache.offset, cache.offset + rows)
+        return cls(spans, positions, tokens, embeddings)
+
+
+class LanguageModel(Protocol):
+    """A stack of decoder layers with its embedding and output matrix: a target or a draft model."""
+
+    @property
+    def cache_format(self) -> str:
+        """A name for the kernels and the layout, which decide a cache's bits as the weights do."""
+
+    def new_cache(self) -> "Cache": ...
+
+    def capture(self, layers: Sequence[int]) -> None:
+        """Make `forward` return auxiliary hidden states: the residual stream after these layers.
+
+        Layer -1 is the embedding. Raises ModelError if this model cannot.
+        """
+
+    def forward(self, batch: ForwardBatch) -> mx.array:
+        """Hidden states [R, H] after the final norm, and H more for each captured layer."""
+
+    def logits(self, hidden: mx.array) -> mx.array:
+        """Hidden states, with or without the auxiliary ones, to float32 logits [R, V]."""
+
+    def cache_bytes(self, tokens: int) -> int:
+        """The most that a cache takes on its way to this many tokens."""
 
 
 class Cache(Protocol):
-    """What a stack of layers remembers of one sequence."""
+    """What a stack of layers holds of one sequence."""
 
     @property
     def offset(self) -> int:
@@ -26,11 +86,11 @@ class Cache(Protocol):
     def nbytes(self) -> int: ...
 
     @property
-    def can_cut(self) -> bool:
+    def is_trimmable(self) -> bool:
         """Whether `copy` can return any prefix. Recurrent and sliding-window layers cannot."""
 
     def reserve(self, tokens: int) -> None:
-        """Make room for this many tokens in all, so that it need not be made bit by bit."""
+        """Allocate for this many tokens in all, so that the cache need not grow bit by bit."""
 
     def rollback(self, rows: int) -> None:
         """Drop the last `rows`, possibly none, of the reversible passes since the last call."""
@@ -38,17 +98,19 @@ class Cache(Protocol):
     def arrays(self) -> list[mx.array]:
         """The arrays to evaluate after a pass whose hidden states go unused."""
 
-    def copy(self, length: int | None = None, room: int = 0, *, consume: bool = False) -> "Cache":
-        """An independent cache of the first `length` tokens, or of all, with `room` reserved.
+    def copy(
+        self, length: int | None = None, capacity: int = 0, *, consume: bool = False
+    ) -> "Cache":
+        """An independent cache of the first `length` tokens, or of all, with `capacity` reserved.
 
-        With `consume`, this one is never used again, and may be freed as it is copied.
+        With `consume`, this cache is never used again, and may be freed as it is copied.
         """
 
     def export_rows(self, start: int, stop: int) -> list[mx.array]:
-        """What it holds of these tokens that later ones never change, with the tokens on axis 0."""
+        """The part of these tokens that later ones never change, with the tokens on axis 0."""
 
     def export_rest(self) -> list[mx.array]:
-        """All else, as it stands: recurrent states and windows. Nothing if it can be cut."""
+        """All else, as it stands: recurrent states and windows. Nothing in a trimmable cache."""
 
     def restore_rows(self, arrays: Sequence[mx.array]) -> None:
         """Append exported rows to a new cache. Raises ValueError for those of another model."""
@@ -57,66 +119,59 @@ class Cache(Protocol):
         """After all the rows, add what `export_rest` gave at this length."""
 
 
-class Span(NamedTuple):
-    """One sequence's rows in a pass. After reversible ones, the cache must be rolled back."""
-
-    cache: Any
-    rows: int
-    reversible: bool = False
+# Each pass of a drafter yields the logits [N, V] of one draft for each of N sequences, and the log
+# odds [N] of their acceptance if it estimates those. It is then sent the indices, among the N, of
+# the sequences that want a further draft, and the drafts that were sampled for them.
+DraftPasses = Generator[tuple[mx.array, mx.array | None], tuple[list[int], mx.array], None]
 
 
-class Trunk(Protocol):
-    @property
-    def cache_format(self) -> str:
-        """Names the kernels and the layout, which decide its caches' bits as its weights do."""
+class Drafter(Protocol):
+    """What guesses the target's next tokens: an MTP head, a block drafter or a draft model."""
 
-    def new_cache(self) -> Cache: ...
+    def new_state(self) -> "DrafterState": ...
 
-    def tap(self, layers: Sequence[int]) -> None:
-        """Make `forward` add the residual stream after these layers, where -1 is the embedding.
+    def draft(
+        self, states: Sequence[Any], last_tokens: Sequence[int], target_caches: Sequence[Any]
+    ) -> DraftPasses:
+        """Guess what follows each sequence's last token, which the target has yet to compute."""
 
-        Raises ModelError if the trunk cannot.
-        """
+    def cache_bytes(self, tokens: int) -> int: ...
 
-    def forward(self, tokens: mx.array, spans: Sequence[Span]) -> mx.array:
-        """Tokens [R] to hidden states [R, H] after the final norm, and H more for each tap."""
-
-    def logits(self, hidden: mx.array) -> mx.array:
-        """Hidden states, with or without their taps, to float32 logits [R, V]."""
-
-    def cache_bytes(self, tokens: int) -> int:
-        """The most that a cache takes on its way to this many tokens."""
+    def least_bytes(self, tokens: int) -> int:
+        """What a state takes that has been released, and never catches up."""
+        return self.cache_bytes(tokens)
 
 
 class DrafterState(Protocol):
-    """What a drafter remembers of one sequence. It stays in step with the trunk's cache."""
+    """What a drafter holds of one sequence, in step with the target's cache.
+
+    The defaults suit a drafter that reads the target's hidden states, and so has no backlog.
+    """
+
+    can_catch_up: bool = False  # whether the drafter can fill its cache from the tokens alone
+    cache: Cache | None  # the drafter's own; row i may depend on the tokens up to i + 1 alone
 
     @property
     def nbytes(self) -> int: ...
 
     @property
     def backlog(self) -> int:
-        """Tokens that the drafter must still read, in passes of its own, before it can draft."""
-
-    @property
-    def can_catch_up(self) -> bool:
-        """Whether it can fill its cache by itself, from the tokens alone."""
-
-    @property
-    def cache(self) -> Cache | None:
-        """Its own, if it has one. Row i may depend on the tokens up to i + 1, and on no others."""
+        """The tokens that the drafter must prefill, in passes of its own, before it can draft."""
+        return 0
 
     def observe(self, token_ids: Sequence[int], hidden: mx.array) -> None:
-        """Note tokens that the trunk has read for good, and their hidden states.
+        """Note tokens that the target has committed, and their hidden states.
 
         After `draft`, they start with its last token, and any more are its accepted drafts.
         """
 
     def catch_up(self, tokens: int) -> None:
-        """Read this much of the backlog."""
+        """Prefill this much of the backlog."""
+        return None
 
     def release(self) -> None:
         """Free what `catch_up` could bring back."""
+        return None
 
     def arrays(self) -> list[mx.array]:
         """The arrays to evaluate so that no lazy graph grows from pass to pass."""
@@ -124,59 +179,64 @@ class DrafterState(Protocol):
     def copy(self, length: int | None = None) -> "DrafterState":
         """An independent state, to go with `Cache.copy(length)`.
 
-        A head's row pairs a hidden state with the token after it. So after a cut, the next
+        An MTP head's row pairs a hidden state with the token after it. So after a trim, the next
         token observed must be the one that stood at index `length` before.
         """
 
     def export_rest(self) -> list[mx.array]:
-        """Move what can be moved into its cache, and return whatever else it holds."""
+        """Move what can be moved into `cache`, and return whatever else the state holds."""
+        return []
 
     def restore_rest(self, token_ids: Sequence[int], rest: list[mx.array] | None) -> None:
-        """Finish a new state whose cache has been refilled, for a trunk that holds these tokens.
+        """Finish a new state whose cache has been refilled, for a target that holds these tokens.
 
-        With no `rest`, it becomes what `copy` gives after a cut.
+        With no `rest`, the state becomes what `copy` gives after a trim.
         """
+        return None
 
 
-class Choose(Protocol):
-    def __call__(
-        self, logits: mx.array, confidence: mx.array | None = None, /
-    ) -> tuple[list[int], mx.array]:
-        """Takes the logits [N, V] of one draft for each of N sequences.
+class SamplingRow(NamedTuple):
+    """How to sample from one row of logits."""
 
-        A drafter that estimates each draft's log odds of being accepted passes those [N] too.
-        Gives the places, among the N, of the sequences that want a further draft, and the drafts
-        that were chosen for them.
-        """
+    key: int  # of the Gumbel noise
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
 
 
-class Drafter(Protocol):
-    def new_state(self) -> DrafterState: ...
+@dataclass(frozen=True)
+class Footprint:
+    """A bound on the bytes that prefilling a chunk takes, apart from weights and caches."""
 
-    def cache_bytes(self, tokens: int) -> int: ...
+    fixed: int = 0
+    per_row: int = 0
+    per_score: int = 0  # for each row and token of context
+    per_few_score: int = 0  # the same in a pass of few rows, which is fused less often
+    per_token: int = 0  # of a context that more than a few rows expand or widen
 
-    def least_bytes(self, tokens: int) -> int:
-        """What a state takes that has been released, and never catches up."""
+    def bytes_at(self, rows: int, context: int) -> int:
+        """For `rows` that follow `context` tokens."""
+        few = min(rows, MAX_ROUND_TOKENS) * self.per_few_score
+        many = rows * self.per_score + self.per_token if rows > MAX_ROUND_TOKENS else 0
+        return self.fixed + rows * self.per_row + (context + rows) * max(few, many)
 
-    def draft(
-        self,
-        states: Sequence[Any],
-        last_tokens: Sequence[int],
-        caches: Sequence[Any],
-        choose: Choose,
-    ) -> None:
-        """Guess what follows each sequence's last token, which the trunk has yet to read.
-
-        One pass serves all sequences for each draft, until `choose` wants no more. `caches` are
-        the trunk's.
-        """
+    def most_rows(self, budget: int, context: int, most: int) -> int:
+        """The longest chunk, up to `most`, that fits. It is never cut below a few rows."""
+        if self.bytes_at(most, context) <= budget:
+            return most
+        sizes = range(MAX_ROUND_TOKENS, most, MAX_ROUND_TOKENS)
+        fitting = bisect_right(sizes, budget, key=lambda rows: self.bytes_at(rows, context))
+        return min(most, max(fitting, 1) * MAX_ROUND_TOKENS)
 
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A target, its drafter and its tokenizer, ready to run on the thread that loaded them."""
+
     info: ModelInfo
-    backend: Backend
-    trunk: Trunk
+    backend: "Backend"
+    target: LanguageModel
     drafter: Drafter | None
     tokenizer: Any  # mlx-lm's TokenizerWrapper
     eos_tokens: frozenset[int]
@@ -185,11 +245,11 @@ class LoadedModel:
     cache_key: str = ""  # for all that decides its caches' bits, if they are to be stored
 
     def cache_bytes(self, tokens: int) -> int:
-        """The most that the trunk and the drafter hold for a sequence of this length."""
+        """The most that the target and the drafter hold for a sequence of this length."""
         drafter = self.drafter.cache_bytes(tokens) if self.drafter else 0
-        return self.trunk.cache_bytes(tokens) + drafter
+        return self.target.cache_bytes(tokens) + drafter
 
     def least_bytes(self, tokens: int) -> int:
-        """The same if a draft model sits this sequence out."""
+        """The same for a sequence that goes without its draft model."""
         drafter = self.drafter.least_bytes(tokens) if self.drafter else 0
-        return self.trunk.cache_bytes(tokens) + drafter
+        return self.target.cache_bytes(tokens) + drafter

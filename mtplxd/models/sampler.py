@@ -1,41 +1,31 @@
-"""Keyed Gumbel sampling on MLX's operations. The native kernel picks the same tokens."""
+"""Keyed Gumbel sampling on MLX's operations. The native kernel samples the same tokens."""
 
 import math
 from collections.abc import Sequence
 from itertools import groupby
-from typing import NamedTuple
 
 import mlx.core as mx
 
+from mtplxd.models.protocols import SamplingRow
 from mtplxd.models.rows import join, split
 
 
-class Draw(NamedTuple):
-    """How to pick from one row of logits."""
-
-    key: int  # of the noise
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-
-
-def sample(logits: mx.array, draws: Sequence[Draw], *, compiled: bool) -> mx.array:
-    """Logits [R, V] to tokens [R]. Neighbouring rows with the same filters are picked together."""
-    runs = [list(run) for _, run in groupby(draws, key=lambda draw: draw[1:])]
+def sample(logits: mx.array, rows: Sequence[SamplingRow], *, compiled: bool) -> mx.array:
+    """Logits [R, V] to tokens [R]. Neighbouring rows with the same filters are sampled together."""
+    runs = [list(run) for _, run in groupby(rows, key=lambda row: row[1:])]
     parts = split(logits, [len(run) for run in runs])
     return join([_sample_alike(*each, compiled) for each in zip(parts, runs, strict=True)])
 
 
-def _sample_alike(logits: mx.array, draws: Sequence[Draw], compiled: bool) -> mx.array:
-    _, temperature, top_k, top_p, min_p = draws[0]
+def _sample_alike(logits: mx.array, rows: Sequence[SamplingRow], compiled: bool) -> mx.array:
+    _, temperature, top_k, top_p, min_p = rows[0]
     if temperature == 0:
         return mx.argmax(logits, axis=-1).astype(mx.int32)
     # As arrays, these values are inputs. As floats, each new one would be compiled anew.
     nucleus = mx.array(top_p, mx.float32) if top_p < 1 else None
     log_min_p = mx.array(math.log(min_p), mx.float32) if min_p > 0 else None
     top_k = top_k if 0 < top_k < logits.shape[-1] else 0
-    keys = mx.array([draw.key for draw in draws], mx.uint32)
+    keys = mx.array([row.key for row in rows], mx.uint32)
     function = _compiled_sample if compiled else _sample
     return function(logits, keys, mx.array(temperature, mx.float32), top_k, nucleus, log_min_p)
 

@@ -8,9 +8,9 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.utils import infer_quant_config
 
+from mtplxd.checkpoints.checkpoint import Tensors
 from mtplxd.errors import ModelError
 from mtplxd.models.backend import current_backend
-from mtplxd.models.checkpoint import Tensors
 
 Weights = dict[str, mx.array]
 
@@ -59,8 +59,8 @@ def _wrong_shape(name: str, found: mx.array, expected: mx.array) -> ModelError:
     )
 
 
-def quantize_trunk(model: nn.Module, bits: int) -> None:
-    """A trunk's errors reach the text, so at 4 bits it has finer groups and an 8-bit output."""
+def quantize_model(model: nn.Module, bits: int) -> None:
+    """A target's errors reach the text, so at 4 bits it has finer groups and an 8-bit output."""
     if bits < 8:
         quantize(model, bits, group_sizes=(32,), sensitive=(*_SENSITIVE, *_VOCABULARY), fit=True)
     else:

@@ -7,6 +7,10 @@ from pydantic import BaseModel, ConfigDict
 Backend = Literal["metal", "cuda", "cpu-native", "cpu-stock"]
 
 
+MAX_DRAFTS = 15  # in one round, from any drafter
+MAX_ROUND_TOKENS = MAX_DRAFTS + 1
+
+
 class DepthRange(BaseModel):
     """The depths that a head supports. All are 0 for a model without a head."""
 
@@ -25,7 +29,7 @@ class ModelInfo(BaseModel):
     backend: Backend
     quantization: str
     head: str | None
-    # Changes whenever the trunk's or head's weights, or the quantization of either, change.
+    # Changes whenever the target's or head's weights, or the quantization of either, change.
     fingerprint: str
     depths: DepthRange
     context_length: int

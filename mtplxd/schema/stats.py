@@ -103,7 +103,7 @@ class RunningRequest(BaseModel):
 
 
 class Batch(BaseModel):
-    """The latest pass of the trunk. All are 0 while no request runs."""
+    """The latest pass of the target. All are 0 while no request runs."""
 
     requests: int = 0
     rows: int = Field(0, description="One for each decoding request, and those below.")

@@ -42,7 +42,7 @@ class Fields(BaseModel):
     quantize: Annotated[Literal["auto", "none", "8", "4"], choice(off="none")] = _setting(
         "auto",
         "auto, none, 8 or 4",
-        "Bits for unquantized weights; auto quantizes the head, and on a CPU the trunk to 8.",
+        "Bits for unquantized weights; auto quantizes the head, and on a CPU the target to 8.",
     )
     kv_bits: Annotated[Literal[8] | None, words(auto=None, off=None, **{"8": 8})] = _setting(
         None, "auto or 8", "Bits for cached keys and values; 8 nearly halves their memory."

@@ -8,7 +8,7 @@ import numpy as np
 from mlx.utils import tree_flatten, tree_map, tree_unflatten
 from numpy.typing import NDArray
 
-from mtplxd.models.trained import TrainedHead
+from mtplxd.drafters.mtp.trained import TrainedHead
 from mtplxd.training.corpus import Corpus
 from mtplxd.training.functions import softmax
 from mtplxd.training.teacher import Teacher, on_gpu

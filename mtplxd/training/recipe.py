@@ -40,7 +40,7 @@ class Recipe:
         )
 
     def keeps_states(self, teacher: Teacher) -> bool:
-        """Whether the trunk's states fit in memory, so that training need not run it again."""
+        """Whether the target's states fit in memory, so that training need not run it again."""
         return 2 * self.tokens * teacher.hidden_size <= _KEPT_STATE_BYTES
 
 

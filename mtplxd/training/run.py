@@ -10,11 +10,12 @@ import mlx.core as mx
 import numpy as np
 
 from mtplxd import cpu
+from mtplxd.checkpoints.hub import locate
+from mtplxd.drafters.discovery import read_checkpoint
+from mtplxd.drafters.mtp.trained import save_head
 from mtplxd.errors import UsageError
 from mtplxd.host.interrupts import saving_on_interrupt
-from mtplxd.models.discovery import read_trunk
-from mtplxd.models.hub import default_model, locate
-from mtplxd.models.trained import save_head
+from mtplxd.models.backend import default_model
 from mtplxd.settings import Settings
 from mtplxd.training.corpus import Corpus
 from mtplxd.training.gathering import Gathering, Progress
@@ -48,7 +49,7 @@ def train_head(
     workspace.check()
     documents = read_documents(data) if data else None
     model, trusted = settings.model or default_model(), settings.trust_remote_code
-    stored = read_trunk(model, locate(model, with_code=trusted))
+    stored = read_checkpoint(model, locate(model, with_code=trusted))
     cpu.use_fast_blas()
     if not on_gpu():
         # Each batch needs the same large buffers, and fresh pages are slow.
@@ -61,8 +62,8 @@ def train_head(
         length, limit = recipe.row_length, recipe.tokens
         given = to_rows(documents, teacher.tokenizer, length=length, limit=limit, seed=recipe.seed)
 
-    trunk = {"id": model, "fingerprint": stored.fingerprint}
-    identity = {"model": trunk["fingerprint"], "data": digest, **asdict(recipe)}
+    target = {"id": model, "fingerprint": stored.fingerprint}
+    identity = {"model": target["fingerprint"], "data": digest, **asdict(recipe)}
     for name in ("steps", "train_minutes", "write_minutes"):  # which a resumed run may change
         del identity[name]
     with workspace.claim(identity):
@@ -87,7 +88,7 @@ def train_head(
             model, str(out), tokens, int(held_out.counted.sum()), len(vocabulary), steps, acceptance
         )
         done = {"data": digest, "trained_tokens": tokens, "trained_steps": steps}
-        save_head(out, learner.head, vocabulary.tolist(), trunk, asdict(recipe) | done, acceptance)
+        save_head(out, learner.head, vocabulary.tolist(), target, asdict(recipe) | done, acceptance)
     return report
 
 

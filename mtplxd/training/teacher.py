@@ -6,15 +6,15 @@ import mlx.core as mx
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 from mlx_lm.utils import dequantize_model
 
+from mtplxd.checkpoints.checkpoint import Checkpoint
 from mtplxd.errors import ModelError
-from mtplxd.models import adapters, stock
-from mtplxd.models.anatomy import dissect, part
+from mtplxd.loader.loading import read_weights
+from mtplxd.models import adapters, mlx_lm_loader
 from mtplxd.models.backend import current_backend
-from mtplxd.models.loading import read_weights
-from mtplxd.models.protocols import Span, Trunk
-from mtplxd.models.stored import StoredTrunk
-from mtplxd.models.traced import stock_cache_bytes
-from mtplxd.models.trunk import build_trunk
+from mtplxd.models.caches.mlx_lm import mlx_lm_cache_bytes
+from mtplxd.models.language_model import build_model
+from mtplxd.models.parts import find_parts, module_at
+from mtplxd.models.protocols import ForwardBatch, LanguageModel, Span
 
 
 def on_gpu() -> bool:
@@ -27,32 +27,32 @@ def memory_bytes() -> int:
 
 
 class Teacher:
-    def __init__(self, trunk: StoredTrunk, *, trust_remote_code: bool = False) -> None:
-        self._model = model = stock.open_model(trunk, trust_remote_code=trust_remote_code)
-        self.tokenizer = stock.open_tokenizer(trunk, trust_remote_code=trust_remote_code)
+    def __init__(self, target: Checkpoint, *, trust_remote_code: bool = False) -> None:
+        self._model = model = mlx_lm_loader.open_model(target, trust_remote_code=trust_remote_code)
+        self.tokenizer = mlx_lm_loader.open_tokenizer(target, trust_remote_code=trust_remote_code)
         refusal = ModelError(
-            f"Cannot train a head for {trunk.name}: train-head needs a dense attention model, "
+            f"Cannot train a head for {target.name}: train-head needs a dense attention model, "
             "such as Llama or Qwen3. `mtplxd inspect` says whether this one has its own head."
         )
         if any(type(layer) not in (KVCache, RotatingKVCache) for layer in make_prompt_cache(model)):
             raise refusal
         if any("Switch" in type(module).__name__ for module in model.modules()):
             raise refusal
-        anatomy = dissect(model)
-        if anatomy.embedding is None or anatomy.projection is None:
+        parts = find_parts(model)
+        if parts.embedding is None or parts.projection is None:
             raise refusal
 
         backend = current_backend()
         self.dtype = mx.bfloat16 if backend.on_gpu else mx.float32
         # On the native kernels as it will be served, which is over twice as fast as float32.
-        _, nbytes = read_weights(trunk, model, backend.trunk_bits)
+        _, nbytes = read_weights(target, model, backend.target_bits)
         cache = make_prompt_cache(model)
         model(mx.zeros((1, 2), mx.int32), cache=cache)
-        self.cache_bytes_per_token = stock_cache_bytes(cache, KVCache.step) // KVCache.step
-        self.cache_bytes_per_token *= self.dtype.size // anatomy.dtype.size or 1
-        self._trunk: Trunk | None = None
+        self.cache_bytes_per_token = mlx_lm_cache_bytes(cache, KVCache.step) // KVCache.step
+        self.cache_bytes_per_token *= self.dtype.size // parts.dtype.size or 1
+        self._target: LanguageModel | None = None
         if backend.native and adapters.has_adapter(model):
-            self._trunk = build_trunk(model, anatomy, backend)
+            self._target = build_model(model, parts, backend)
         elif backend.native:
             adapters.adapt_weights(model, backend, adapted=False)
         else:
@@ -62,18 +62,21 @@ class Teacher:
             model.set_dtype(self.dtype)
             mx.eval(model.parameters())
 
-        config = trunk.config.get("text_config") or trunk.config
+        config = target.config.get("text_config") or target.config
         self.max_positions = int(config.get("max_position_embeddings") or 2048)
-        self._body, self._embedding = part(model, anatomy.body), part(model, anatomy.embedding)
-        self._output = part(model, anatomy.projection)
-        self._probe(trunk.name)
+        self._body, self._embedding = (
+            module_at(model, parts.body),
+            module_at(model, parts.embedding),
+        )
+        self._output = module_at(model, parts.projection)
+        self._probe(target.name)
 
     def _probe(self, name: str) -> None:
         """Measure the model instead of reading a config whose keys differ by family."""
         tokens = mx.arange(8)[None]
         states = self.states(tokens)
         logits = (
-            self._trunk.logits(states) if self._trunk else self._model(tokens).astype(mx.float32)
+            self._target.logits(states) if self._target else self._model(tokens).astype(mx.float32)
         )
         self.hidden_size, self.vocab_size = states.shape[-1], logits.shape[-1]
         self.state_size = float(states[:, 1:].astype(mx.float32).square().mean().sqrt())
@@ -88,8 +91,8 @@ class Teacher:
             )
 
     def new_cache(self, rows: int, length: int) -> list[Any]:
-        if self._trunk:
-            return [self._trunk.new_cache() for _ in range(rows)]
+        if self._target:
+            return [self._target.new_cache() for _ in range(rows)]
         cache: list[Any] = make_prompt_cache(self._model)
         for layer in cache:
             layer.step = length  # allocate once
@@ -98,9 +101,11 @@ class Teacher:
     def states(self, tokens: mx.array, cache: list[Any] | None = None) -> mx.array:
         """Hidden states after the final norm: [B, L] -> [B, L, H]."""
         rows, length = tokens.shape
-        if self._trunk:
+        if self._target:
             spans = [Span(each, length) for each in cache or self.new_cache(rows, length)]
-            return self._trunk.forward(tokens.flatten(), spans).reshape(rows, length, -1)
+            return self._target.forward(ForwardBatch.appending(spans, tokens.flatten())).reshape(
+                rows, length, -1
+            )
         # All rows are at one position, so a GPU can attend for them in one call.
         states: mx.array = self._body(tokens, cache=cache)
         return states

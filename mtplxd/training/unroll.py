@@ -5,6 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mtplxd.models.layers.mlp import GatedMLP
 from mtplxd.training.functions import sigmoid, softmax
 
 
@@ -17,10 +18,11 @@ def unroll(head: Any, embeddings: mx.array, states: mx.array, depth: int) -> Ite
     """Yield the head's output [B, L, H] for each draft of a round that starts at each position.
 
     Draft k from position i is fed token i+1+k and guesses token i+2+k. It attends to the rows fed
-    by the trunk up to i, and to the drafts of its own round.
+    by the target up to i, and to the drafts of its own round.
     """
     block = head.layers[0]
-    attention, mlp = block.self_attn, block.mlp
+    attention, own = block.self_attn, block.mlp
+    mlp = GatedMLP(own.gate_proj, own.up_proj, own.down_proj, lambda x: x * sigmoid(x))
     batch, length, _ = states.shape
     groups, width = attention.n_kv_heads, attention.head_dim
     positions = mx.arange(length)
@@ -40,9 +42,7 @@ def unroll(head: Any, embeddings: mx.array, states: mx.array, depth: int) -> Ite
         attended = _attend(queries.reshape(batch, groups, -1, length, width), keys, values, causal)
         attended = attended.reshape(batch, -1, length, width).transpose(0, 2, 1, 3)
         x = x + attention.o_proj(attended.reshape(batch, length, -1))
-        normed = block.post_attention_layernorm(x)
-        gate = mlp.gate_proj(normed)
-        states = head.norm(x + mlp.down_proj(gate * sigmoid(gate) * mlp.up_proj(normed)))
+        states = head.norm(x + mlp(block.post_attention_layernorm(x)))
         yield states
 
 

@@ -14,8 +14,8 @@ import mlx.core as mx
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt
 
+from mtplxd.checkpoints.checkpoint import read_headers
 from mtplxd.errors import ModelError, UsageError
-from mtplxd.models.checkpoint import read_headers
 from mtplxd.paths import write_atomically
 from mtplxd.training.corpus import Corpus
 

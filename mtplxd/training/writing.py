@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from mtplxd.errors import ModelError
 from mtplxd.models.backend import current_backend
+from mtplxd.models.protocols import SamplingRow
 from mtplxd.models.rows import to_ints
-from mtplxd.models.sampler import Draw
 from mtplxd.training.corpus import Corpus
 from mtplxd.training.prompts import GAP, Prompts
 from mtplxd.training.teacher import Teacher
@@ -93,7 +93,9 @@ def write_rows(
 def _sample(logits: mx.array, key: mx.array) -> mx.array:
     if (backend := current_backend()).native:
         keys = to_ints(mx.random.randint(0, 2**31 - 1, (len(logits),), key=key))
-        return backend.operations.sample(logits, [Draw(each, 1.0, 0, 1.0, 0.0) for each in keys])[0]
+        return backend.operations.sample(
+            logits, [SamplingRow(each, 1.0, 0, 1.0, 0.0) for each in keys]
+        )[0]
     return mx.random.categorical(logits, key=key).astype(mx.int32)
 
 

@@ -1,4 +1,4 @@
-"""The one way to measure: named variants take turns on the engine that serves.
+"""The one way to measure: named variants take turns on the scheduler and runner that serve.
 
     with open_bench(settings) as bench:
         found = bench.measure([fixed(0), fixed(3), POLICY], CODE, repeats=3, max_tokens=200)
@@ -16,12 +16,21 @@ import mlx.core as mx
 
 from mtplxd.chat import Chat
 from mtplxd.controller import DepthController
-from mtplxd.engine.collect import Collector, Completion
-from mtplxd.engine.messages import Request
-from mtplxd.engine.worker import Engine
+from mtplxd.controller.startup import new_controller
+from mtplxd.controller.store import Store
+from mtplxd.drafters.ngram import ReplyIndex
+from mtplxd.engine.collector import BlockingCollector, Completion
+from mtplxd.engine.engine import Engine
+from mtplxd.engine.input_queue import InputQueue
+from mtplxd.engine.kv import memory
+from mtplxd.engine.pool.lifecycle import prepare
+from mtplxd.engine.request import Request, RequestHandle
+from mtplxd.engine.scheduler import Scheduler
 from mtplxd.errors import MtplxError, UsageError
+from mtplxd.host.awake import KeepAwake
 from mtplxd.host.hardware import detect
-from mtplxd.models.loading import load_model
+from mtplxd.loader.engines import create_engine
+from mtplxd.loader.loading import load_model
 from mtplxd.models.protocols import LoadedModel
 from mtplxd.schema.model import ModelInfo
 from mtplxd.schema.requests import ChatRequest, CompletionRequest
@@ -29,8 +38,6 @@ from mtplxd.settings import Settings
 from mtplxd.telemetry import Telemetry
 from mtplxd.tuning.measurement import Measurement, Run
 from mtplxd.tuning.prompts import Prompt, as_messages, background
-from mtplxd.tuning.startup import new_controller
-from mtplxd.tuning.store import Store
 from mtplxd.tuning.verdict import depth_label
 
 Load = Callable[[Settings], LoadedModel]
@@ -57,17 +64,18 @@ HEADLESS = Variant("no head", fixed(0).changes, head=False)
 
 
 class Bench:
+    """A loaded model, and a scheduler for each variant, all on the caller's thread."""
+
     def __init__(self, settings: Settings, load: Load) -> None:
         self._settings = settings.model_copy(
-            update={"draft_block_size": None, "prefix_cache_bytes": 0, "idle_unload_seconds": None}
+            update={"draft_block_size": None, "prefix_cache_bytes": 0, "disk_cache_bytes": 0}
         )
-        self._controllers: dict[str, DepthController] = {}
-        self._chat: Chat | None = None
-        self.engine = measuring_engine(self._settings, load=load)
-
-    @property
-    def info(self) -> ModelInfo:
-        return self.engine.info
+        self.model = model = load(self._settings)
+        self.info = model.info
+        self._plan = prepare(model, memory.usable(model.backend.capacity()))
+        self._chat = Chat(model.tokenizer, model.info, model.eos_tokens, model.generation_config)
+        self._input_queue = InputQueue(Telemetry())
+        self._schedulers: dict[str, Scheduler] = {}
 
     def require_head(self) -> None:
         if not self.info.depths.maximum:
@@ -112,22 +120,25 @@ class Bench:
         return found
 
     def run(self, variant: Variant, request: Request) -> Completion:
-        return self.engine.run(self._under(variant, request))
+        return self.run_together(variant, [request])[0]
 
     def run_together(self, variant: Variant, requests: Sequence[Request]) -> list[Completion]:
-        collectors = [Collector() for _ in requests]
-        for request, collector in zip(requests, collectors, strict=True):
-            self.engine.submit(self._under(variant, request), collector)
+        settings, queue = self._settings.with_changes(variant.changes), self._input_queue
+        if variant.name not in self._schedulers:
+            # Each variant has a controller of its own, so that none learns from another.
+            controller = _new_controller(self.info, settings)
+            model = self.model if variant.head else replace(self.model, drafter=None)
+            self._schedulers[variant.name] = Scheduler(
+                model, self._plan, controller, queue, ReplyIndex(0)
+            )
+        scheduler, collectors = self._schedulers[variant.name], []
+        for request in requests:
+            collectors.append(BlockingCollector())
+            queue.add(RequestHandle(request, collectors[-1], self._plan.most_tokens), len(requests))
+        scheduler.add(queue.take(queue.pending()))
+        while queue.busy:
+            scheduler.step(settings)
         return [collector.wait() for collector in collectors]
-
-    def _under(self, variant: Variant, request: Request) -> Request:
-        settings = self._settings.with_changes(variant.changes)
-        if variant.name not in self._controllers:
-            self._controllers[variant.name] = _new_controller(self.info, settings)
-        self.engine.update(settings)
-        # Each variant has a controller of its own, so that none learns from another.
-        controller = self._controllers[variant.name]
-        return replace(request, use_drafter=variant.head, controller=controller)
 
     def request(self, prompt: Prompt, max_tokens: int, seed: int = 0) -> Request:
         """The request that the daemon would make of a prompt, with the same sampling."""
@@ -143,19 +154,15 @@ class Bench:
             pairs = zip(tokens, self._prepare("?", 1, seed).prompt, strict=False)
             start = [*(mine == other for mine, other in pairs), False].index(False)
             text = background(8 * missing) + ".\n\n"
-            filler = self.engine.tokenizer.encode(text, add_special_tokens=False)
+            filler = self.model.tokenizer.encode(text, add_special_tokens=False)
             tokens[start:start] = filler[-missing:]
         return replace(request, prompt=tokens, boundaries=())
 
     def _prepare(self, content: str | list[object], max_tokens: int, seed: int) -> Request:
-        engine = self.engine
-        self._chat = self._chat or Chat(
-            engine.tokenizer, engine.info, engine.eos_tokens, engine.generation_config
-        )
         fields = {"max_tokens": max_tokens, "seed": seed}
         body = (
             CompletionRequest.parse({**fields, "prompt": content})
-            if isinstance(content, str) and not engine.tokenizer.has_chat_template
+            if isinstance(content, str) and not self.model.tokenizer.has_chat_template
             else ChatRequest.parse({**fields, "messages": as_messages(content)})
         )
         return self._chat.prepare(body, self._settings, "measurement").request
@@ -164,8 +171,10 @@ class Bench:
 def measuring_engine(
     settings: Settings, telemetry: Telemetry | None = None, load: Load = load_model
 ) -> Engine:
-    """One that stores nothing, and remembers no reply."""
-    return Engine(settings, _new_controller, telemetry, load, remembered_tokens=0)
+    """An engine that stores nothing, and remembers no reply."""
+    return create_engine(
+        settings, telemetry, load=load, make_controller=_new_controller, remembered_tokens=0
+    )
 
 
 def _new_controller(info: ModelInfo, settings: Settings) -> DepthController:
@@ -176,6 +185,10 @@ def _new_controller(info: ModelInfo, settings: Settings) -> DepthController:
 
 @contextmanager
 def open_bench(settings: Settings, load: Load = load_model) -> Iterator[Bench]:
-    bench = Bench(settings, load)
-    with bench.engine:
-        yield bench
+    awake = KeepAwake()
+    awake.hold()
+    try:
+        yield Bench(settings, load)
+    finally:
+        awake.release()
+        memory.return_to_system()

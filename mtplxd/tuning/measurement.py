@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from math import log, sqrt
 from statistics import fmean, median, stdev
 
-from mtplxd.engine.collect import Completion
-from mtplxd.engine.messages import Request, Round
+from mtplxd.engine.collector import Completion
+from mtplxd.engine.request import Request, Round
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from mtplxd.tuning.prompts import CODE
 class Side(BaseModel):
     prefill_tokens_per_second: float
     decode_tokens_per_second: float
-    peak_bytes: int  # of MLX's arrays, with the weights of the trunk and the head on both sides
+    peak_bytes: int  # of MLX's arrays, with the weights of the target and the head on both sides
 
 
 class PrefillRow(BaseModel):

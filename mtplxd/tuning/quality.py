@@ -33,7 +33,7 @@ def _is_near_tie(bench: Bench, plain: Run, drafted: Sequence[int]) -> bool:
     written = plain.completion.tokens
     agrees = [mine == theirs for mine, theirs in zip(drafted, written, strict=False)]
     same = [*agrees, False].index(False)
-    nudge, ends = _rounding(bench.info) / 2, bench.engine.eos_tokens
+    nudge, ends = _rounding(bench.info) / 2, bench.model.eos_tokens
     # A reply that stops here picked an end token.
     bias = dict.fromkeys(written[same : same + 1] or ends, -nudge)
     bias |= dict.fromkeys(drafted[same : same + 1] or ends, nudge)

@@ -1,11 +1,11 @@
-"""What a pass of the trunk costs by its number of rows, which decides how far drafting pays."""
+"""What a pass of the target costs by its number of rows, which decides how far drafting pays."""
 
 from statistics import median
 from time import perf_counter
 
 import mlx.core as mx
 
-from mtplxd.models.protocols import LoadedModel, Span
+from mtplxd.models.protocols import ForwardBatch, LoadedModel, Span
 
 MOST_ROWS = 8
 _CONTEXT_TOKENS, _REPEATS = 64, 5
@@ -13,14 +13,18 @@ _CONTEXT_TOKENS, _REPEATS = 64, 5
 
 def row_seconds(model: LoadedModel) -> list[float]:
     """The time of a pass and its logits for 1 to 8 rows. Call it on the model's thread."""
-    trunk, cache = model.trunk, model.trunk.new_cache()
+    target, cache = model.target, model.target.new_cache()
     context = min(_CONTEXT_TOKENS, model.info.context_length - MOST_ROWS)
     tokens = mx.arange(1, context + 1, dtype=mx.int32) % model.info.vocab_size
-    mx.eval(trunk.forward(tokens, [Span(cache, context)]), cache.arrays())
+    mx.eval(target.forward(ForwardBatch.appending([Span(cache, context)], tokens)), cache.arrays())
 
     def timed(rows: int) -> float:
         started = perf_counter()
-        mx.eval(trunk.logits(trunk.forward(tokens[:rows], [Span(cache, rows, True)])))
+        mx.eval(
+            target.logits(
+                target.forward(ForwardBatch.appending([Span(cache, rows, True)], tokens[:rows]))
+            )
+        )
         seconds = perf_counter() - started
         cache.rollback(rows)
         return seconds

@@ -8,11 +8,11 @@ import mlx.core as mx
 from pydantic import BaseModel, computed_field
 
 from mtplxd import __version__
-from mtplxd.engine import memory
-from mtplxd.engine.messages import Request
+from mtplxd.engine.kv import memory
+from mtplxd.engine.request import Request
 from mtplxd.errors import printable
 from mtplxd.host.hardware import detect
-from mtplxd.models.loading import load_model
+from mtplxd.loader.loading import load_model
 from mtplxd.models.protocols import LoadedModel
 from mtplxd.schema.model import ModelInfo
 from mtplxd.settings import Settings
@@ -122,7 +122,10 @@ def _batching(bench: Bench, max_tokens: int) -> Check:
 
 def _planned_prefill(model: LoadedModel) -> tuple[int, int]:
     """The length of a prompt of some chunks, and the bytes that the plan expects it to take."""
-    plan, chunk = memory.plan_memory(model, memory.usable(), 0), model.backend.most_chunk
+    plan, chunk = (
+        memory.plan_memory(model, memory.usable(model.backend.capacity()), 0),
+        model.backend.most_chunk,
+    )
     length = min(2 * chunk, plan.most_tokens - 1)
     reading = min(plan.pass_bytes, model.footprint.bytes_at(chunk, length))
     return length, model.cache_bytes(length + 1) + reading

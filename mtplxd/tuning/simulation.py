@@ -13,7 +13,7 @@ from random import Random
 from pydantic import BaseModel, computed_field
 
 from mtplxd.controller import DepthController, Policy, Work
-from mtplxd.tuning.defaults import CHEAP_ROUNDS
+from mtplxd.controller.defaults import CHEAP_ROUNDS
 
 NOISE, NOISE_MEMORY = 0.1, 0.5  # its size, and its correlation from one step to the next
 TAIL, TAIL_INDEX = 0.02, 1.5  # Pareto delays, whose variance is infinite
@@ -78,8 +78,8 @@ class BatchMachine:
     def steps(self, work: Work) -> float:
         rows = -(-work.rows // self.tile) * self.tile
         drafting = work.passes * self.draft_pass + (work.draft_rows - work.passes) * self.draft_row
-        trunk = 1 + max(0, rows - self.free_rows) * self.row
-        return trunk + drafting + (work.sequences - 1) * self.sequence
+        target = 1 + max(0, rows - self.free_rows) * self.row
+        return target + drafting + (work.sequences - 1) * self.sequence
 
 
 # The first two follow SmolLM2 on two cores. The others are invented.

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
+from mtplxd.controller.store import Profile
 from mtplxd.controller.value import break_even
 from mtplxd.host.hardware import detect
 from mtplxd.tuning.harness import Bench, Progress, fixed
@@ -17,7 +18,6 @@ from mtplxd.tuning.measurement import (
 )
 from mtplxd.tuning.prompts import Prompt
 from mtplxd.tuning.quality import judge_quality
-from mtplxd.tuning.store import Profile
 from mtplxd.tuning.verdict import Row
 
 

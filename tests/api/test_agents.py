@@ -7,7 +7,7 @@ import mlx.core as mx
 import openai
 import pytest
 
-from mtplxd.models.loading import load_model
+from mtplxd.loader.loading import load_model
 from tests.support.chat import FAMILIES, QUESTION, TOOLS
 from tests.support.daemon import running_daemon
 from tests.support.habits import GEMMA
@@ -129,7 +129,7 @@ def test_a_tool_loop_in_one_turn_stays_cached_under_a_tight_budget(tmp_path):
     history, usages = [{"role": "user", "content": "Go on. " * 45}], []
     with running_daemon(model=settings.model, quantize="none") as daemon:
         daemon.client.update_settings(
-            prefix_cache_bytes=int(2.2 * load_model(settings).trunk.cache_bytes(300))
+            prefix_cache_bytes=int(2.2 * load_model(settings).target.cache_bytes(300))
         )
         for turn in "abcd":
             call = {"id": turn, "function": {"name": "now"}}

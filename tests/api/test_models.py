@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from mtplxd.client import APIError, MTPLXClient
-from mtplxd.engine.budget import Budget
+from mtplxd.engine.pool.memory_budget import MemoryBudget
 from mtplxd.errors import ModelError
 from mtplxd.schema import routes
 from tests.support.daemon import HELLO, Gate, running_daemon, wait_until
@@ -59,7 +59,7 @@ def write(daemon, name, seed):
 @pytest.mark.parametrize("room_for", [2, 1])
 def test_two_models_answer_interleaved_requests_with_the_text_that_each_gives_alone(pair, room_for):
     flags, alone = pair
-    budget = Budget()
+    budget = MemoryBudget()
     with running_daemon(engine_options={"budget": budget}, **flags) as daemon:
         if room_for == 1:
             budget.total = daemon.daemon.engine.info.weight_bytes

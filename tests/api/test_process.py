@@ -20,12 +20,13 @@ HANGING_DAEMON = """
 import sys, time
 from mtplxd.api import process, server
 from mtplxd.cli import main
-from mtplxd.engine import worker
+from mtplxd.loader import engines
 from tests.support.scripted import ScriptedModel
 
-model, Engine = ScriptedModel(), worker.Engine
+model, create = ScriptedModel(), engines.create_engine
 model.before_pass = lambda tokens: time.sleep(600)
-worker.Engine = lambda *args: Engine(*args[:3], model.load, stuck_seconds=float(sys.argv[1]))
+options = {"load": model.load, "stuck_seconds": float(sys.argv[1])}
+engines.create_engine = lambda *args, load: create(*args, **options)
 process.EXIT_DEADLINE_SECONDS, server.WATCH_SECONDS = 0.7, 0.05
 sys.exit(main(["serve"]))
 """

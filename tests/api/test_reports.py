@@ -5,7 +5,7 @@ import json
 import jsonschema
 from prometheus_client.parser import text_string_to_metric_families
 
-from mtplxd.models.hub import default_model
+from mtplxd.models.backend import default_model
 from mtplxd.schema import routes
 from tests.support.daemon import HELLO
 

@@ -10,7 +10,7 @@ import pytest
 
 from mtplxd.api import limits, relay, server
 from mtplxd.client import APIError
-from mtplxd.engine.messages import Request
+from mtplxd.engine.request import Request
 from mtplxd.errors import ModelError
 from mtplxd.schema.routes import CHAT, COMPLETIONS, CONTROLS, EVENTS, MODELS
 from tests.support.daemon import HELLO, Gate, running_daemon, wait_until
@@ -114,7 +114,7 @@ def test_a_full_queue_answers_429_with_retry_after(model):
 
 
 def test_a_prompt_whose_cache_cannot_fit_is_refused_before_prefill(model):
-    options = {"memory_budget": 2000 * BYTES_PER_TOKEN}
+    options = {"cache_bytes": 2000 * BYTES_PER_TOKEN}
     with running_daemon(model.load, engine_options=options) as daemon:
         model.before_pass = gate = Gate(allowed=1000)
         with pytest.raises(APIError, match="memory") as refusal:

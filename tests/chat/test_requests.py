@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from pydantic import ValidationError
 
-from mtplxd.engine.messages import Sampling
+from mtplxd.engine.request import SamplingParams
 from mtplxd.errors import RequestError
-from mtplxd.models.loading import load_model
+from mtplxd.loader.loading import load_model
 from mtplxd.schema.base import MAX_MESSAGES
 from mtplxd.schema.requests import ChatRequest, CompletionRequest
 from mtplxd.settings import Settings
@@ -84,7 +84,7 @@ def test_fields_reach_the_engine():
     sampling |= {"presence_penalty": 1, "frequency_penalty": -1, "repetition_penalty": 2, "seed": 3}
     fields = {"max_tokens": 9, "max_completion_tokens": 4, "draft_block_size": 0, "top_logprobs": 3}
     request = template_bench().prepare(**sampling, **fields, logprobs=True).request
-    assert request.sampling == Sampling(**sampling)
+    assert request.sampling == SamplingParams(**sampling)
     assert (request.max_tokens, request.draft_block_size, request.top_logprobs) == (4, 0, 3)
     assert (request.priority, template_bench().prepare(priority=-5).request.priority) == (0, -5)
 
@@ -93,8 +93,8 @@ def test_sampling_comes_from_the_request_then_the_settings_then_the_model():
     config = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "min_p": "junk"}
     bench = Bench(ScriptedModel(generation_config=config))
     prepared = bench.prepare(settings=Settings(temperature=0.3, top_p=0.5), temperature=0)
-    assert prepared.request.sampling == Sampling(temperature=0, top_p=0.5, top_k=20)
-    assert bench.prepare(top_k=-1).request.sampling == Sampling(temperature=0.6, top_p=0.95)
+    assert prepared.request.sampling == SamplingParams(temperature=0, top_p=0.5, top_k=20)
+    assert bench.prepare(top_k=-1).request.sampling == SamplingParams(temperature=0.6, top_p=0.95)
     greedy = Bench(ScriptedModel(generation_config=config | {"do_sample": False}))
     assert greedy.prepare().request.sampling.temperature == 0
     assert template_bench().prepare().request.sampling.temperature == 1
@@ -105,7 +105,7 @@ def test_a_known_family_without_a_generation_config_is_sampled_as_its_card_asks(
     assert "top_k" not in load_model(settings).generation_config
     (tmp_path / "target/generation_config.json").unlink()
     bench = Bench(ScriptedModel(generation_config=load_model(settings).generation_config))
-    assert bench.prepare().request.sampling == Sampling(1.0, 0.95, 20, presence_penalty=1.5)
+    assert bench.prepare().request.sampling == SamplingParams(1.0, 0.95, 20, presence_penalty=1.5)
     assert bench.prepare(presence_penalty=0).request.sampling.presence_penalty == 0
     assert bench.prepare(temperature=0).request.sampling.presence_penalty == 0
     assert bench.prepare(temperature=0, presence_penalty=1).request.sampling.presence_penalty == 1

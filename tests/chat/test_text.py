@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast
 from mtplxd.chat import collect
 from mtplxd.chat.text import TextStream
 from mtplxd.chat.vocabulary import Vocabulary
-from mtplxd.engine.messages import Token
+from mtplxd.engine.request import Token
 from tests.support.chat import template_bench
 from tests.support.scripted import EOS
 

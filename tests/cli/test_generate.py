@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from mtplxd.cli import main
-from mtplxd.engine.worker import Engine
+from mtplxd.loader.engines import create_engine
 from tests.support.models import golden, golden_case, tiny_model
 from tests.support.scripted import ScriptedModel
 
@@ -51,7 +51,7 @@ def test_the_text_goes_to_stdout_and_the_figures_to_stderr(generate):
 @pytest.mark.parametrize("terminal", [False, True])
 def test_escape_codes_reach_a_pipe_but_not_a_terminal(generate, monkeypatch, terminal):
     model = ScriptedModel("a\x1b[2Jb")
-    monkeypatch.setattr("mtplxd.generation.Engine", partial(Engine, load=model.load))
+    monkeypatch.setattr("mtplxd.generation.create_engine", partial(create_engine, load=model.load))
     monkeypatch.setattr("sys.stdout.isatty", lambda: terminal)
     assert generate("Hi").out == ("a[2Jb\n" if terminal else "a\x1b[2Jb\n")
 

@@ -8,12 +8,15 @@ import tomllib
 import pytest
 from huggingface_hub import constants
 
+from mtplxd.checkpoints import hub
 from mtplxd.cli import main
+from mtplxd.drafters import discovery
 from mtplxd.host.service import service_manager
 from mtplxd.host.service.launch import plan_launch
 from mtplxd.host.socket import claim_socket
-from mtplxd.models import discovery, hub, library
-from mtplxd.models.loading import load_model
+from mtplxd.loader import library
+from mtplxd.loader.loading import load_model
+from mtplxd.models.backend import default_model
 from mtplxd.settings import Settings, load_settings
 from tests.support.daemon import running_daemon
 from tests.support.hub import TAGGED, local_hub
@@ -58,7 +61,7 @@ def listed(capsys):
 
 def test_an_empty_cache_lists_what_suits_the_machine(remote, run):
     status, said = run("models")
-    assert (status, "No model has been" in said, hub.default_model() in said) == (0, True, True)
+    assert (status, "No model has been" in said, default_model() in said) == (0, True, True)
     assert remote.requests == 0
 
 
@@ -125,9 +128,9 @@ def test_habits_from_ollama_are_told_the_way_here(remote, capsys, typed, advice)
 
 
 def test_a_pinned_model_finds_the_head_of_its_repository(remote, tiny):
-    trunk = discovery.read_trunk("HuggingFaceTB/SmolLM2-360M-Instruct@v1", tiny[0].folder)
+    target = discovery.read_checkpoint("HuggingFaceTB/SmolLM2-360M-Instruct@v1", tiny[0].folder)
     with pytest.raises(hub.NotDownloadedError, match="SmolLM2-135M-Instruct has"):
-        discovery.find_head(trunk, None, download=False)
+        discovery.find_drafter(target, None, download=False)
 
 
 def test_what_cannot_run_is_refused_before_its_weights(remote, run):

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtplxd.controller import MAX_COPY_WIDTH, DepthController, Start
+from mtplxd.controller import DepthController, Start
 from mtplxd.controller.value import accepted_share, break_even, expected_tokens
+from mtplxd.schema.model import MAX_DRAFTS
 from mtplxd.settings import Settings
 
 GENTLE = (1, 1.15, 1.3, 1.45)
@@ -253,7 +254,7 @@ def write_with_matches(max_depth, match_length, copy_chance, *, copies=True, ava
         width = copies and policy.choose_copy(head_depth=depth, available=available, **match)
         cost = 1 + (0.1 * width or 0.15 * depth)
         seconds = 0.01 * cost * request.random.lognormvariate(0, 0.1)
-        right = request.accepted(MAX_COPY_WIDTH, copy_chance)
+        right = request.accepted(MAX_DRAFTS, copy_chance)
         if width:
             accepted = min(right, width)
             policy.observe_copy(drafted=width, accepted=accepted, seconds=seconds, **match)
@@ -272,7 +273,7 @@ def write_with_matches(max_depth, match_length, copy_chance, *, copies=True, ava
 @pytest.mark.parametrize("max_depth", [0, 3])
 def test_good_copies_go_wider_than_the_head(max_depth):
     speed, widths = write_with_matches(max_depth, 32, 0.97)
-    assert max(widths) == MAX_COPY_WIDTH
+    assert max(widths) == MAX_DRAFTS
     assert speed > 4.5
 
 

@@ -8,6 +8,7 @@ from mlx_lm.models import llama, qwen2, qwen3
 
 from mtplxd import cpu
 from mtplxd.cpu.library import native, threads
+from mtplxd.models.protocols import ForwardBatch, Span
 
 SHAPES = {
     "model_type": "tiny",
@@ -37,7 +38,7 @@ def build(family=llama, bits=None, **changes):
 
 
 def read(fused, x, cache):
-    return fused(x, [(cache, len(x), False)])
+    return fused(ForwardBatch.appending([Span(cache, len(x))], embeddings=x))
 
 
 def in_passes(fused, x, sizes):
@@ -95,7 +96,7 @@ def test_fill_rollback_and_copy_leave_what_a_plain_pass_leaves():
     model = build(bits=8)
     fused, x = cpu.fuse(model.layers, model.norm), model.embed_tokens(TOKENS[:40])
     expected, cache = in_passes(fused, x, [40]), fused.new_cache()
-    fused.fill(x[:25], [(cache, 25, False)])
+    fused.fill(ForwardBatch.appending([Span(cache, 25)], embeddings=x[:25]))
     cut = cache.copy(18)
     cache.rollback(10)
     read(fused, x[30:], cache)
@@ -126,7 +127,7 @@ def test_a_pass_refuses_rows_that_do_not_fit_its_caches():
     x, cache = models[0].embed_tokens(TOKENS[:4]), fused.new_cache()
     for spans in [(cache, 3)], [(cache, 2), (cache, 2)], [(other.new_cache(), 4)], []:
         with pytest.raises(ValueError, match="native kernel needs"):
-            fused(x, [(*span, False) for span in spans])
+            fused(ForwardBatch([Span(*span) for span in spans], [0] * len(x), None, x))
     for wrong in lambda: cache.rollback(1), lambda: cache.copy(1):
         with pytest.raises(ValueError, match="native kernel needs"):
             wrong()

@@ -148,7 +148,7 @@ def test_rope(kernels, rows, pairs, unturned, offset, traditional):
     periods = 1 + normal(pairs) ** 2
     options = {"traditional": traditional, "scale": 1.0, "offset": offset, "base": None}
     expected = mx.fast.rope(x, 2 * pairs, freqs=periods, **options)
-    assert_close(kernels.rope(x, (1 / periods).tolist(), traditional, offset), expected, 1e-4)
+    assert_close(kernels.rope(x, (1 / periods).tolist(), traditional, [offset]), expected, 1e-4)
 
 
 @few
@@ -252,7 +252,7 @@ def test_wrong_shapes_never_reach_a_kernel(kernels):
         lambda: kernels.rms_norm(normal(2, 8), normal(9), 1e-5),
         lambda: kernels.attention(q, q[:, :, :2], q[:, :, :2], 1.0, None),
         lambda: kernels.sample(normal(2, 8), [(0, 1.0, 0, 1.0, 0.0)] * 3),
-        lambda: kernels.rope(q, [1.0] * 9, False, 0),
+        lambda: kernels.rope(q, [1.0] * 9, False, [0]),
     ):
         with pytest.raises(ValueError, match="native kernel needs"):
             call()

@@ -6,7 +6,7 @@ import shutil
 import mlx.core as mx
 import pytest
 
-from tests.support.engines import engine_for
+from mtplxd.loader.loading import load_model
 from tests.support.models import (
     edit_json,
     golden_case,
@@ -15,7 +15,7 @@ from tests.support.models import (
     rewrite,
     tiny_model,
 )
-from tests.support.ranks import replies, started_ranks
+from tests.support.ranks import run_case, started_ranks
 
 BOTH = ("tensor", "pipeline")
 WAYS = {
@@ -67,10 +67,7 @@ def runs(tmp_path_factory):
     with started_ranks(folder, *2 * [["-m", "tests.support.ranks", folder]]) as ranks:
         statuses = [rank.wait(280) for rank in ranks]
     assert statuses == [0, 0], [rank.log.read_text() for rank in ranks]
-    alone = {}
-    for family, (settings, prompt) in models.items():
-        with engine_for(settings) as engine:
-            alone[family] = replies(engine, prompt)
+    alone = {family: run_case(*each, load_model) for family, each in models.items()}
     return alone, {name: json.loads((folder / f"{name}.json").read_text()) for name in cases}
 
 
@@ -80,4 +77,5 @@ def test_two_ranks_give_one_process_s_tokens(runs, family, way):
     assert split["tokens"] == alone["tokens"]
     assert split["accepted"] == alone["accepted"] > 0
     assert split["cached"] == alone["cached"] >= 199
+    assert split["placed"] == pytest.approx(alone["placed"], abs=1e-3)
     assert split["weight_bytes"] < alone["weight_bytes"]

@@ -8,8 +8,8 @@ import pytest
 from mtplxd import cpu
 from mtplxd.distributed.splitting import split
 from mtplxd.errors import ModelError
-from mtplxd.models.loading import load_model
-from mtplxd.models.protocols import Span
+from mtplxd.loader.loading import load_model
+from mtplxd.models.protocols import ForwardBatch, Span
 from tests.support.models import golden, tiny_model
 
 
@@ -79,7 +79,10 @@ def test_a_pipeline_refuses_a_drafter_that_reads_inner_layers(monkeypatch):
 @pytest.mark.parametrize("case", ["glm4_moe", "deepseek_v3"])
 def test_a_quantized_share_halves_its_cache(case):
     settings, tokens = golden(case, quantize="8", head="none"), mx.arange(20)
-    whole, halved = (load_model(settings, cut).trunk for cut in (None, lambda model: "all"))
+    whole, halved = (load_model(settings, cut).target for cut in (None, lambda model: "all"))
     assert 2 * halved.cache_bytes(1000) == whole.cache_bytes(1000)
-    one, other = (each.forward(tokens, [Span(each.new_cache(), 20)]) for each in (whole, halved))
+    one, other = (
+        each.forward(ForwardBatch([Span(each.new_cache(), 20)], range(20), tokens))
+        for each in (whole, halved)
+    )
     assert 0 < mx.abs(one - other).max() < 0.05

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from mtplxd import cpu
-from mtplxd.engine.collect import Collector
-from mtplxd.engine.messages import Request, Sampling
+from mtplxd.engine.collector import BlockingCollector
+from mtplxd.engine.request import Request, SamplingParams
 from mtplxd.errors import MtplxError
-from tests.support.engines import Oracle, WatchedTrunk, engine_for, together
+from tests.support.engines import Oracle, WatchedTarget, engine_for, together
 from tests.support.models import golden_case, golden_copy, keep_last_layers, tiny_model
 
 FAMILIES = [
@@ -53,7 +53,7 @@ def random_requests(chance, opening, count, longest):
         prompt = known[: chance.choice([len(known), len(known), chance.randint(1, len(known))])]
         prompt += chance.choices(range(256), k=chance.choice([0, 0, 1, 5, 70]))
         prompts.append(prompt)
-        sampling = Sampling(
+        sampling = SamplingParams(
             temperature=chance.choice([0, 0, 0.7, 1.5]),
             top_p=chance.choice([1, 0.9]),
             top_k=chance.choice([0, 20]),
@@ -76,7 +76,12 @@ def random_requests(chance, opening, count, longest):
             )
         )
     # A golden case's head drafts well after its own prompt, and a retry finds that cached.
-    known = {"prompt": opening, "sampling": Sampling(), "grammar": None, "draft_block_size": 3}
+    known = {
+        "prompt": opening,
+        "sampling": SamplingParams(),
+        "grammar": None,
+        "draft_block_size": 3,
+    }
     return [replace(requests[0], **known), *requests[1:], replace(requests[1], id="again", **known)]
 
 
@@ -106,7 +111,7 @@ def run_crowded(engine, requests, chance):
                 if len(tickets) > 1 and chance.random() < 0.02:
                     chance.choice(tickets[1:]).cancel()
 
-        collectors[request.id] = Collector(on_tokens)
+        collectors[request.id] = BlockingCollector(on_tokens)
         tickets.append(engine.submit(fresh(request), collectors[request.id]))
 
     outcomes = {}
@@ -137,12 +142,12 @@ def test_a_request_gets_what_it_gets_alone_at_depth_0(family, native, tmp_path, 
     # Gemma's long reply outgrows its window's first buffer.
     if family == "gemma4_dense":
         longest = 300
-    chance, trunk = random.Random(family), WatchedTrunk()
+    chance, target = random.Random(family), WatchedTarget()
     requests = random_requests(chance, opening, count, longest)
 
     with engine_for(
         settings,
-        trunk.install,
+        target.install,
         {"remembered_tokens": 999},
         prefix_cache_bytes=0,
         context_drafts=False,
@@ -160,7 +165,7 @@ def test_a_request_gets_what_it_gets_alone_at_depth_0(family, native, tmp_path, 
         if native:
             assert tokens == alone  # log probabilities and all
     usages = [outcome.usage for outcome in outcomes.values()]
-    assert max(trunk.sequences) >= 3
+    assert max(target.sequences) >= 3
     assert any(usage.rejected_draft_tokens for usage in usages)
     assert any(usage.accepted_draft_tokens or usage.context_drafts.accepted for usage in usages)
     assert any(usage.prompt_tokens_details.cached_tokens for usage in usages)
@@ -168,13 +173,15 @@ def test_a_request_gets_what_it_gets_alone_at_depth_0(family, native, tmp_path, 
 
 def request(name, tokens=24, depth=3, **fields):
     prompt = list(f"{name}: one two three".encode())
-    return Request(name, prompt, tokens, Sampling(1.0, seed=1), depth, ignore_eos=True, **fields)
+    return Request(
+        name, prompt, tokens, SamplingParams(1.0, seed=1), depth, ignore_eos=True, **fields
+    )
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid", "window"])
 def test_a_batch_gets_the_drafts_that_each_gets_alone(checkpoints, kind):
     """A wrong row in a drafter's pass shows nowhere else."""
-    penalised = Sampling(0.7, frequency_penalty=2.0, seed=2)
+    penalised = SamplingParams(0.7, frequency_penalty=2.0, seed=2)
     requests = [request(name, depth=len(name)) for name in ("abc", "d", "ef")]
     requests[0] = replace(requests[0], sampling=penalised)
     with engine_for(checkpoints[kind], prefix_cache_bytes=0, context_drafts=False) as engine:
@@ -199,7 +206,7 @@ def test_each_request_rolls_back_by_its_own_rejections(checkpoints):
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
 def test_a_request_that_breaks_a_shared_pass_fails_alone(checkpoints, kind):
-    trunk, requests = WatchedTrunk(), [request("a"), request("b", depth=0), request("c", depth=2)]
+    target, requests = WatchedTarget(), [request("a"), request("b", depth=0), request("c", depth=2)]
 
     def fail_at_depth_two(tokens, spans):
         if any(
@@ -207,9 +214,9 @@ def test_a_request_that_breaks_a_shared_pass_fails_alone(checkpoints, kind):
         ):
             raise MemoryError("out of luck")
 
-    with engine_for(checkpoints[kind], trunk.install, context_drafts=False) as engine:
+    with engine_for(checkpoints[kind], target.install, context_drafts=False) as engine:
         expected = [engine.run(each).tokens for each in requests]
-        trunk.before_pass = fail_at_depth_two
+        target.before_pass = fail_at_depth_two
         *good, bad = together(engine, requests)
         with pytest.raises(MtplxError, match="out of luck"):
             bad.wait()
@@ -231,12 +238,12 @@ def test_running_out_of_memory_on_a_gpu_fails_one_request_clearly(checkpoints, m
 
     def failing(*arrays):  # A command buffer's failure is raised at the next wait.
         evaluate(*arrays)
-        if faults and trunk.read[-1] == 3:
+        if faults and target.read[-1] == 3:
             raise RuntimeError(faults.pop())
 
     monkeypatch.setattr(mx, "eval", failing)
-    trunk = WatchedTrunk()
-    with engine_for(checkpoints["dense"], trunk.install, context_drafts=False) as engine:
+    target = WatchedTarget()
+    with engine_for(checkpoints["dense"], target.install, context_drafts=False) as engine:
         expected = engine.run(request("a", depth=2)).tokens
         for message in messages:
             faults.append(message)
@@ -252,12 +259,12 @@ def test_a_request_whose_grammar_breaks_fails_alone_and_costs_the_others_nothing
         def masks(self, drafts):
             return super().masks(drafts) if self.position < 5 else 1 / 0
 
-    trunk = WatchedTrunk()
-    with engine_for(checkpoints["dense"], trunk.install) as engine:
+    target = WatchedTarget()
+    with engine_for(checkpoints["dense"], target.install) as engine:
         expected = engine.run(request("a")).tokens
-        trunk.read.clear()
+        target.read.clear()
         good, bad = together(engine, [request("a"), request("b", grammar=Breaking())])
         with pytest.raises(MtplxError, match="division"):
             bad.wait()
         assert good.wait().tokens == expected
-    assert max(trunk.read[3:]) <= 8  # Nothing was read again.
+    assert max(target.read[3:]) <= 8  # Nothing was read again.

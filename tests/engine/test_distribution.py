@@ -6,8 +6,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mtplxd.engine.messages import Request, Sampling
-from mtplxd.engine.step import Result
+from mtplxd.engine.request import Request, SamplingParams
+from mtplxd.engine.runner import runner
 from tests.support.engines import together
 from tests.support.scripted import ListDrafter, ScriptedModel, running
 
@@ -26,10 +26,10 @@ class Chain(ScriptedModel):
     def load(self, settings):
         return replace(super().load(), drafter=self._head)
 
-    def forward(self, tokens, spans):
-        for span in spans:
+    def forward(self, batch):
+        for span in batch.spans:
             span.cache.tokens += [0] * span.rows
-        return tokens
+        return batch.tokens
 
     def logits(self, hidden):
         return mx.array(np.log(CHAIN), mx.float32)[hidden]
@@ -52,7 +52,7 @@ def misfit(text):
 
 def write(head, depth, copying):
     """Two replies in one batch."""
-    requests = [Request(str(n), [0], TOKENS, Sampling(1.0, seed=n), depth) for n in (7, 8)]
+    requests = [Request(str(n), [0], TOKENS, SamplingParams(1.0, seed=n), depth) for n in (7, 8)]
     with running(Chain(HEADS[head]), context_drafts=copying) as engine:
         return [collector.wait() for collector in together(engine, requests)]
 
@@ -66,6 +66,6 @@ def test_drafted_text_follows_the_models_distribution(head, depth):
 
 
 def test_the_same_check_catches_an_engine_that_trusts_one_draft(monkeypatch):
-    honest = Result.agreed.fget
-    monkeypatch.setattr(Result, "agreed", property(lambda result: max(1, honest(result))))
+    honest = runner.accept
+    monkeypatch.setattr(runner, "accept", lambda *both: max(1, honest(*both)))
     assert all(misfit(done.tokens) > LIMIT for done in write("far", 1, copying=False))

@@ -7,16 +7,16 @@ from dataclasses import replace
 import pytest
 
 from mtplxd import cpu
-from mtplxd.engine.context import ReplyIndex
-from mtplxd.engine.messages import Request, Sampling
+from mtplxd.drafters.ngram import ReplyIndex
 from mtplxd.engine.planner import Planner
+from mtplxd.engine.request import Request, SamplingParams
 from mtplxd.errors import ModelError
-from mtplxd.models.inspection import inspect
-from mtplxd.models.loading import load_model
+from mtplxd.loader.inspection import inspect
+from mtplxd.loader.loading import load_model
 from mtplxd.settings import Settings
-from tests.support.engines import WatchedTrunk, engine_for, together
+from tests.support.driver import Driver, assert_close
+from tests.support.engines import WatchedTarget, engine_for, together
 from tests.support.models import GOLDEN, edit_json, golden, rewrite, tiny_model
-from tests.support.rounds import Sequence, assert_close
 
 PROMPT = [token * 7 % 251 for token in range(90)]
 HYBRID = {
@@ -44,24 +44,26 @@ KINDS = {
 
 
 def pair(folder, **config):
-    """A trunk of three layers, and as its draft model the first two: often right, and often not."""
-    trunk = tiny_model(folder, num_hidden_layers=3, **config)
-    small = shutil.copytree(trunk.folder, folder / "small")
+    """A target of three layers, and as its draft model the first two: right about half the time."""
+    target = tiny_model(folder, num_hidden_layers=3, **config)
+    small = shutil.copytree(target.folder, folder / "small")
     edit_json(small / "config.json", num_hidden_layers=2)
     rewrite(
         small / "model.safetensors",
         lambda stored: {k: v for k, v in stored.items() if ".2." not in k},
     )
-    return trunk.settings(head=str(small))
+    return target.settings(head=str(small))
 
 
 def request(name="test", depth=None, prompt=PROMPT, temperature=0.7, tokens=40):
-    return Request(name, prompt, tokens, Sampling(temperature, seed=1), depth, True, top_logprobs=1)
+    return Request(
+        name, prompt, tokens, SamplingParams(temperature, seed=1), depth, True, top_logprobs=1
+    )
 
 
 @pytest.mark.parametrize("native", [True, False], ids=["native", "mlx"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_text_is_the_trunks_at_any_depth_and_load(tmp_path, monkeypatch, kind, native):
+def test_the_text_is_the_targets_at_any_depth_and_load(tmp_path, monkeypatch, kind, native):
     if not native:
         monkeypatch.setattr(cpu, "active", lambda: False)
     asked = [
@@ -80,20 +82,21 @@ def test_the_text_is_the_trunks_at_any_depth_and_load(tmp_path, monkeypatch, kin
 @pytest.mark.parametrize("kind", KINDS)
 def test_its_drafts_are_its_own_text_after_any_rejection(tmp_path, kind):
     settings = pair(tmp_path, **KINDS[kind])
-    sequence = Sequence(load_model(settings), PROMPT[:12])
+    sequence = Driver(load_model(settings), PROMPT[:12])
     small = load_model(Settings(model=settings.head, quantize="none"))
     for _ in range(10):
         drafts, logits = sequence.draft(3)
-        alone = Sequence(small, PROMPT[:12] + sequence.tokens + drafts[:2])
+        alone = Driver(small, PROMPT[:12] + sequence.tokens + drafts[:2])
         assert_close(logits[2:], alone.logits)
         sequence.verify(drafts)
 
 
 def test_it_reads_the_prompt_only_after_the_first_token_and_only_once(tmp_path):
-    small, reads = WatchedTrunk(), []
+    small, reads = WatchedTarget(), []
 
     def watch_the_drafter(model):
-        return replace(model, drafter=small.install(model.drafter))
+        watched = small.install(replace(model, target=model.drafter.language_model)).target
+        return replace(model, drafter=replace(model.drafter, language_model=watched))
 
     with engine_for(pair(tmp_path), watch_the_drafter, context_drafts=False) as engine:
         small.read.clear()
@@ -109,7 +112,7 @@ def test_it_reads_the_prompt_only_after_the_first_token_and_only_once(tmp_path):
 
 def test_the_controller_does_not_catch_it_up_for_a_reply_too_short_to_pay(tmp_path):
     with engine_for(pair(tmp_path), context_drafts=False) as engine:
-        planner = engine.residence.scheduler._planner
+        planner = engine.lifecycle.scheduler._planner
         planner._catch_up_seconds = 10.0
         assert {round.source for round in engine.run(request(tokens=9)).rounds} == {"none"}
         planner._catch_up_seconds = 0.0
@@ -170,7 +173,7 @@ def test_one_stall_does_not_make_catching_up_look_dear():
 def test_a_text_too_long_for_both_goes_without_the_draft_model(tmp_path):
     settings = pair(tmp_path)
     budget = load_model(settings).cache_bytes(300)
-    with engine_for(settings, limits={"memory_budget": budget}, context_drafts=False) as engine:
+    with engine_for(settings, limits={"cache_bytes": budget}, context_drafts=False) as engine:
         short, long = (engine.run(request(depth=2, prompt=PROMPT * n, tokens=9)) for n in (2, 5))
     assert short.outcome.usage.drafted_by_depth
     assert (len(long.tokens), long.outcome.usage.drafted_by_depth) == (9, [])

@@ -9,19 +9,19 @@ import numpy as np
 import pytest
 from mlx_lm.generate import generate_step
 
-from mtplxd.engine.messages import Request, Sampling
-from mtplxd.models.loading import load_model
+from mtplxd.engine.request import Request, SamplingParams
+from mtplxd.loader.loading import load_model
+from tests.support.driver import forward
 from tests.support.engines import Oracle, engine_for
-from tests.support.rounds import forward
 
 PROMPT = list(b"one two one two one two one")
-GREEDY = Sampling()
+GREEDY = SamplingParams()
 SAMPLINGS = {
     "greedy": GREEDY,
-    "sampled": Sampling(temperature=1.0, seed=1),
-    "filtered": Sampling(temperature=1.5, top_p=0.9, top_k=30, min_p=0.02, seed=2),
+    "sampled": SamplingParams(temperature=1.0, seed=1),
+    "filtered": SamplingParams(temperature=1.5, top_p=0.9, top_k=30, min_p=0.02, seed=2),
     # The bias leaves few tokens in the running, so that they repeat within one block.
-    "penalised": Sampling(
+    "penalised": SamplingParams(
         temperature=0.7,
         repetition_penalty=1.05,
         presence_penalty=0.5,
@@ -93,7 +93,7 @@ def test_the_drafters_top_p_changes_drafts_but_not_the_text(checkpoints):
 
 
 def test_penalties_change_the_text_as_in_plain_decoding(dense, oracle):
-    repeating = Sampling(logit_bias={5: 15.0})
+    repeating = SamplingParams(logit_bias={5: 15.0})
     penalised = replace(repeating, presence_penalty=2.0, frequency_penalty=2.0)
     assert dense.run(request(repeating, 3)).tokens == [5] * 24
     expected, oracle.kind = plain_text(dense, oracle, request(penalised)), "good"
@@ -105,7 +105,7 @@ def test_penalties_change_the_text_as_in_plain_decoding(dense, oracle):
 def test_replies_differ_unless_they_share_a_seed(checkpoints):
     with engine_for(checkpoints["dense"]) as engine:
         one, *others = (
-            tuple(engine.run(request(Sampling(temperature=1.0, seed=seed))).tokens)
+            tuple(engine.run(request(SamplingParams(temperature=1.0, seed=seed))).tokens)
             for seed in (1, 1, 2, None, None)
         )
     assert one == others[0]
@@ -167,7 +167,7 @@ def test_a_prompts_log_probabilities_are_the_models(checkpoints, kind):
         tokens, _, outcome = engine.run(wanted)
     assert (tokens, outcome.finish_reason) == ([], "length")
     model = load_model(checkpoints[kind])
-    logits = model.trunk.logits(forward(model, prompt[:-1], model.trunk.new_cache()))
+    logits = model.target.logits(forward(model, prompt[:-1], model.target.new_cache()))
     truth = np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
     assert [token.id for token in scores] == prompt[1:]
     found = [token.logprob for token in scores]

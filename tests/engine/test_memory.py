@@ -6,20 +6,20 @@ import mlx.core as mx
 import pytest
 
 from mtplxd import cpu
-from mtplxd.engine import memory
-from mtplxd.engine.messages import Request, Sampling
+from mtplxd.engine.kv import memory
+from mtplxd.engine.request import Request, SamplingParams
 from mtplxd.host import hardware
-from mtplxd.models.loading import load_model
-from tests.support.engines import WatchedTrunk, engine_for, together
+from mtplxd.loader.loading import load_model
+from tests.support.engines import WatchedTarget, engine_for, together
 from tests.support.models import tiny_model
 
-# Narrow and deep, with wide keys, so that the caches dwarf a chunk's activations.
+# QuantizedKV and deep, with wide keys, so that the caches dwarf a chunk's activations.
 CACHE_HEAVY = {"num_hidden_layers": 16, "num_key_value_heads": 2, "head_dim": 128}
 
 
 def request(name, length, tokens, **fields):
     prompt = [(ord(name) + token * token) % 251 for token in range(length)]
-    return Request(name, prompt, tokens, Sampling(1.0, seed=1), ignore_eos=True, **fields)
+    return Request(name, prompt, tokens, SamplingParams(1.0, seed=1), ignore_eos=True, **fields)
 
 
 @pytest.mark.parametrize("fused", [True, False], ids=["pages", "arrays"])
@@ -32,7 +32,7 @@ def test_growing_and_a_hit_with_no_room_for_a_copy_stay_within_the_budget(tmp_pa
     def small_chunks(model):
         return replace(model, backend=replace(model.backend, most_chunk=24))
 
-    with engine_for(settings, small_chunks, {"memory_budget": budget}) as engine:
+    with engine_for(settings, small_chunks, {"cache_bytes": budget}) as engine:
         weights, first = mx.get_active_memory(), request("a", 760, 20)
         mx.reset_peak_memory()
         reply = engine.run(first).tokens
@@ -48,16 +48,16 @@ def test_a_request_that_gives_way_for_memory_goes_on_later_with_its_text(
 ):
     monkeypatch.setattr(memory, "_RESERVED_TOKENS", 20)
     requests = [request("a", 200, 120), request("b", 200, 120, priority=-1)]
-    trunk, budget = WatchedTrunk(), 2 * load_model(checkpoints[kind]).cache_bytes(250)
+    target, budget = WatchedTarget(), 2 * load_model(checkpoints[kind]).cache_bytes(250)
     with engine_for(
-        checkpoints[kind], trunk.install, {"memory_budget": budget}, prefix_cache_bytes=0
+        checkpoints[kind], target.install, {"cache_bytes": budget}, prefix_cache_bytes=0
     ) as engine:
         expected = [engine.run(each).tokens for each in requests]
         starts = []
-        trunk.before_pass = lambda _, spans: starts.extend(s for s in spans if not s.cache.offset)
+        target.before_pass = lambda _, spans: starts.extend(s for s in spans if not s.cache.offset)
         replies = [collector.wait() for collector in together(engine, requests)]
     assert [reply.tokens for reply in replies] == expected
-    assert max(trunk.sequences) == 2
+    assert max(target.sequences) == 2
     # The less urgent one read its text twice. The other kept every round.
     assert sum(span.rows > 1 for span in starts) == 3
     assert sum(round.accepted + 1 for round in replies[1].rounds) == 119

@@ -6,13 +6,12 @@ import mlx.core as mx
 import pytest
 
 from mtplxd import cpu
-from mtplxd.engine import memory
-from mtplxd.engine.messages import Request
-from mtplxd.models.backend import METAL, Backend
-from mtplxd.models.footprint import Footprint
-from mtplxd.models.loading import load_model
-from mtplxd.models.protocols import Span
-from tests.support.engines import WatchedTrunk, engine_for
+from mtplxd.engine.kv import memory
+from mtplxd.engine.request import Request
+from mtplxd.loader.loading import load_model
+from mtplxd.models.backend import METAL, Backend, current_backend
+from mtplxd.models.protocols import Footprint, ForwardBatch, Span
+from tests.support.engines import WatchedTarget, engine_for
 from tests.support.models import golden, tiny_model
 
 pytestmark = pytest.mark.skipif(mx.default_device() == mx.gpu, reason="see doctor --self-test")
@@ -37,26 +36,26 @@ def peak_of(work):
 
 def test_a_long_prefill_with_heads_of_256_stays_under_the_plan(tmp_path, monkeypatch):
     monkeypatch.setattr(Backend, "capacity", lambda self: 80 * 2**20)
-    tiny, trunk, loaded = tiny_model(tmp_path, head_dim=256, head=True), WatchedTrunk(), []
+    tiny, target, loaded = tiny_model(tmp_path, head_dim=256, head=True), WatchedTarget(), []
 
     def with_long_chunks(model):
         backend = replace(model.backend, least_chunk=METAL.most_chunk, most_chunk=METAL.most_chunk)
-        loaded.append(trunk.install(replace(model, backend=backend)))
+        loaded.append(target.install(replace(model, backend=backend)))
         return loaded[0]
 
     request = Request("long", [token % 251 for token in range(1500)], max_tokens=1)
     with engine_for(tiny.settings(), with_long_chunks, prefix_cache_bytes=0) as engine:
         engine.run(replace(request, id="short", prompt=[1]))
-        trunk.read.clear()
+        target.read.clear()
         before = mx.get_active_memory()
         mx.reset_peak_memory()
         engine.run(request)
         peak = mx.get_peak_memory() - before
-    plan = memory.plan_memory(loaded[0], memory.usable(), 0)
+    plan = memory.plan_memory(loaded[0], memory.usable(current_backend().capacity()), 0)
     assert peak <= loaded[0].cache_bytes(1501) + plan.pass_bytes
-    assert sum(trunk.read) == 1500
-    assert trunk.read == sorted(trunk.read, reverse=True)
-    assert trunk.read[0] > trunk.read[-2]
+    assert sum(target.read) == 1500
+    assert target.read == sorted(target.read, reverse=True)
+    assert target.read[0] > target.read[-2]
 
 
 @pytest.mark.parametrize(
@@ -74,21 +73,26 @@ def test_a_long_prefill_with_heads_of_256_stays_under_the_plan(tmp_path, monkeyp
 def test_the_footprint_bounds_a_chunk(tmp_path, kind, kv_bits):
     settings = golden(kind) if isinstance(kind, str) else tiny_model(tmp_path, **kind).settings()
     model = load_model(settings.model_copy(update={"head": "none", "kv_bits": kv_bits}))
-    trunk, context = model.trunk, 2000
-    one, cache = trunk.new_cache(), trunk.new_cache()
-    mx.eval(trunk.forward(mx.arange(1), [Span(one, 1)]))
+    target, context = model.target, 2000
+    one, cache = target.new_cache(), target.new_cache()
+    mx.eval(target.forward(ForwardBatch.appending([Span(one, 1)], mx.arange(1))))
     cache.reserve(context + 48)
     cache.restore_rows([mx.repeat(each, context, 0) for each in one.export_rows(0, 1)])
     cache.restore_rest(one.export_rest(), context)
     for rows in (16, 32):
         bound = model.footprint.bytes_at(rows, cache.offset)
-        logits = trunk.logits(trunk.forward(mx.arange(rows), [Span(cache, rows)])[-1:])
+        logits = target.logits(
+            target.forward(ForwardBatch.appending([Span(cache, rows)], mx.arange(rows)))[-1:]
+        )
         assert bound / 20 < peak_of(lambda: mx.eval(logits)) <= bound  # noqa: B023
 
 
 def test_a_context_whose_least_chunk_needs_more_takes_it_from_the_caches(tmp_path, monkeypatch):
     monkeypatch.setattr(Backend, "capacity", lambda self: 10 * 2**20)
-    model, total = load_model(tiny_model(tmp_path).settings()), memory.usable()
+    model, total = (
+        load_model(tiny_model(tmp_path).settings()),
+        memory.usable(current_backend().capacity()),
+    )
     free = memory.plan_memory(replace(model, footprint=Footprint()), total, 0)
     plan = memory.plan_memory(replace(model, footprint=Footprint(per_few_score=50)), total, 0)
     assert plan.most_tokens < free.most_tokens

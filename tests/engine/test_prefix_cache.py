@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from mtplxd.engine.collect import Collector
-from mtplxd.engine.messages import Request, Sampling
+from mtplxd.engine.collector import BlockingCollector
+from mtplxd.engine.request import Request, SamplingParams
 from mtplxd.telemetry import Telemetry
-from tests.support.engines import WatchedTrunk, engine_for
+from tests.support.engines import WatchedTarget, engine_for
 from tests.support.scripted import BYTES_PER_TOKEN, ScriptedModel, running
 
 KINDS = ["dense", "hybrid", "window"]
@@ -52,10 +52,12 @@ def test_turns_reuse_the_last_prompt_though_the_template_rewrites_replies(engine
 
 
 def test_a_retry_reads_only_the_last_token(engines):
-    wanted = request(b"a retry of this very prompt", sampling=Sampling(temperature=3.0, seed=1))
+    wanted = request(
+        b"a retry of this very prompt", sampling=SamplingParams(temperature=3.0, seed=1)
+    )
     same_as_cold(engines, wanted)
     for seed in (2, 3):
-        again = replace(wanted, sampling=Sampling(temperature=3.0, seed=seed))
+        again = replace(wanted, sampling=SamplingParams(temperature=3.0, seed=seed))
         assert cached(same_as_cold(engines, again)) == len(wanted.prompt) - 1
 
 
@@ -105,7 +107,7 @@ def test_a_cut_stops_one_token_before_the_branch_which_the_heads_last_row_has_se
 
 
 def test_a_tight_budget_keeps_the_checkpoint_that_the_next_turn_needs(monkeypatch):
-    monkeypatch.setattr("tests.support.scripted._Cache.can_cut", False)
+    monkeypatch.setattr("tests.support.scripted._Cache.is_trimmable", False)
     history = b"x" * 100
     with running(ScriptedModel(), prefix_cache_bytes=150 * BYTES_PER_TOKEN) as engine:
         engine.run(request(history + b"<think>", boundaries=[10, 100]))
@@ -119,7 +121,7 @@ def test_a_fully_cached_prompt_has_no_prefill_speed():
 
 
 def test_sixteen_conversations_on_a_hybrid_each_keep_their_place(monkeypatch):
-    monkeypatch.setattr("tests.support.scripted._Cache.can_cut", False)
+    monkeypatch.setattr("tests.support.scripted._Cache.is_trimmable", False)
     with running(ScriptedModel()) as engine:
         for turn in range(1, 4):
             boundaries = range(10, 40 * turn, 10)
@@ -131,10 +133,10 @@ def test_sixteen_conversations_on_a_hybrid_each_keep_their_place(monkeypatch):
 
 
 def test_a_cancelled_prompt_leaves_an_entry_the_size_of_what_was_read(checkpoints):
-    trunk, telemetry, collector = WatchedTrunk(), Telemetry(), Collector()
-    with engine_for(checkpoints["window"], trunk.install, {"telemetry": telemetry}) as engine:
+    target, telemetry, collector = WatchedTarget(), Telemetry(), BlockingCollector()
+    with engine_for(checkpoints["window"], target.install, {"telemetry": telemetry}) as engine:
         tickets = queue.Queue()
-        trunk.before_pass = lambda *_: tickets.get().cancel()
+        target.before_pass = lambda *_: tickets.get().cancel()
         tickets.put(engine.submit(request([7] * 30_000), collector))
         collector.wait()
-        assert 0 < telemetry._memory[1] < trunk.cache_bytes(30_000) / 10
+        assert 0 < telemetry._memory[1] < target.cache_bytes(30_000) / 10

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mtplxd.engine.messages import Request
+from mtplxd.engine.request import Request
 from mtplxd.errors import RequestError
 from tests.support.scripted import EOS, ScriptedModel, running
 
@@ -111,7 +111,7 @@ class Only:
 
 
 @pytest.mark.parametrize("length", range(8, 12))
-def test_a_grammar_overrules_trunk_and_head_while_drafting_goes_on(run, length):
+def test_a_grammar_overrules_target_and_head_while_drafting_goes_on(run, length):
     wanted = list(b"abcXefgYijk")[:length]
     tokens, _, outcome = run(TEXT[:length], grammar=Only(wanted))
     assert (tokens, outcome.finish_reason) == (wanted, "stop")

@@ -9,10 +9,10 @@ from mlx.utils import tree_flatten
 
 from mtplxd import cpu
 from mtplxd.controller import Allocator
-from mtplxd.engine.messages import Request, Sampling
-from mtplxd.engine.runner import Runner
-from mtplxd.models.one_layer import QUEUE_ROWS
-from tests.support.engines import WatchedTrunk, engine_for, together
+from mtplxd.drafters.mtp.one_layer import QUEUE_ROWS
+from mtplxd.engine.request import Request, SamplingParams
+from mtplxd.engine.runner.runner import Runner
+from tests.support.engines import WatchedTarget, engine_for, together
 
 PROMPT = list(b"one two one two one two one")
 
@@ -46,7 +46,7 @@ def test_a_step_has_one_host_sync(checkpoints, kind, monkeypatch):
         watch(mx, "synchronize", evaluating)
         for name in ("tolist", "item", "__bool__", "__int__"):
             watch(mx.array, name, reading)
-        sampling = Sampling(1.0, 0.9, 20, presence_penalty=0.1, logit_bias={5: 1e3}, seed=1)
+        sampling = SamplingParams(1.0, 0.9, 20, presence_penalty=0.1, logit_bias={5: 1e3}, seed=1)
         for depth in (0, 2):
             engine.run(request(20, depth, sampling=sampling, top_logprobs=2), count)
         monkeypatch.undo()
@@ -56,48 +56,48 @@ def test_a_step_has_one_host_sync(checkpoints, kind, monkeypatch):
 def test_without_margins_a_batch_under_the_controller_has_one_sync_too(checkpoints, monkeypatch):
     """As on a GPU."""
     monkeypatch.setattr(cpu, "active", lambda: False)
-    trunk, syncs, evaluate = WatchedTrunk(), [], mx.eval
+    target, syncs, evaluate = WatchedTarget(), [], mx.eval
     requests = [request(20, prompt=PROMPT[start:]) for start in range(3)]
-    with engine_for(checkpoints["dense"], trunk.install, prefix_cache_bytes=0) as engine:
+    with engine_for(checkpoints["dense"], target.install, prefix_cache_bytes=0) as engine:
         monkeypatch.setattr(
-            mx, "eval", lambda *trees: (syncs.append(len(trunk.read)), evaluate(*trees))
+            mx, "eval", lambda *trees: (syncs.append(len(target.read)), evaluate(*trees))
         )
         rounds = [round for each in together(engine, requests) for round in each.wait().rounds]
     assert any(round.source == "head" for round in rounds)
-    assert 3 in trunk.sequences
-    assert len(syncs) <= len(trunk.read) + len(requests)  # and one for each state that is left
+    assert 3 in target.sequences
+    assert len(syncs) <= len(target.read) + len(requests)  # and one for each state that is left
 
 
 def test_each_plain_step_starts_before_the_last_is_read(checkpoints, monkeypatch):
-    trunk, passes, charged = WatchedTrunk(), [], []
-    with engine_for(checkpoints["dense"], trunk.install) as engine:
-        trunk.read.clear()
+    target, passes, charged = WatchedTarget(), [], []
+    with engine_for(checkpoints["dense"], target.install) as engine:
+        target.read.clear()
         monkeypatch.setattr(Allocator, "observe", lambda *call, **_: charged.append(call[3]))
-        engine.run(request(6, depth=0), lambda *_: passes.append(len(trunk.read)))
+        engine.run(request(6, depth=0), lambda *_: passes.append(len(target.read)))
     assert passes == [1, 3, 4, 5, 6, 6]
     assert [seconds is not None for seconds in charged] == [False, True, True, True, False]
 
 
 @pytest.mark.parametrize("head", [True, False])
 def test_a_long_prompt_is_read_once_and_only_its_last_row_projected(checkpoints, head):
-    trunk, changes = WatchedTrunk(), {} if head else {"head": "none"}
-    with engine_for(checkpoints["dense"], trunk.install, **changes) as engine:
-        trunk.read.clear()
-        trunk.projected.clear()
+    target, changes = WatchedTarget(), {} if head else {"head": "none"}
+    with engine_for(checkpoints["dense"], target.install, **changes) as engine:
+        target.read.clear()
+        target.projected.clear()
         engine.run(request(1, prompt=[token % 251 for token in range(8000)]))
-    assert (sum(trunk.read), trunk.projected) == (8000, [1])
-    assert max(trunk.read) <= 2048
+    assert (sum(target.read), target.projected) == (8000, [1])
+    assert max(target.read) <= 2048
 
 
 def after_each_step(monkeypatch, watch):
     """Call `watch(state)` whenever a sequence's step has been settled."""
-    keep = Runner.keep
+    keep = Runner.commit
 
     def watched_keep(self, sequence, *rest):
         keep(self, sequence, *rest)
-        watch(self.states[sequence])
+        watch(self.caches[sequence])
 
-    monkeypatch.setattr(Runner, "keep", watched_keep)
+    monkeypatch.setattr(Runner, "commit", watched_keep)
 
 
 def lazy_nodes(state):
@@ -113,10 +113,12 @@ def test_memory_levels_off_over_a_long_reply_and_many_short_ones(checkpoints, mo
         if next(rounds) % 10 == 0:
             nodes.append(lazy_nodes(state))
             outside_caches.append(
-                mx.get_active_memory() - state.cache.nbytes - state.drafter.nbytes
+                mx.get_active_memory() - state.target.nbytes - state.drafter.nbytes
             )
 
-    looping = Sampling(logit_bias={5: 1e3})  # copied in long blocks, which keeps the test quick
+    looping = SamplingParams(
+        logit_bias={5: 1e3}
+    )  # copied in long blocks, which keeps the test quick
     after_each_step(monkeypatch, watch)
     with engine_for(checkpoints["hybrid"], prefix_cache_bytes=0) as engine:
         assert len(engine.run(request(20_000, sampling=looping)).tokens) == 20_000
@@ -128,7 +130,7 @@ def test_memory_levels_off_over_a_long_reply_and_many_short_ones(checkpoints, mo
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid", "window"])
-def test_no_round_pins_the_trunks_cache(checkpoints, kind, monkeypatch):
+def test_no_round_pins_the_targets_cache(checkpoints, kind, monkeypatch):
     """An output of one evaluation cannot be written in place by the next, while both run."""
     outputs, pinned = [], []
     async_eval, start = mx.async_eval, Runner.start
@@ -139,8 +141,8 @@ def test_no_round_pins_the_trunks_cache(checkpoints, kind, monkeypatch):
 
     def watched_start(self, step):
         start(self, step)
-        held = self.states[step.segments[0].sequence].cache.arrays()
-        pinned.append(step.segments[0].picks and sum(a is b for a in held for b in outputs))
+        held = self.caches[step.requests[0].sequence].target.arrays()
+        pinned.append(step.requests[0].samples and sum(a is b for a in held for b in outputs))
         outputs.clear()
 
     with engine_for(checkpoints[kind], context_drafts=False) as engine:

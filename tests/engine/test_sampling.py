@@ -8,13 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtplxd import cpu
-from mtplxd.engine import penalties as penalties_module
-from mtplxd.engine.messages import Request, Sampling
-from mtplxd.engine.penalties import Penalties
-from mtplxd.engine.sampling import Sampler
+from mtplxd.engine.request import Request, SamplingParams
+from mtplxd.engine.runner import penalties as penalties_module
+from mtplxd.engine.runner.penalties import Penalties
+from mtplxd.engine.runner.sampling import Sampler
 from mtplxd.models.backend import current_backend
 from mtplxd.models.operations import Operations
-from mtplxd.models.sampler import Draw, gumbel_noise, top_indices
+from mtplxd.models.protocols import SamplingRow
+from mtplxd.models.sampler import gumbel_noise, top_indices
 
 FILTERS = [(0, 1.0, 0.0), (5, 1.0, 0.0), (0, 0.8, 0.0), (0, 1.0, 0.2), (8, 0.7, 0.1), (0, 0.0, 0.0)]
 
@@ -22,7 +23,7 @@ FILTERS = [(0, 1.0, 0.0), (5, 1.0, 0.0), (0, 0.8, 0.0), (0, 1.0, 0.2), (8, 0.7, 
 def pick(logits, sampling, operations=None):
     """One token for each row, at the positions from 0 on."""
     sampler = Sampler(Request("test", [], sampling=sampling))
-    draws = [sampler.draw(position) for position in range(len(logits))]
+    draws = [sampler.row(position) for position in range(len(logits))]
     return (operations or current_backend().operations).sample(logits, draws)[0].tolist()
 
 
@@ -41,7 +42,7 @@ def distribution(logits, temperature, top_k, top_p, min_p):
 def test_picks_follow_the_filtered_distribution(filters):
     rows, rng = 20_000, np.random.default_rng(0)
     logits = np.round(rng.normal(size=16), 1).astype(np.float32)  # rounding makes ties
-    draws = [Draw(key, 0.8, *filters) for key in rng.integers(2**32, size=rows).tolist()]
+    draws = [SamplingRow(key, 0.8, *filters) for key in rng.integers(2**32, size=rows).tolist()]
     picks, _ = Operations().sample(mx.array(np.tile(logits, (rows, 1))), draws)
     shares = np.bincount(np.array(picks), minlength=16) / rows
     expected = distribution(logits, 0.8, *filters)
@@ -58,7 +59,7 @@ def test_the_native_sampler_agrees_with_the_reference(temperature, filters):
     logits[:20] = np.round(logits[:20])
     logits[10:30, ::2] = -np.inf
     top_k, top_p, min_p = filters
-    sampling = Sampling(temperature, top_p, top_k, min_p, seed=3)
+    sampling = SamplingParams(temperature, top_p, top_k, min_p, seed=3)
     assert pick(mx.array(logits), sampling) == pick(mx.array(logits), sampling, Operations())
 
 
@@ -66,7 +67,7 @@ def test_the_native_sampler_agrees_with_the_reference(temperature, filters):
 @pytest.mark.parametrize("temperature", [0.0, 0.7])
 def test_the_margin_is_the_lead_after_temperature_and_noise(temperature):
     logits = mx.array(np.random.default_rng(4).normal(size=(200, 5003)).astype(np.float32) ** 3)
-    draws = [Draw(key, temperature, 0, 1.0, 0.0) for key in range(200)]
+    draws = [SamplingRow(key, temperature, 0, 1.0, 0.0) for key in range(200)]
     noise = gumbel_noise(mx.arange(5003, dtype=mx.uint32), mx.arange(200, dtype=mx.uint32)[:, None])
     scores = np.sort(np.array(logits / temperature + noise if temperature else logits))
     _, margins = current_backend().operations.sample(logits, draws)
@@ -75,7 +76,7 @@ def test_the_margin_is_the_lead_after_temperature_and_noise(temperature):
 
 def test_rows_with_different_filters_are_picked_as_they_are_alone():
     logits = mx.array(np.random.default_rng(5).normal(size=(12, 50)).astype(np.float32))
-    draws = [Draw(row, row % 3 / 2, *FILTERS[row // 2]) for row in range(12)]
+    draws = [SamplingRow(row, row % 3 / 2, *FILTERS[row // 2]) for row in range(12)]
     for operations in Operations(), current_backend().operations:
         alone = [operations.sample(logits[i : i + 1], [draws[i]])[0].item() for i in range(12)]
         assert operations.sample(logits, draws)[0].tolist() == alone
@@ -104,7 +105,7 @@ def test_top_k_sorts_only_a_small_part_of_the_vocabulary(monkeypatch):
     for name in ("sort", "argsort", "partition", "argpartition", "topk"):
         monkeypatch.setattr(mx, name, noting(getattr(mx, name)))
     logits = mx.round(mx.random.normal((3, 248_320), key=mx.random.key(0)) * 2)  # many ties
-    sampling = Sampling(1.0, top_p=0.95, top_k=20, seed=1)
+    sampling = SamplingParams(1.0, top_p=0.95, top_k=20, seed=1)
     assert pick(logits, sampling, Operations()) == pick(logits, sampling)
     assert 0 < max(lengths) <= 2560
 
@@ -118,7 +119,7 @@ def test_noise_is_finite_and_gumbel():
 
 
 def test_neighbouring_seeds_are_not_shifted_copies_of_each_other():
-    one, two = (pick(mx.zeros((200, 1000)), Sampling(1.0, seed=seed)) for seed in (1, 2))
+    one, two = (pick(mx.zeros((200, 1000)), SamplingParams(1.0, seed=seed)) for seed in (1, 2))
     for shift in (0, 1):
         assert sum(a == b for a, b in zip(one[shift:], two, strict=False)) < 5
         assert sum(a == b for a, b in zip(one, two[shift:], strict=False)) < 5
@@ -126,11 +127,11 @@ def test_neighbouring_seeds_are_not_shifted_copies_of_each_other():
 
 def test_a_tiny_temperature_is_greedy():
     logits = mx.array([[30.0, 31.0, -5.0]])
-    assert pick(logits, Sampling(temperature=1e-40)) == [1]
+    assert pick(logits, SamplingParams(temperature=1e-40)) == [1]
 
 
 def test_no_penalties_are_applied_unless_asked_for():
-    assert Penalties.asked_for(Sampling(temperature=1.0), [1, 2]) is None
+    assert Penalties.asked_for(SamplingParams(temperature=1.0), [1, 2]) is None
 
 
 tokens = st.lists(st.integers(0, 5), max_size=6)
@@ -144,7 +145,7 @@ def test_each_row_is_penalised_for_all_before_it(
 ):
     logits = np.random.default_rng(3).normal(size=(len(drafts) + 1, 8)).astype(np.float32)
     penalties = Penalties(
-        Sampling(
+        SamplingParams(
             repetition_penalty=repetition,
             presence_penalty=presence,
             frequency_penalty=0.25,

@@ -6,16 +6,16 @@ import pytest
 
 from mtplxd import cpu
 from mtplxd.controller import Allocator
-from mtplxd.engine import admission, scheduler
-from mtplxd.engine.collect import Collector
-from mtplxd.engine.messages import Request, Sampling
+from mtplxd.engine import queues, scheduler
+from mtplxd.engine.collector import BlockingCollector
 from mtplxd.engine.planner import Planner
-from mtplxd.engine.worker import Engine
+from mtplxd.engine.request import Request, SamplingParams
+from mtplxd.loader.engines import create_engine
 from mtplxd.schema.stats import Stats
 from mtplxd.settings import Settings
 from mtplxd.telemetry import Telemetry
 from tests.support.clock import UNREPEATED, clocked_model
-from tests.support.engines import WatchedTrunk, engine_for, together
+from tests.support.engines import WatchedTarget, engine_for, together
 from tests.support.scripted import ScriptedModel, fresh_controller, running
 
 
@@ -49,7 +49,7 @@ def test_max_running_requests_bounds_the_batch_and_priority_orders_the_queue():
 
 def test_a_request_that_has_waited_long_goes_before_more_urgent_ones(monkeypatch):
     model = ScriptedModel(UNREPEATED)
-    monkeypatch.setattr(admission, "_PATIENCE_SECONDS", 0.0)
+    monkeypatch.setattr(queues, "_PATIENCE_SECONDS", 0.0)
     with running(model, max_running_requests=1) as engine:
         finish(
             together(engine, [request("a", priority=9), request("b"), request("c", priority=-9)])
@@ -63,7 +63,7 @@ def test_a_long_prompt_is_read_though_short_ones_never_stop_coming():
 
         def send_another(*_):
             if not done:
-                engine.submit(request("s", 200, tokens=1), Collector(send_another))
+                engine.submit(request("s", 200, tokens=1), BlockingCollector(send_another))
 
         (long,) = together(engine, [request("l", 2000, tokens=1, priority=1)])
         send_another()
@@ -82,7 +82,9 @@ def test_chunks_are_sized_by_their_measured_time(monkeypatch, row_seconds, alone
         loaded = model.load()
         return replace(loaded, backend=replace(loaded.backend, least_chunk=24, most_chunk=240))
 
-    with Engine(Settings(draft_block_size=0), fresh_controller, load=load) as engine:
+    with create_engine(
+        Settings(draft_block_size=0), make_controller=fresh_controller, load=load
+    ) as engine:
         engine.run(request("a", 1000, tokens=20))
         assert model.batches[:3] == [[24], [alone], [alone]]
         model.batches.clear()
@@ -93,16 +95,16 @@ def test_chunks_are_sized_by_their_measured_time(monkeypatch, row_seconds, alone
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid", "window"])
 def test_requests_with_one_prompt_read_it_once(checkpoints, kind):
-    trunk, prompt = WatchedTrunk(), [token * 7 % 251 for token in range(200)]
-    requests = [Request(str(n), prompt, 6, Sampling(1.0, seed=n), 0, True) for n in range(4)]
+    target, prompt = WatchedTarget(), [token * 7 % 251 for token in range(200)]
+    requests = [Request(str(n), prompt, 6, SamplingParams(1.0, seed=n), 0, True) for n in range(4)]
     with engine_for(checkpoints[kind], prefix_cache_bytes=0) as engine:
         expected = [engine.run(each).tokens for each in requests]
-    with engine_for(checkpoints[kind], trunk.install) as engine:
+    with engine_for(checkpoints[kind], target.install) as engine:
         replies = finish(together(engine, requests))
     assert [reply.tokens for reply in replies] == expected
     cached = [reply.outcome.usage.prompt_tokens_details.cached_tokens for reply in replies]
     assert cached == [0, 199, 199, 199]
-    assert sum(trunk.read) < 250
+    assert sum(target.read) < 250
 
 
 def test_the_stats_show_the_batch_and_each_requests_depth_with_its_reason():
@@ -158,7 +160,7 @@ def test_plain_steps_are_queued_ahead_while_a_full_batch_keeps_others_waiting():
     def on_tokens(tokens, round):
         passes.append(len(model.batches))
         if round is None:
-            engine.submit(request("b"), Collector())
+            engine.submit(request("b"), BlockingCollector())
 
     with running(model, max_running_requests=1, draft_block_size=0) as engine:
         engine.run(request("a", tokens=6), on_tokens)

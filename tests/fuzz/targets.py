@@ -19,10 +19,12 @@ from mtplxd.api.guards import parse_object
 from mtplxd.chat import collect
 from mtplxd.chat.parser import Ending, Parser
 from mtplxd.chat.vocabulary import Vocabulary
-from mtplxd.engine.messages import Outcome, Token
+from mtplxd.checkpoints import checkpoint
+from mtplxd.controller.startup import make_controller
+from mtplxd.controller.store import Store
+from mtplxd.engine.request import Outcome, Token
 from mtplxd.errors import MtplxError
 from mtplxd.host.hardware import detect
-from mtplxd.models import checkpoint
 from mtplxd.schema.messages import MessagesRequest
 from mtplxd.schema.requests import ChatRequest, CompletionRequest
 from mtplxd.schema.responses import ResponsesRequest
@@ -30,13 +32,13 @@ from mtplxd.schema.usage import Timings, Usage
 from mtplxd.settings import Settings, load_settings
 from mtplxd.training.user_text import read_documents
 from mtplxd.tuning.prompts import read_prompts
-from mtplxd.tuning.startup import make_controller
-from mtplxd.tuning.store import Store
 from tests.fuzz.replies import LAYOUTS, REPLIES
-from tests.released.surface import FILES, GOLDEN
+from tests.released.surface import GOLDEN, HERE
 from tests.support.chat import FAMILIES, TOOLS, family_bench, tool
 from tests.support.hostile import chain_of_references
 from tests.support.scripted import EOS, ScriptedModel, byte_tokenizer
+
+FILES = HERE / "acfdf3a"
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,7 @@ def shard_index(data):
     _file("model/config.json", b'{"model_type": "llama"}')
     _file("model/model.safetensors", b"")
     folder = _file("model/model.safetensors.index.json", data).parent
-    assert all(file.is_file() for file in checkpoint.trunk_files(folder))
+    assert all(file.is_file() for file in checkpoint.shard_files(folder))
 
 
 def tensor_header(data):

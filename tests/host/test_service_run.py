@@ -11,13 +11,13 @@ import pytest
 from mtplxd import paths
 from mtplxd.cli import main
 from mtplxd.client import APIError, MTPLXClient
+from mtplxd.controller.store import Profile, Store
 from mtplxd.host.hardware import detect
 from mtplxd.host.service import service_manager
 from mtplxd.host.service.launch import key_file
 from mtplxd.host.socket import is_listening
-from mtplxd.models.loading import load_model
+from mtplxd.loader.loading import load_model
 from mtplxd.settings import Settings, save_settings
-from mtplxd.tuning.store import Profile, Store
 from tests.support.daemon import wait_until
 from tests.support.models import tiny_model
 

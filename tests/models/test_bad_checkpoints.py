@@ -6,11 +6,12 @@ import mlx.core as mx
 import pytest
 from structlog.testing import capture_logs
 
+from mtplxd.drafters.discovery import read_checkpoint
 from mtplxd.errors import ModelError
-from mtplxd.models import stock
-from mtplxd.models.discovery import read_trunk
-from mtplxd.models.loading import load_model
+from mtplxd.loader.loading import load_model
+from mtplxd.models import mlx_lm_loader
 from mtplxd.settings import Settings
+from tests.support.driver import Driver, assert_close
 from tests.support.models import (
     GOLDEN,
     edit_json,
@@ -20,7 +21,6 @@ from tests.support.models import (
     rewrite,
     tiny_model,
 )
-from tests.support.rounds import Sequence, assert_close
 
 SHARD = "model-00002-of-00002.safetensors"
 OUTER = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "mtp.norm")
@@ -110,9 +110,9 @@ def test_a_head_of_the_wrong_shape(tmp_path, case):
     assert "wrong shape: layers.0.self_attn.q_proj.weight" in refusal(settings)
 
 
-def test_a_trained_head_for_another_trunk_or_version(tmp_path):
+def test_a_trained_head_for_another_target_or_version(tmp_path):
     ours, other = tiny_model(tmp_path / "a", head=True), tiny_model(tmp_path / "b", seed=3)
-    assert f"another trunk, {ours.folder}" in refusal(other.settings(head=str(ours.head)))
+    assert f"another target, {ours.folder}" in refusal(other.settings(head=str(ours.head)))
     edit_json(ours.head / "config.json", format_version=2)
     assert "format 2" in refusal(ours.settings())
 
@@ -137,7 +137,7 @@ def shift(files, norms, by):
 
 
 def first_round(settings, case):
-    return Sequence(load_model(settings), golden_case(case)["input_ids"]).draft(3)[1]
+    return Driver(load_model(settings), golden_case(case)["input_ids"]).draft(3)[1]
 
 
 @pytest.mark.parametrize(
@@ -167,9 +167,9 @@ def test_norms_that_cannot_be_read_are_refused(tmp_path, norms, by, message):
 
 
 @pytest.mark.parametrize("where", ["model.safetensors", "model-mtp.safetensors"])
-def test_head_tensors_do_not_shift_a_converted_trunks_norms(tmp_path, where):
+def test_head_tensors_do_not_shift_a_converted_targets_norms(tmp_path, where):
     settings, pack = golden_copy("qwen3_5_mtplx", tmp_path), tmp_path / "target"
-    expected = Sequence(load_model(settings), [1, 2, 3])
+    expected = Driver(load_model(settings), [1, 2, 3])
     if where == "model.safetensors":
         rewrite(pack / where, lambda stored: stored | mx.load(str(pack / "mtp.safetensors")))
     else:
@@ -177,10 +177,10 @@ def test_head_tensors_do_not_shift_a_converted_trunks_norms(tmp_path, where):
     (pack / "mtp.safetensors").unlink()
     edit_json(pack / "config.json", mlx_lm_extra_tensors=None)
 
-    found = Sequence(load_model(settings), [1, 2, 3])
+    found = Driver(load_model(settings), [1, 2, 3])
     assert mx.array_equal(found.logits, expected.logits)
     assert mx.array_equal(found.draft(2)[1], expected.draft(2)[1])
-    opened = stock.open_model(read_trunk("pack", pack), trust_remote_code=False)
+    opened = mlx_lm_loader.open_model(read_checkpoint("pack", pack), trust_remote_code=False)
     on_disk = mx.load(str(pack / "model.safetensors"))["language_model.model.norm.weight"]
     assert mx.array_equal(opened.model.norm.weight, on_disk)
 
@@ -200,4 +200,4 @@ def test_a_deepseek_head_need_not_be_layer_61(tmp_path):
         rewrite(file, keep_last_layers)
     (folder / "model.safetensors.index.json").unlink()
     edit_json(folder / "config.json", num_hidden_layers=1, first_k_dense_replace=0)
-    assert len(Sequence(load_model(settings), [1, 2, 3]).draft(3)[0]) == 3
+    assert len(Driver(load_model(settings), [1, 2, 3]).draft(3)[0]) == 3

@@ -6,21 +6,13 @@ import random
 import mlx.core as mx
 import pytest
 
-from mtplxd.models.loading import load_model
-from mtplxd.models.one_layer import QUEUE_ROWS
-from tests.support.models import golden_copy, rewrite, tiny_model
-from tests.support.rounds import Sequence, assert_close, forward
+from mtplxd.drafters.mtp.one_layer import QUEUE_ROWS
+from mtplxd.loader.loading import load_model
+from tests.support.driver import Driver, assert_close, forward
+from tests.support.models import MAMBA, golden_copy, rewrite, tiny_model
 
 WINDOW = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
 STOCK_WINDOW = {"model_type": "cohere2", "sliding_window": 16, "sliding_window_pattern": 2}
-MAMBA = {
-    "model_type": "mamba",
-    "state_size": 8,
-    "conv_kernel": 4,
-    "use_bias": False,
-    "use_conv_bias": True,
-    "time_step_rank": 8,
-}
 GOLDEN_KINDS = {
     "delta": "qwen3_next",
     "fused delta": "qwen3_5_hf",
@@ -49,12 +41,12 @@ def model(request, models):
 
 
 def logits(model, tokens, cache=None, **options):
-    return model.trunk.logits(forward(model, tokens, cache or model.trunk.new_cache(), **options))
+    return model.target.logits(forward(model, tokens, cache or model.target.new_cache(), **options))
 
 
 def test_any_mix_of_passes_and_rollbacks_equals_one_pass(model):
     expected = logits(model, TEXT[:110])
-    chance, cache = random.Random(1), model.trunk.new_cache()
+    chance, cache = random.Random(1), model.target.new_cache()
     while (done := cache.offset) < 100:
         kept, dropped = chance.choice([0, 1, 1, 2, 4]), chance.choice([0, 0, 1, 3])
         if kept + dropped:
@@ -67,7 +59,7 @@ def test_any_mix_of_passes_and_rollbacks_equals_one_pass(model):
 
 def test_several_reversible_passes_go_back_as_one(model):
     """As a draft model's do."""
-    expected, cache = logits(model, TEXT[:300]), model.trunk.new_cache()
+    expected, cache = logits(model, TEXT[:300]), model.target.new_cache()
     logits(model, TEXT[:250], cache)
     for kept in [0, 1, 2, 3, 4, 5] * 3:
         done = cache.offset
@@ -79,7 +71,7 @@ def test_several_reversible_passes_go_back_as_one(model):
 
 
 def test_a_window_of_16_decodes_as_plainly_before_and_after_it_fills(models):
-    plain, drafting = Sequence(models["window"], TEXT[:4]), Sequence(models["window"], TEXT[:4])
+    plain, drafting = Driver(models["window"], TEXT[:4]), Driver(models["window"], TEXT[:4])
     truth = [plain.tokens[0], *(plain.step() for _ in range(104))]
     expected = logits(models["window"], TEXT[:4] + truth)
     positions = itertools.cycle(range(4))
@@ -93,7 +85,7 @@ def test_a_window_of_16_decodes_as_plainly_before_and_after_it_fills(models):
 
 @pytest.mark.parametrize("wrong", [0, 1, 2])
 def test_recurrent_and_convolution_state_match_plain_decoding(models, wrong):
-    plain, drafting = Sequence(models["delta"], TEXT[:9]), Sequence(models["delta"], TEXT[:9])
+    plain, drafting = Driver(models["delta"], TEXT[:9]), Driver(models["delta"], TEXT[:9])
     truth = [plain.step() for _ in range(wrong + 1)]
     assert drafting.verify([*truth[:wrong], truth[wrong] ^ 1, 5, 5][:3]) == wrong
     for ours, theirs in zip(drafting.cache.layers[:3], plain.cache.layers[:3], strict=True):
@@ -103,9 +95,9 @@ def test_recurrent_and_convolution_state_match_plain_decoding(models, wrong):
 
 @pytest.mark.parametrize("kind", ["delta", "fused delta", "shared window", "window"])
 def test_rollback_makes_no_second_pass(models, kind, monkeypatch):
-    cache = Sequence(models[kind], TEXT[:40]).cache
+    cache = Driver(models[kind], TEXT[:40]).cache
     logits(models[kind], TEXT[:4], cache, reversible=True)
-    monkeypatch.setattr(models[kind].trunk, "forward", None)
+    monkeypatch.setattr(models[kind].target, "forward", None)
     cache.rollback(2)
     assert cache.offset == 42
 
@@ -113,7 +105,7 @@ def test_rollback_makes_no_second_pass(models, kind, monkeypatch):
 def test_verifying_does_not_expand_the_latent_context(tmp_path):
     latent = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "v_head_dim": 256}
     tiny = tiny_model(tmp_path, model_type="deepseek_v3", num_hidden_layers=1, **latent)
-    sequence = Sequence(load_model(tiny.settings()), TEXT)
+    sequence = Driver(load_model(tiny.settings()), TEXT)
     mx.synchronize()
     before = mx.get_active_memory()
     mx.reset_peak_memory()
@@ -126,7 +118,7 @@ def test_gemma_s_rounds_do_not_copy_its_windows(tmp_path, stock_kernels):
     gemma = {"model_type": "gemma4_text", "layer_types": WINDOW["layer_types"]}
     sizes = {"global_head_dim": 16, "hidden_size_per_layer_input": 0, "sliding_window": window}
     model = load_model(tiny_model(tmp_path, **gemma | head | sizes).settings())
-    cache = model.trunk.new_cache()
+    cache = model.target.new_cache()
     cache.restore_rows([mx.zeros((3008, 1, 16))] * 2)
     cache.restore_rest([mx.zeros((window, 1, 128))] * 2, 3008)
     mx.synchronize()
@@ -140,7 +132,7 @@ def test_gemma_s_rounds_do_not_copy_its_windows(tmp_path, stock_kernels):
 
 
 def test_a_copy_and_its_original_go_their_own_ways(model):
-    original = model.trunk.new_cache()
+    original = model.target.new_cache()
     for tokens in (TEXT[:20], TEXT[20:21]):
         mx.eval(logits(model, tokens, original), original.arrays())
     copy = original.copy()
@@ -151,9 +143,11 @@ def test_a_copy_and_its_original_go_their_own_ways(model):
 
 
 def test_only_plain_attention_can_be_cut(models):
-    assert [kind for kind, m in models.items() if m.trunk.new_cache().can_cut] == ["attention"]
-    with pytest.raises(ValueError, match="cannot cut"):
-        Sequence(models["delta"], TEXT[:9]).cache.copy(4)
+    assert [kind for kind, m in models.items() if m.target.new_cache().is_trimmable] == [
+        "attention"
+    ]
+    with pytest.raises(ValueError, match="cannot trim"):
+        Driver(models["delta"], TEXT[:9]).cache.copy(4)
 
 
 def dequantized(tensors):
@@ -171,27 +165,27 @@ def test_a_cut_copy_drafts_like_a_fresh_start(tmp_path, native, request):
     # A GPU rounds a quantized product differently for few rows and for many.
     rewrite(tiny.head / "model.safetensors", dequantized)
     model = load_model(tiny.settings())
-    long = Sequence(model, TEXT[:300])
-    long.read(TEXT[300:310])  # These wait in the head's queue.
+    long = Driver(model, TEXT[:300])
+    long.prefill(TEXT[300:310])  # These wait in the head's queue.
     for length in (1, 30, 298, 299, 300, 301, 305, 310):
-        cut = Sequence(model, [0])
-        cut.cache, cut.state = long.cache.copy(length), long.state.copy(length)
+        cut = Driver(model, [0])
+        cut.go_on_from(long, length)
         assert length > 30 or cut.cache.nbytes < long.cache.nbytes
-        cut.tokens = [cut.read([TEXT[length], 9])]
-        fresh = Sequence(model, [*TEXT[: length + 1], 9])
+        cut.tokens = [cut.prefill([TEXT[length], 9])]
+        fresh = Driver(model, [*TEXT[: length + 1], 9])
         assert_close(cut.logits, fresh.logits)
         assert_close(cut.draft(2)[1], fresh.draft(2)[1], 1e-2)
 
 
 def test_drafting_leaves_no_trace_and_a_plain_run_is_caught_up(models):
     model = models["delta"]
-    running = Sequence(model, TEXT[:5])
+    running = Driver(model, TEXT[:5])
     for index in range(5, 2 * QUEUE_ROWS + 20):
         if index in (10, 11):
             running.tokens = TEXT[index : index + 1]
             running.draft(3)
-        running.tokens = [running.read(TEXT[index : index + 1])]
-    assert_close(running.draft(3)[1], Sequence(model, TEXT[: index + 1]).draft(3)[1])
+        running.tokens = [running.prefill(TEXT[index : index + 1])]
+    assert_close(running.draft(3)[1], Driver(model, TEXT[: index + 1]).draft(3)[1])
 
 
 def test_sizes_are_those_of_the_memory_held(model):
@@ -199,9 +193,9 @@ def test_sizes_are_those_of_the_memory_held(model):
         mx.synchronize()
         return mx.get_active_memory()
 
-    Sequence(model, TEXT[:2])
+    Driver(model, TEXT[:2])
     before = settled()
-    sequence = Sequence(model, TEXT[:256])
+    sequence = Driver(model, TEXT[:256])
     parts = [each.copy() for each in (sequence.cache, sequence.state) if each]
     del sequence
     mx.eval([each.arrays() for each in parts])
@@ -212,4 +206,4 @@ def test_sizes_are_those_of_the_memory_held(model):
     # Some of Mamba's state is a view that mlx-lm keeps of the last pass.
     if model.info.family != "mamba":
         assert sum(each.nbytes for each in parts) == pytest.approx(held, rel=0.1, abs=slack)
-    assert 0 < parts[0].nbytes <= model.trunk.cache_bytes(257)
+    assert 0 < parts[0].nbytes <= model.target.cache_bytes(257)

@@ -6,10 +6,10 @@ import mlx.core as mx
 import pytest
 
 from mtplxd import cpu
-from mtplxd.models.loading import load_model
+from mtplxd.loader.loading import load_model
 from tests.models.test_caches import MAMBA, STOCK_WINDOW, WINDOW
+from tests.support.driver import forward
 from tests.support.models import golden, tiny_model
-from tests.support.rounds import forward
 
 TEXT = random.Random(0).choices(range(256), k=160)
 KINDS = {
@@ -43,7 +43,7 @@ def models(tmp_path_factory):
 
 def after_a_round(model):
     """A cache of 142 tokens, whose last pass was partly rolled back."""
-    cache = model.trunk.new_cache()
+    cache = model.target.new_cache()
     mx.eval(forward(model, TEXT[:140], cache))
     mx.eval(forward(model, [*TEXT[140:142], 7, 7], cache, reversible=True))
     cache.rollback(2)
@@ -56,7 +56,7 @@ def exported(cache, *ends):
 
 
 def restored(model, blocks, rest, length=142):
-    cache = model.trunk.new_cache()
+    cache = model.target.new_cache()
     cache.reserve(100)
     for rows in blocks:
         cache.restore_rows(rows)
@@ -69,7 +69,7 @@ def test_a_restored_cache_goes_on_with_the_same_bits(models, name):
     model = models[name]
     original = after_a_round(model)
     blocks, rest = exported(original, 5, 5, 70)
-    assert bool(rest) != original.can_cut
+    assert bool(rest) != original.is_trimmable
     assert all(len(each) == 65 for each in blocks[2])
     # What has been exported stays as it is while the original goes on.
     expected = [forward(model, part, original) for part in (TEXT[142:143], TEXT[143:])]
@@ -84,7 +84,7 @@ def test_a_restored_cache_goes_on_with_the_same_bits(models, name):
 
 def test_restoring_onto_a_copy_leaves_its_original_alone(models):
     model = models["fused"]
-    original, other = after_a_round(model), model.trunk.new_cache()
+    original, other = after_a_round(model), model.target.new_cache()
     (before,) = original.export_rows(0, 142)
     forward(model, TEXT[::-1], other)
     copy = original.copy(70)
@@ -117,4 +117,4 @@ def test_arrays_of_another_shape_or_length_are_refused(models, name):
 def test_the_format_differs_where_the_bits_do(models):
     names = [name for name in NAMES if name.split()[0] in ("window", "stock")] + ["traced"]
     names += [name for name in ("fused", "fused kv8") if cpu.active()]
-    assert len({models[name].trunk.cache_format for name in names}) == len(names)
+    assert len({models[name].target.cache_format for name in names}) == len(names)

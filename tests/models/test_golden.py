@@ -4,10 +4,10 @@ import mlx.core as mx
 import pytest
 
 from mtplxd import cpu
+from mtplxd.loader.loading import load_model
 from mtplxd.models.backend import current_backend
-from mtplxd.models.loading import load_model
+from tests.support.driver import Driver, assert_close, forward
 from tests.support.models import CASES, PUBLISHED, golden, golden_case, golden_copy, golden_tensors
-from tests.support.rounds import Sequence, assert_close, forward
 
 
 @pytest.fixture(scope="module", params=CASES + PUBLISHED)
@@ -20,7 +20,7 @@ def exact(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("rows", [24, 1000], ids=["short passes", "one pass"])
-def test_trunk_logits(exact, rows):
+def test_target_logits(exact, rows):
     model, case, expected = exact
     # mlx-lm sorts a long pass by expert, and CUDA multiplies sorted rows in TF32 whatever
     # MLX_ENABLE_TF32 says. Rounded so on a CPU, hidden states move by up to 0.014.
@@ -28,19 +28,19 @@ def test_trunk_logits(exact, rows):
     tolerance = 3e-2 if sorts and current_backend().name == "cuda" else 1e-3
     tokens, cache = (
         mx.array(case["input_ids"] + case["greedy_tokens"][:-1]),
-        model.trunk.new_cache(),
+        model.target.new_cache(),
     )
     hidden = mx.concatenate(
         [forward(model, tokens[i : i + rows], cache) for i in range(0, len(tokens), rows)]
     )
     states = [expected[name] for name in ("trunk_hidden", "trunk_taps") if name in expected]
     assert_close(hidden, mx.concatenate(states, axis=-1), tolerance)
-    assert_close(model.trunk.logits(hidden), expected["trunk_logits"], tolerance)
+    assert_close(model.target.logits(hidden), expected["trunk_logits"], tolerance)
 
 
 def test_drafts_and_their_logits_in_every_round(exact):
     model, case, expected = exact
-    sequence = Sequence(model, case["input_ids"])
+    sequence = Driver(model, case["input_ids"])
     for index, accepted in enumerate(case["round_accepted"]):
         position = sequence.cache.offset
         drafts, logits = sequence.draft(3)
@@ -57,7 +57,7 @@ def test_drafts_and_their_logits_in_every_round(exact):
 def test_a_rejection_at_each_position_leaves_no_trace(exact):
     model, case, expected = exact
     truth, start = case["greedy_tokens"], len(case["input_ids"])
-    sequence = Sequence(model, case["input_ids"])
+    sequence = Driver(model, case["input_ids"])
     for wrong in (0, 1, 2, 3, 2, 1, 0, 3):
         done = len(sequence.tokens)
         drafts = [token ^ (i == wrong) for i, token in enumerate(truth[done : done + 3])]
@@ -67,7 +67,7 @@ def test_a_rejection_at_each_position_leaves_no_trace(exact):
 
 
 def assert_same_rounds(model, case):
-    sequence = Sequence(model, case["input_ids"])
+    sequence = Driver(model, case["input_ids"])
     for expected in case["round_drafts"]:
         drafts, _ = sequence.draft(3)
         assert drafts == expected
@@ -78,9 +78,9 @@ def assert_same_rounds(model, case):
 @pytest.mark.parametrize("name", CASES + PUBLISHED)
 def test_bfloat16(name, stock_kernels):
     model = load_model(golden(name))
-    assert forward(model, [1], model.trunk.new_cache()).dtype == mx.bfloat16
-    # One float32 weight or constant would widen all that follows it, the head's keys too.
-    sequence = Sequence(model, golden_case(name)["input_ids"])
+    assert forward(model, [1], model.target.new_cache()).dtype == mx.bfloat16
+    # One float32 weight or constant would dequantize all that follows it, the head's keys too.
+    sequence = Driver(model, golden_case(name)["input_ids"])
     sequence.draft(2)
     assert {each.dtype for each in sequence.state.arrays()} <= {mx.bfloat16}
     assert_same_rounds(model, golden_case(name))
@@ -92,7 +92,7 @@ def test_native_kernels(name):
     model = load_model(golden(name))
     assert model.info.backend == "cpu-native"
     assert_same_rounds(model, golden_case(name))
-    sequence, expected = Sequence(model, golden_case(name)["input_ids"]), golden_tensors(name)
+    sequence, expected = Driver(model, golden_case(name)["input_ids"]), golden_tensors(name)
     # The kernels round the inputs of quantized weights to 16 bits.
     tolerance = 1e-3 if model.info.quantization == "bfloat16" else 1e-2
     assert_close(sequence.logits[0], expected["last_logits"], tolerance)
@@ -103,6 +103,6 @@ def test_native_kernels(name):
 def test_a_head_quantized_at_load_still_drafts_well(name):
     case = golden_case(name)
     model = load_model(golden(name, quantize="auto"))
-    sequence = Sequence(model, case["input_ids"])
+    sequence = Driver(model, case["input_ids"])
     assert sum(sequence.verify(sequence.draft(3)[0]) for _ in range(6)) >= 5
     assert model.info.weight_bytes < load_model(golden(name)).info.weight_bytes

@@ -7,13 +7,13 @@ import mlx.core as mx
 import pytest
 
 from mtplxd import cpu
-from mtplxd.engine.messages import Request, Sampling
+from mtplxd.engine.request import Request, SamplingParams
+from mtplxd.loader.loading import load_model
 from mtplxd.models import backend
-from mtplxd.models.loading import load_model
 from mtplxd.models.operations import GpuOperations, NativeOperations, Operations
+from tests.support.driver import Driver, assert_close
 from tests.support.engines import engine_for, together
 from tests.support.models import golden_case, golden_copy, golden_tensors, tiny_model
-from tests.support.rounds import Sequence, assert_close
 
 
 class OnACpu(GpuOperations):
@@ -41,7 +41,7 @@ def uncompiled():
 def assert_golden_rounds(name, folder):
     model = load_model(golden_copy(name, folder, dtype=mx.float32))
     case, expected = golden_case(name), golden_tensors(name)
-    sequence = Sequence(model, case["input_ids"])
+    sequence = Driver(model, case["input_ids"])
     for index, accepted in enumerate(case["round_accepted"]):
         drafts, logits = sequence.draft(3)
         assert_close(logits, expected["round_logits"][index])
@@ -66,7 +66,7 @@ def test_other_families(name, tmp_path, uncompiled):
 def test_a_batch_with_penalties_drafts_as_its_requests_do_alone(tmp_path, uncompiled):
     settings = golden_copy("qwen3_5_hf", tmp_path, dtype=mx.float32)
     prompt = golden_case("qwen3_5_hf")["input_ids"]
-    sampling = Sampling(0.5, top_k=20, presence_penalty=0.3, frequency_penalty=0.2, seed=1)
+    sampling = SamplingParams(0.5, top_k=20, presence_penalty=0.3, frequency_penalty=0.2, seed=1)
     requests = [
         Request(str(n), prompt[n : n + 9], 12, sampling, n + 1, ignore_eos=True) for n in range(3)
     ]
@@ -88,7 +88,7 @@ def test_drafts_leave_out_rare_tokens_unless_the_text_is_full_of_them(tmp_path, 
     model = load_model(large.settings(head=str(small.folder)))
 
     def draftable(prompt):
-        sequence = Sequence(model, prompt)
+        sequence = Driver(model, prompt)
         sequence.state.catch_up(sequence.state.backlog)
         return mx.isfinite(sequence.draft(1)[1][0])
 

@@ -6,14 +6,13 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 from structlog.testing import capture_logs
 
+from mtplxd.checkpoints.hub import GPU_MODEL
 from mtplxd.errors import ModelError
-from mtplxd.models import hub as hub_module
-from mtplxd.models.backend import METAL
-from mtplxd.models.hub import GPU_MODEL
-from mtplxd.models.loading import load_model
+from mtplxd.loader import loading
+from mtplxd.loader.loading import load_model
 from mtplxd.settings import Settings
+from tests.support.driver import Driver
 from tests.support.models import GOLDEN, edit_json, golden, golden_case, golden_copy
-from tests.support.rounds import Sequence
 
 GPU_HEAD = "mlx-community/Qwen3.5-4B-MTP-4bit"
 
@@ -40,7 +39,7 @@ def test_a_model_is_downloaded_once_with_its_sidecar_and_without_its_code(hub, t
 def test_only_the_heads_shards_of_an_original_are_downloaded(hub, case):
     original = hub.repositories["org/original"] = GOLDEN / case / "target"
     settings = golden(case, head="org/original")
-    sequence = Sequence(load_model(settings), golden_case(case)["input_ids"])
+    sequence = Driver(load_model(settings), golden_case(case)["input_ids"])
     assert sequence.draft(3)[0] == golden_case(case)["round_drafts"][0]
     index = json.loads((original / "model.safetensors.index.json").read_text())["weight_map"]
     holders = {file for name, file in index.items() if "mtp." in name} or {"mtp.safetensors"}
@@ -75,7 +74,7 @@ def test_an_unknown_model(hub):
 
 
 def test_a_gpu_defaults_to_qwen_and_survives_the_loss_of_its_head(hub, monkeypatch):
-    monkeypatch.setattr(hub_module, "current_backend", lambda: METAL)
+    monkeypatch.setattr(loading, "default_model", lambda: GPU_MODEL)
     hub.repositories[GPU_MODEL] = GOLDEN / "qwen3_5_split_4bit/target"
     with capture_logs() as logs:
         assert load_model(Settings()).drafter is None

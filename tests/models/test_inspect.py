@@ -3,10 +3,10 @@ import json
 import mlx.core as mx
 import pytest
 
+from mtplxd.checkpoints.hub import GPU_MODEL
 from mtplxd.cli import main
 from mtplxd.errors import ModelError
-from mtplxd.models.hub import GPU_MODEL
-from mtplxd.models.loading import load_model
+from mtplxd.loader.loading import load_model
 from tests.support.models import GOLDEN, golden, golden_copy, tiny_model
 
 

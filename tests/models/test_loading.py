@@ -11,14 +11,16 @@ import pytest
 from structlog.testing import capture_logs
 
 from mtplxd import cpu
+from mtplxd.checkpoints import hub
+from mtplxd.drafters import discovery
+from mtplxd.drafters.mtp import trained
 from mtplxd.errors import ModelError
-from mtplxd.models import discovery, hub, trained
+from mtplxd.loader.inspection import inspect
+from mtplxd.loader.loading import load_model
 from mtplxd.models.backend import current_backend
-from mtplxd.models.inspection import inspect
-from mtplxd.models.loading import load_model
 from mtplxd.settings import Settings
+from tests.support.driver import Driver, assert_close, forward
 from tests.support.models import EOS, edit_json, golden, golden_copy, rewrite, tiny_head, tiny_model
-from tests.support.rounds import Sequence, assert_close, forward
 
 on_cpu = pytest.mark.skipif(current_backend().on_gpu, reason="a CPU's behaviour")
 PROMPT = list(range(40, 60))
@@ -66,8 +68,8 @@ TYPES = {
 def test_any_model_gives_mlx_lms_logits(tmp_path, config):
     tiny = tiny_model(tmp_path, **config)
     expected = mlx_lm.load(str(tiny.folder))[0](mx.array([PROMPT]))[0, -1:]
-    assert_close(Sequence(load_model(tiny.settings()), PROMPT).logits, expected)
-    rounded = Sequence(load_model(tiny.settings(quantize="8")), PROMPT).logits
+    assert_close(Driver(load_model(tiny.settings()), PROMPT).logits, expected)
+    rounded = Driver(load_model(tiny.settings(quantize="8")), PROMPT).logits
     # Gemma 3 norms each branch's output, which magnifies rounding in a random model.
     assert_close(rounded, expected, 0.4 if config.get("model_type") == "gemma3_text" else 0.1)
 
@@ -91,7 +93,7 @@ def test_a_long_prompt_is_never_projected_to_the_vocabulary(tmp_path, model_type
     model = load_model(tiny.settings())
     before = mx.get_active_memory()
     mx.reset_peak_memory()
-    Sequence(model, [7] * length).draft(2)
+    Driver(model, [7] * length).draft(2)
     assert mx.get_peak_memory() - before < vocabulary * length  # A quarter of the logits' size.
 
 
@@ -105,14 +107,14 @@ def test_quantize_decides_the_weights_and_the_fingerprint(tmp_path):
 
 
 @pytest.mark.skipif(not cpu.active(), reason="needs the native CPU kernels")
-def test_the_native_kernels_get_an_8_bit_trunk_by_default(tmp_path):
+def test_the_native_kernels_get_an_8_bit_target_by_default(tmp_path):
     with capture_logs() as logs:
         info = load_model(tiny_model(tmp_path).settings(quantize="auto")).info
     assert info.quantization == "8-bit"
     assert any("to 8 bits" in line["event"] for line in logs)
 
 
-def test_other_back_ends_keep_the_trunk_as_stored(tmp_path, stock_kernels):
+def test_other_back_ends_keep_the_target_as_stored(tmp_path, stock_kernels):
     assert load_model(tiny_model(tmp_path).settings(quantize="auto")).info.quantization == "float32"
 
 
@@ -124,9 +126,7 @@ def test_a_trained_head_drafts_as_it_was_trained(tmp_path):
     stock = mlx_lm.load(str(tiny.folder))[0]
     layers = trained.FAMILY.build(stock, config, mx.load(str(folder / "model.safetensors")))
     for choice in ("auto", "full"):
-        sequence = Sequence(
-            load_model(tiny.settings(head=str(folder), draft_lm_head=choice)), PROMPT
-        )
+        sequence = Driver(load_model(tiny.settings(head=str(folder), draft_lm_head=choice)), PROMPT)
         following = stock.model.embed_tokens(mx.array([PROMPT[1:] + sequence.tokens]))
         expected = stock.lm_head(layers(following, stock.model(mx.array([PROMPT]))))[0, -1:]
         if choice == "auto":
@@ -142,18 +142,18 @@ def test_a_large_vocabulary_is_cut_for_drafting_until_the_text_needs_it(tmp_path
         tmp_path / "target/config.json", text_config=config["text_config"] | {"vocab_size": size}
     )
 
-    def widen(stored):
+    def dequantize(stored):
         wide = ("embed_tokens.weight", "lm_head.weight")
         return {
             k: mx.tile(v, (282, 1))[:size] if k.endswith(wide) else v for k, v in stored.items()
         }
 
     for file in tmp_path.glob("target/*.safetensors"):
-        rewrite(file, widen)
-    sequence = Sequence(load_model(settings), PROMPT)
+        rewrite(file, dequantize)
+    sequence = Driver(load_model(settings), PROMPT)
     common = sequence.draft(1)[1][0]
     assert mx.isfinite(common[mx.array([0, 30_000, size - 1])]).all() and mx.isinf(common[60_000])
-    sequence.read([60_000] * 20)
+    sequence.prefill([60_000] * 20)
     assert mx.isfinite(sequence.draft(1)[1]).all()
 
 
@@ -193,7 +193,7 @@ def test_dropping_a_model_frees_its_weights():
     load_model(golden("qwen3_5_hf"))
     gc.collect()
     before = mx.get_active_memory()
-    sequence = Sequence(load_model(golden("qwen3_5_hf")), PROMPT)
+    sequence = Driver(load_model(golden("qwen3_5_hf")), PROMPT)
     sequence.verify(sequence.draft(2)[0])
     del sequence
     gc.collect()
@@ -205,7 +205,7 @@ def test_dropping_a_model_frees_its_weights():
 @pytest.mark.skipif(not cpu.active(), reason="the default model of a CPU")
 def test_the_default_model_knows_a_fact():
     model = load_model(Settings())
-    sequence = Sequence(model, model.tokenizer.encode("The capital of France is"))
+    sequence = Driver(model, model.tokenizer.encode("The capital of France is"))
     assert model.tokenizer.decode(sequence.tokens) == " Paris"
     assert model.info.id == hub.CPU_MODEL
 
@@ -213,7 +213,7 @@ def test_the_default_model_knows_a_fact():
 @pytest.mark.skipif(not cpu.active(), reason="needs the native CPU kernels")
 def test_loading_and_running_leave_mlx_as_it_was_for_the_rest_of_the_process():
     before, traced = (mx.fast.rms_norm, mx.sigmoid, mx.quantize), []
-    Sequence(load_model(golden("qwen3_5_moe")), PROMPT).draft(2)
+    Driver(load_model(golden("qwen3_5_moe")), PROMPT).draft(2)
     assert before == (mx.fast.rms_norm, mx.sigmoid, mx.quantize)
     double = mx.compile(lambda x: traced.append(x) or x + x)
     double(mx.ones(1)), double(mx.ones(1))
@@ -235,6 +235,6 @@ def test_what_the_kernels_leave_to_mlx_is_named(tmp_path):
 def test_no_product_of_a_prompt_is_left_to_mlx(case):
     """MLX's own made DeepSeek's long prompts 34 times as slow as GLM's."""
     model, graph = load_model(golden(case)), io.StringIO()
-    mx.export_to_dot(graph, forward(model, PROMPT * 3, model.trunk.new_cache()))
+    mx.export_to_dot(graph, forward(model, PROMPT * 3, model.target.new_cache()))
     assert "Native" in graph.getvalue()
     assert not re.search(r'label ="\w*(Matmul|MM)"', graph.getvalue())

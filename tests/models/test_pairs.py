@@ -1,13 +1,13 @@
-"""Which head a trunk is given when it has none of its own, and how deep it may draft."""
+"""Which head a target is given when it has none of its own, and how deep it may draft."""
 
 import json
 import shutil
 
 import pytest
 
-from mtplxd.models.inspection import inspect
-from mtplxd.models.loading import load_model
-from mtplxd.models.pairs import known_heads
+from mtplxd.drafters.pairs import known_drafters
+from mtplxd.loader.inspection import inspect
+from mtplxd.loader.loading import load_model
 from mtplxd.settings import Settings
 from tests.support.models import GOLDEN, edit_json, golden_copy
 
@@ -16,7 +16,7 @@ DSPARK, DFLASH = "deepseek-ai/dspark_qwen3_4b_block7", "z-lab/Qwen3-4B-DFlash-b1
 
 
 @pytest.mark.parametrize(
-    ("trunk", "head"),
+    ("target", "head"),
     [
         ("mlx-community/Qwen3.8-27B-8bit", "mlx-community/Qwen3.8-27B-MTP-4bit"),
         ("mlx-community/Qwen3.6-35B-A3B-4bit-DWQ", "mlx-community/Qwen3.6-35B-A3B-MTP-4bit"),
@@ -45,8 +45,8 @@ DSPARK, DFLASH = "deepseek-ai/dspark_qwen3_4b_block7", "z-lab/Qwen3-4B-DFlash-b1
         ("Qwen/Qwen3-1.7B", None),
     ],
 )
-def test_the_best_known_head(trunk, head):
-    assert [pair.head for pair in known_heads(trunk)[:1]] == [head] * bool(head)
+def test_the_best_known_head(target, head):
+    assert [pair.drafter for pair in known_drafters(target)[:1]] == [head] * bool(head)
 
 
 def local(case, folder, **changes):

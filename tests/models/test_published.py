@@ -9,15 +9,16 @@ import mlx.core as mx
 import pytest
 
 from mtplxd import cpu
+from mtplxd.drafters import layers
+from mtplxd.drafters.config import LayerConfig, parse
 from mtplxd.errors import ModelError
+from mtplxd.loader.inspection import inspect
+from mtplxd.loader.loading import load_model
 from mtplxd.models import backend
-from mtplxd.models.inspection import inspect
-from mtplxd.models.loading import load_model
 from mtplxd.models.operations import GpuOperations
-from mtplxd.models.published import layers
-from mtplxd.models.published.config import LayerConfig, parse
 from mtplxd.settings import Settings
 from tests.support.drafters import CONFIGS, LAYERS, random_pair
+from tests.support.driver import Driver, assert_close, forward
 from tests.support.models import (
     GOLDEN,
     edit_json,
@@ -27,13 +28,12 @@ from tests.support.models import (
     golden_tensors,
     rewrite,
 )
-from tests.support.rounds import Sequence, assert_close, forward
 
 DFLASH, DFLASH2 = "published/dflash_qwen3", "published/dflash2_qwen3_5"
 DSPARK, EAGLE3 = "published/dspark_qwen3", "published/eagle3_llama"
 TEXT = Random(0).choices(range(256), k=700)
 WINDOW = 40
-WINDOWED_TRUNK = {
+WINDOWED_TARGET = {
     "layer_types": ["sliding_attention", *["full_attention"] * 4],
     "sliding_window": 16,
 }
@@ -46,7 +46,7 @@ def test_a_whole_block(name, most, tmp_path):
         golden_tensors(name),
     )
     assert (model.info.depths.maximum, model.info.drafts_in_blocks) == (most, True)
-    sequence = Sequence(model, golden_case(name)["input_ids"])
+    sequence = Driver(model, golden_case(name)["input_ids"])
     drafts, scores = sequence.draft(most)
     assert drafts == golden_case(name)["block_tokens"]
     assert_close(scores, expected["block_scores"])
@@ -74,9 +74,9 @@ def model(settings):
 
 def after(model, *pieces):
     """A sequence that has read these, and is about to read token 9."""
-    sequence = Sequence(model, pieces[0])
+    sequence = Driver(model, pieces[0])
     for piece in pieces[1:]:
-        sequence.read(piece)
+        sequence.prefill(piece)
     sequence.tokens = [9]
     return sequence
 
@@ -97,7 +97,7 @@ def test_drafts_do_not_depend_on_how_the_text_was_read(model):
     for start, count in [(75, 1), (76, 4), (80, 70)]:
         sequence.tokens = [TEXT[start]]
         scores(sequence)
-        sequence.read(TEXT[start : start + count])
+        sequence.prefill(TEXT[start : start + count])
     sequence.tokens = [9]
     assert_close(scores(sequence), scores(after(model, TEXT[:150])))
 
@@ -110,14 +110,15 @@ def test_sequences_that_share_a_pass_draft_as_they_do_alone(model):
         [[], [], [], []],
     )
 
-    def choose(logits, confidence=None):
+    passes = model.drafter.draft([each.state for each in sequences], [9] * 4, [None] * 4)
+    sent = None
+    while going:
+        logits, _ = passes.send(sent)
         for index, row in zip(going, logits, strict=True):
             seen[index].append(row)
         places = [place for place, i in enumerate(going) if len(seen[i]) < depths[i]]
-        going[:] = [going[place] for place in places]
-        return places, logits.argmax(axis=-1).astype(mx.int32)[mx.array(places, mx.int32)]
-
-    model.drafter.draft([each.state for each in sequences], [9] * 4, [None] * 4, choose)
+        going = [going[place] for place in places]
+        sent = places, logits.argmax(axis=-1).astype(mx.int32)[mx.array(places, mx.int32)]
     for length, depth, rows in zip(lengths, depths, seen, strict=True):
         assert_close(mx.stack(rows), after(model, TEXT[:length]).draft(depth)[1])
 
@@ -125,24 +126,20 @@ def test_sequences_that_share_a_pass_draft_as_they_do_alone(model):
 @pytest.mark.parametrize("length", [None, 333, 20])
 def test_a_copy_can_be_cut_far_behind_the_window(model, length):
     source = after(model, TEXT[:200], TEXT[200:330], TEXT[330:340])
-    twin = after(model, [0])
-    twin.cache, twin.state = source.cache.copy(length), source.state.copy(length)
+    twin = after(model, [0]).go_on_from(source, length)
     end = (length or 340) + 2
-    twin.read(TEXT[end - 2 : end])
+    twin.prefill(TEXT[end - 2 : end])
     assert_close(scores(twin), scores(after(model, TEXT[:end])))
     assert_close(scores(source), scores(after(model, TEXT[:340])))
 
 
 def test_a_drafter_sees_only_as_far_back_as_it_was_trained_to(model):
-    hidden = forward(model, TEXT[:100], model.trunk.new_cache())
+    hidden = forward(model, TEXT[:100], model.target.new_cache())
 
     def with_row_spoiled(row):
-        sequence = after(model, [0])
-        sequence.state = model.drafter.new_state()
-        sequence.state.observe(
-            TEXT[:100], mx.where(mx.arange(100)[:, None] == row, -hidden, hidden)
-        )
-        return sequence.draft(1)[1]
+        state = model.drafter.new_state()
+        state.observe(TEXT[:100], mx.where(mx.arange(100)[:, None] == row, -hidden, hidden))
+        return next(model.drafter.draft([state], [9], [None]))[0]
 
     assert mx.array_equal(with_row_spoiled(100 - WINDOW - 1), with_row_spoiled(-1))
     assert not mx.array_equal(with_row_spoiled(100 - WINDOW + 1), with_row_spoiled(-1))
@@ -154,12 +151,11 @@ def test_a_gpus_draft_never_waits_for_the_device(settings, monkeypatch):
         model = load(settings, native=False)
     sequence, drafts = after(model, TEXT[:70], TEXT[70:72]), []
 
-    def choose(logits, confidence=None):
-        drafts.append(logits.argmax(axis=-1).astype(mx.int32))
-        return [0] * (len(drafts) < 5), drafts[-1]
-
     monkeypatch.setattr(mx, "eval", lambda *arrays: pytest.fail("a host sync"))
-    model.drafter.draft([sequence.state], [9], [sequence.cache], choose)
+    passes = model.drafter.draft([sequence.state], [9], [sequence.cache])
+    for _ in range(5):
+        logits, _ = passes.send(([0], drafts[-1]) if drafts else None)
+        drafts.append(logits.argmax(axis=-1).astype(mx.int32))
     assert graph_size(drafts[:1]) > 20  # Not even the first has been computed.
 
 
@@ -172,7 +168,7 @@ def graph_size(arrays):
 def test_nothing_piles_up_while_a_sequence_drafts_nothing(model):
     sequence, nodes = after(model, TEXT[:180]), []
     for token in TEXT[180:330]:
-        sequence.read([token])
+        sequence.prefill([token])
         mx.eval(sequence.logits)
         nodes.append(graph_size(sequence.state.arrays()))
         mx.eval(sequence.state.arrays())  # as the runner does in each step
@@ -181,12 +177,12 @@ def test_nothing_piles_up_while_a_sequence_drafts_nothing(model):
 
 
 @pytest.mark.parametrize("kind", ["dflash2", "eagle3"])
-def test_beside_a_trunk_that_cannot_be_cut_the_cache_is_only_a_window(kind, tmp_path):
-    model = load(random_pair(tmp_path, kind, **WINDOWED_TRUNK))
+def test_beside_a_target_that_cannot_be_cut_the_cache_is_only_a_window(kind, tmp_path):
+    model = load(random_pair(tmp_path, kind, **WINDOWED_TARGET))
     sequence, most = after(model, TEXT[:1]), model.drafter.cache_bytes(10**5)
     assert most == model.drafter.cache_bytes(10**4)
     for start in range(1, 700, model.backend.most_chunk):
-        sequence.read(TEXT[start : start + model.backend.most_chunk])
+        sequence.prefill(TEXT[start : start + model.backend.most_chunk])
         assert sequence.state.nbytes <= most
     sequence.tokens = [9]
     assert_close(scores(sequence), scores(after(model, TEXT)))
@@ -194,7 +190,7 @@ def test_beside_a_trunk_that_cannot_be_cut_the_cache_is_only_a_window(kind, tmp_
 
 @pytest.mark.parametrize("native", [True, False], ids=["native", "stock"])
 @pytest.mark.parametrize("kind", CONFIGS)
-def test_a_quantized_drafter_beside_a_quantized_trunk(kind, native, tmp_path):
+def test_a_quantized_drafter_beside_a_quantized_target(kind, native, tmp_path):
     dense, packed = (random_pair(tmp_path / str(bits), kind, bits=bits) for bits in (None, 8))
     exact = load(dense, native=native)
     expected = after(exact, TEXT[:9]).draft(1)[1]
@@ -209,7 +205,7 @@ def test_a_quantized_drafter_beside_a_quantized_trunk(kind, native, tmp_path):
         assert_close(mx.where(offered, found, 0), mx.where(offered, expected, 0), 0.3)
 
 
-def test_a_trunk_with_no_adapter_can_be_tapped_too(tmp_path):
+def test_a_target_with_no_adapter_can_be_tapped_too(tmp_path):
     gpt_oss = {
         "model_type": "gpt_oss",
         "num_hidden_layers": 6,
@@ -336,7 +332,7 @@ def test_the_layout_of_eagles_authors_is_not_taken_for_a_small_llama(tmp_path):
 def test_a_variant_that_is_switched_off_is_no_variant(name, off, tmp_path):
     settings = golden_copy(name, tmp_path)
     edit_json(tmp_path / "head/config.json", **off, transformers_version="5.1", dtype="bfloat16")
-    sequence = Sequence(load_model(settings), golden_case(name)["input_ids"])
+    sequence = Driver(load_model(settings), golden_case(name)["input_ids"])
     assert sequence.draft(3)[0] == golden_case(name)["round_drafts"][0]
 
 

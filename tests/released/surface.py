@@ -15,10 +15,10 @@ from typing_extensions import is_typeddict
 
 from mtplxd.cli import COMMANDS
 from mtplxd.cli.parser import Parser
+from mtplxd.controller.store import Store
 from mtplxd.host.hardware import detect
-from mtplxd.models.loading import load_model
+from mtplxd.loader.loading import load_model
 from mtplxd.settings import Settings
-from mtplxd.tuning.store import Store
 
 HERE = Path(__file__).parent
 TARGET = HERE / "target"

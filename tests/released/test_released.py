@@ -12,14 +12,14 @@ from mtplx_tui.recording import Recording
 from mtplx_tui.replay import ReplayDashboard
 from mtplxd import cpu
 from mtplxd.cli.terminal.editor import _History
+from mtplxd.controller.store import Store
 from mtplxd.host.hardware import detect
-from mtplxd.models import quantized
-from mtplxd.models.loading import load_model
+from mtplxd.loader import weight_cache
+from mtplxd.loader.loading import load_model
 from mtplxd.settings import Settings, load_settings
 from mtplxd.training import gathering
 from mtplxd.training.recipe import Recipe
 from mtplxd.training.run import train_head
-from mtplxd.tuning.store import Store
 from tests.released import surface
 from tests.released.surface import HERE, HISTORY, PROMPT, TARGET, TRAINING
 from tests.support.daemon import running_daemon
@@ -153,8 +153,8 @@ def test_derived_files_are_not_misread_and_give_way_to_new_ones(home, tmp_path, 
         old += shutil.copytree(LATEST / name, home / name).iterdir()
     for path in old:
         os.utime(path, (1, 1))
-    monkeypatch.setattr(quantized, "LEAST_BYTES", 0)
-    monkeypatch.setattr(quantized, "MOST_BYTES", 150_000)  # room for one entry
+    monkeypatch.setattr(weight_cache, "LEAST_BYTES", 0)
+    monkeypatch.setattr(weight_cache, "MOST_BYTES", 150_000)  # room for one entry
     # A download made since, so that neither file can serve it.
     target = shutil.copytree(TARGET, tmp_path / "target", copy_function=shutil.copy)
     settings = model_of(LATEST) | {

@@ -17,7 +17,7 @@ from surface import HERE, HISTORY, PROMPT, TARGET, TRAINING
 from mtplx_tui.recording import Recorder
 from mtplxd.cli import main
 from mtplxd.cli.terminal.editor import _History
-from mtplxd.models import quantized
+from mtplxd.loader import weight_cache
 from mtplxd.settings import Settings
 from mtplxd.training.recipe import Recipe
 from mtplxd.training.run import train_head
@@ -46,7 +46,7 @@ def write_heads():
 
 
 def write_caches(home):
-    quantized.LEAST_BYTES = 0
+    weight_cache.LEAST_BYTES = 0
     with running_daemon(**MODEL | {"quantize": "8"}, disk_cache_bytes="1MB") as running:
         reply = running.client.completion(PROMPT, max_tokens=20, temperature=0)
     for name in ("prefixes", "weights"):

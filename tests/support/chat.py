@@ -6,7 +6,7 @@ from functools import cache
 from itertools import cycle
 
 from mtplxd.chat import Chat, collect
-from mtplxd.engine.messages import Outcome, Token
+from mtplxd.engine.request import Outcome, Token
 from mtplxd.schema.requests import ChatRequest
 from mtplxd.schema.usage import Timings, Usage
 from mtplxd.settings import Settings

@@ -14,11 +14,10 @@ from mtplxd.api.daemon import Daemon
 from mtplxd.api.listening import listen
 from mtplxd.api.server import serve
 from mtplxd.client import MTPLXClient
-from mtplxd.engine.worker import Engine
-from mtplxd.models.loading import load_model
+from mtplxd.loader.engines import create_engine
+from mtplxd.loader.loading import load_model
 from mtplxd.settings import load_settings
 from mtplxd.telemetry import Telemetry
-from mtplxd.tuning.startup import make_controller
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -82,7 +81,7 @@ class Running:
 def running_daemon(load=load_model, *, wait=True, engine_options=None, **flags):
     """Serve `load`'s model with these settings, by default on MTPLX_HOME's socket."""
     settings, telemetry = load_settings(**flags), Telemetry()
-    engine = Engine(settings, make_controller, telemetry, load, **(engine_options or {}))
+    engine = create_engine(settings, telemetry, load=load, **(engine_options or {}))
     loop, stop = asyncio.new_event_loop(), asyncio.Event()
 
     def live():
@@ -110,7 +109,7 @@ def running_daemon(load=load_model, *, wait=True, engine_options=None, **flags):
 
 
 class Gate:
-    """As a scripted model's `before_pass`, lets the trunk make only the passes that are allowed."""
+    """As a scripted model's `before_pass`, lets only so many passes run."""
 
     def __init__(self, allowed=0):
         self.passes = []

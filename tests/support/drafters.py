@@ -1,4 +1,4 @@
-"""Random published drafters and trunks, whose sizes share nothing with the golden cases'."""
+"""Random published drafters and targets, whose sizes share nothing with the golden cases'."""
 
 import json
 
@@ -6,13 +6,14 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mtplxd.models.published import dflash, dflash2, dspark, eagle3
-from mtplxd.models.published.config import parse
+from mtplxd.drafters import eagle3
+from mtplxd.drafters.config import parse
+from mtplxd.drafters.dflash import dflash, dflash2, dspark
 from mtplxd.settings import Settings
 from tests.support.models import tiny_model
 
 SIZES = {"hidden_size": 96, "vocab_size": 333}
-TRUNK = SIZES | {"num_hidden_layers": 5}
+TARGET = SIZES | {"num_hidden_layers": 5}
 LAYERS = SIZES | {
     "model_type": "qwen3",
     "intermediate_size": 160,
@@ -58,9 +59,9 @@ CONFIGS = {
 }
 
 
-def random_pair(folder, kind, *, bits=None, **trunk) -> Settings:
-    """Settings for a new trunk and drafter. With `bits`, the drafter is stored quantized."""
-    settings = tiny_model(folder, **TRUNK | trunk).settings(head=str(folder / "head"))
+def random_pair(folder, kind, *, bits=None, **target) -> Settings:
+    """Settings for a new target and drafter. With `bits`, the drafter is stored quantized."""
+    settings = tiny_model(folder, **TARGET | target).settings(head=str(folder / "head"))
     config, tensors = CONFIGS[kind], {}
     if kind == "eagle3":
         parsed = parse(eagle3._Config, config | {"model_type": kind})

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mtplxd.engine.collect import Collector
-from mtplxd.engine.messages import Request
-from mtplxd.engine.worker import Engine
-from mtplxd.models.loading import load_model
+from mtplxd.engine.collector import BlockingCollector
+from mtplxd.engine.engine import Engine
+from mtplxd.engine.request import Request
+from mtplxd.loader.engines import create_engine
+from mtplxd.loader.loading import load_model
 from mtplxd.schema.model import DepthRange
 from tests.support.scripted import ListDrafter, Stateless, fresh_controller
 
@@ -17,8 +18,11 @@ def engine_for(settings, wrap=lambda model: model, limits=None, **changes) -> En
     """`wrap` gets the loaded model, and returns the one to serve."""
     settings = settings.model_copy(update=changes)
     limits = {"remembered_tokens": 0} | (limits or {})
-    return Engine(
-        settings, fresh_controller, load=lambda settings: wrap(load_model(settings)), **limits
+    return create_engine(
+        settings,
+        make_controller=fresh_controller,
+        load=lambda settings: wrap(load_model(settings)),
+        **limits,
     )
 
 
@@ -44,7 +48,7 @@ class Oracle(ListDrafter):
         read = state.token_ids
         text = next((text for text in self.texts if text[: len(read)] == read), [])
         token = [*text[len(read) + 1 + index :], 0][0]
-        if self.kind == "bad" or (self.kind != "good" and index == (state.rounds + 1) % 4):
+        if self.kind == "bad" or (self.kind != "good" and index == state.rounds % 4):
             token ^= 1
         return mx.where(mx.arange(self._size) == token, 0.0, -mx.inf)[None]
 
@@ -60,7 +64,7 @@ class _Reader(Stateless):
         return _Reader(self.token_ids[:length])
 
 
-class WatchedTrunk:
+class WatchedTarget:
     """Notes the rows of each pass and of each projection, and the sequences in each pass."""
 
     def __init__(self):
@@ -68,29 +72,30 @@ class WatchedTrunk:
         self.before_pass = lambda tokens, spans: None
 
     def install(self, model):
-        self._trunk = model.trunk
-        return replace(model, trunk=self)
+        self._target = model.target
+        return replace(model, target=self)
 
     def __getattr__(self, name):
-        return getattr(self._trunk, name)
+        return getattr(self._target, name)
 
-    def forward(self, tokens, spans):
+    def forward(self, batch):
+        tokens, spans = batch.tokens, batch.spans
         self.read.append(tokens.size)
         self.sequences.append(len(spans))
         self.before_pass(tokens, spans)
-        return self._trunk.forward(tokens, spans)
+        return self._target.forward(batch)
 
     def logits(self, hidden):
         self.projected.append(len(hidden))
-        return self._trunk.logits(hidden)
+        return self._target.logits(hidden)
 
 
 def together(engine, requests):
     """Submit requests so that the engine meets them all at once, and return their collectors."""
-    collectors, submitted = [Collector() for _ in requests], threading.Event()
-    holder = Request("holder", [2], 1, use_drafter=False)
+    collectors, submitted = [BlockingCollector() for _ in requests], threading.Event()
+    holder = Request("holder", [2], 1)
     held = threading.Event()
-    engine.submit(holder, Collector(lambda *_: (held.set(), submitted.wait(30))))
+    engine.submit(holder, BlockingCollector(lambda *_: (held.set(), submitted.wait(30))))
     held.wait(30)
     for request, collector in zip(requests, collectors, strict=True):
         collector.cancel = engine.submit(request, collector).cancel

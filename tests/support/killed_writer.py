@@ -10,12 +10,14 @@ import sys
 import time
 from pathlib import Path
 
-from mtplxd.engine.disk.records import read_piece, read_record
-from mtplxd.engine.disk.store import Store
+from mtplxd.engine.kv.disk.records import read_piece, read_record
+from mtplxd.engine.kv.disk.store import Store
 
 
 def main(source, folder, budget):
-    records = [read_record(path) for path in sorted(source.glob("*.piece"), key=os.path.getmtime)]
+    records = list(map(read_record, source.glob("*.piece")))
+    # Text by text, so that eviction never takes the start of both.
+    records.sort(key=lambda record: ((source / record.name).stat().st_mtime, record.start))
     pieces = [(record, read_piece(source / record.name, record)) for record in records]
     for line in sys.stdin:
         began, begins = os.pipe()
@@ -35,7 +37,7 @@ def main(source, folder, budget):
         time.sleep(float(line))
         os.kill(child, signal.SIGKILL)
         assert os.waitpid(child, 0)[1] == signal.SIGKILL
-        print((folder / ".unfinished").exists(), flush=True)
+        print(any(folder.glob(".*.piece")), flush=True)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from mtplxd.models import trained
+from mtplxd.drafters.mtp import trained
 from mtplxd.settings import Settings
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -38,6 +38,14 @@ TINY = {
     "tie_word_embeddings": False,
     "eos_token_id": EOS,
 }
+MAMBA = {
+    "model_type": "mamba",
+    "state_size": 8,
+    "conv_kernel": 4,
+    "use_bias": False,
+    "use_conv_bias": True,
+    "time_step_rank": 8,
+}
 
 
 def golden(case: str, **settings) -> Settings:
@@ -54,7 +62,7 @@ def golden_copy(case: str, folder: Path, *, dtype=None, **settings) -> Settings:
     return _case_settings(folder, settings)
 
 
-def keep_last_layers(trunk, dropped=58):
+def keep_last_layers(target, dropped=58):
     """DeepSeek's case has 61, which is slow. Three and the head stay."""
 
     def renumbered(tensors):
@@ -66,12 +74,12 @@ def keep_last_layers(trunk, dropped=58):
                 yield name, tensor
 
     stored = {}
-    for file in trunk.glob("model*"):
+    for file in target.glob("model*"):
         stored |= mx.load(str(file)) if file.suffix == ".safetensors" else {}
         mx.eval(stored)
         file.unlink()
-    mx.save_safetensors(str(trunk / "model.safetensors"), dict(renumbered(stored)))
-    edit_json(trunk / "config.json", num_hidden_layers=3, first_k_dense_replace=1)
+    mx.save_safetensors(str(target / "model.safetensors"), dict(renumbered(stored)))
+    edit_json(target / "config.json", num_hidden_layers=3, first_k_dense_replace=1)
 
 
 def golden_case(case: str) -> dict:
@@ -126,20 +134,20 @@ def tiny_model(
     tensors = dict(tree_flatten(model.parameters()))
     if "lm_head.weight" in tensors:
         tensors["lm_head.weight"] *= 4  # Peaked enough that rounding does not decide a pick.
-    trunk = folder / "model"
-    trunk.mkdir(parents=True)
-    mx.save_safetensors(str(trunk / "model.safetensors"), tensors)
-    (trunk / "config.json").write_text(json.dumps(config))
-    write_tokenizer(trunk)
-    return Tiny(trunk, tiny_head(trunk, folder / "head", seed=seed) if head else None)
+    target = folder / "model"
+    target.mkdir(parents=True)
+    mx.save_safetensors(str(target / "model.safetensors"), tensors)
+    (target / "config.json").write_text(json.dumps(config))
+    write_tokenizer(target)
+    return Tiny(target, tiny_head(target, folder / "head", seed=seed) if head else None)
 
 
-def tiny_head(trunk: Path, folder: Path, *, seed: int = 0, vocabulary=range(256)) -> Path:
+def tiny_head(target: Path, folder: Path, *, seed: int = 0, vocabulary=range(256)) -> Path:
     """A random head in the format of `train-head`. Its drafts are nearly always wrong."""
-    width = json.loads((trunk / "config.json").read_text())["hidden_size"]
+    width = json.loads((target / "config.json").read_text())["hidden_size"]
     mx.random.seed(seed + 1)
     head = trained.TrainedHead(TINY | {"hidden_size": width, "num_hidden_layers": 1})
-    owner = {"id": str(trunk), "fingerprint": trained.trunk_fingerprint(trunk)}
+    owner = {"id": str(target), "fingerprint": trained.target_fingerprint(target)}
     trained.save_head(folder, head, list(vocabulary), owner, {}, [])
     return folder
 

@@ -41,11 +41,11 @@ def started_ranks(folder, *arguments):
 
 def replies(engine, prompt):
     """To requests that share passes, and then to one that goes on from a cached text."""
-    from mtplxd.engine.messages import Request, Sampling
+    from mtplxd.engine.request import Request, SamplingParams
     from tests.support.engines import together
 
     long = [(7 * index) % 251 for index in range(260)]  # more than any chunk on a CPU
-    hot = Sampling(temperature=2.0, seed=5)  # so that even a poor drafter is often right
+    hot = SamplingParams(temperature=2.0, seed=5)  # so that even a poor drafter is often right
     requests = [
         Request("greedy", prompt, 12, draft_block_size=3, ignore_eos=True),
         Request("hot", prompt[1:], 12, hot, draft_block_size=2, ignore_eos=True),
@@ -61,21 +61,48 @@ def replies(engine, prompt):
     }
 
 
+def placed_logits(model, settings):
+    """From embeddings, at positions with a repeat and a gap."""
+    import mlx.core as mx
+
+    from mtplxd.checkpoints.config import read_config, text_config
+    from mtplxd.models.protocols import ForwardBatch, Span
+
+    width = text_config(read_config(Path(settings.model)))["hidden_size"]
+    embeddings = mx.random.normal((3, width), key=mx.random.key(0))
+    batch = ForwardBatch([Span(model.target.new_cache(), 3)], [2, 2, 9], None, embeddings)
+    return model.target.logits(model.target.forward(batch))[-1].tolist()
+
+
+def run_case(settings, prompt, load):
+    from mtplxd.loader.engines import create_engine
+    from tests.support.scripted import fresh_controller
+
+    found = {}
+
+    def load_and_place(settings):
+        found["placed"] = placed_logits(model := load(settings), settings)
+        return model
+
+    options = {"make_controller": fresh_controller, "remembered_tokens": 0}
+    with create_engine(settings, load=load_and_place, **options) as engine:
+        return replies(engine, prompt) | found
+
+
 def main(folder):
     from mtplxd.distributed import launched_rank
     from mtplxd.distributed.follower import follow
     from mtplxd.distributed.leader import Leader
-    from mtplxd.engine.worker import Engine
     from mtplxd.settings import Settings
-    from tests.support.scripted import fresh_controller
 
     for name, (values, prompt) in json.loads((folder / "cases.json").read_text()).items():
         settings = Settings(**values)
         if launched_rank():
             follow(settings)
             continue
-        with Leader() as leader, Engine(settings, fresh_controller, load=leader.load) as engine:
-            (folder / f"{name}.json").write_text(json.dumps(replies(engine, prompt)))
+        with Leader() as leader:
+            found = run_case(settings, prompt, leader.load)
+        (folder / f"{name}.json").write_text(json.dumps(found))
 
 
 if __name__ == "__main__":

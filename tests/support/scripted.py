@@ -1,7 +1,7 @@
 """A model that writes what it is told to, for tests of everything above the model.
 
     model = ScriptedModel("Hello there", head="good")
-    with running(model) as engine: ...            # or Engine(..., load=model.load)
+    with running(model) as engine: ...            # or create_engine(..., load=model.load)
 
 Its tokenizer has one token a byte (ids 0 to 255), then the special tokens. After each prompt it
 writes the reply and an end token. Its attributes can be changed between requests.
@@ -10,6 +10,7 @@ writes the reply and an end token. Its attributes can be changed between request
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import count
 
 import mlx.core as mx
 import numpy as np
@@ -18,9 +19,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from mtplxd.controller import DepthController
-from mtplxd.engine.worker import Engine
+from mtplxd.engine.engine import Engine
+from mtplxd.loader.engines import create_engine
 from mtplxd.models.backend import current_backend
-from mtplxd.models.protocols import LoadedModel
+from mtplxd.models.protocols import ForwardBatch, LoadedModel
 from mtplxd.schema.model import DepthRange, ModelInfo
 from mtplxd.settings import Settings
 
@@ -55,7 +57,7 @@ class ScriptedModel:
     """`reply` is text, token ids, or a function from the prompt's text to either.
 
     `head` is None, "good" (always right), "bad" (always wrong) or "adversarial" (wrong from
-    draft 1, 2, 3 and 4 in turn). `delay` is slept in each trunk pass, and `before_pass` is
+    draft 1, 2, 3 and 4 in turn). `delay` is slept in each target pass, and `before_pass` is
     called with each sequence's tokens in it, to block or to raise. `prompts` has their texts.
 
     A reply starts where logits are first asked for, so two equal prompts get equal replies.
@@ -114,8 +116,9 @@ class ScriptedModel:
     def cache_bytes(self, tokens):
         return tokens * BYTES_PER_TOKEN
 
-    def forward(self, tokens, spans):
-        ids, hidden = tokens.tolist(), []
+    def forward(self, batch):
+        spans, ids, hidden = batch.spans, batch.tokens.tolist(), []
+        assert batch.positions == ForwardBatch.appending(spans).positions
         for index, (cache, rows, reversible) in enumerate(spans):
             own, ids = ids[:rows], ids[rows:]
             # A row's hidden state is its sequence and its position.
@@ -154,7 +157,7 @@ class ScriptedModel:
 
 
 class _Cache:
-    can_cut = True
+    is_trimmable = True
 
     def __init__(self, tokens):
         self.tokens = tokens
@@ -184,7 +187,7 @@ class _Cache:
     def reserve(self, tokens):
         pass
 
-    def copy(self, length=None, room=0, *, consume=False):
+    def copy(self, length=None, capacity=0, *, consume=False):
         return _Cache(self.tokens[:length])
 
 
@@ -214,20 +217,15 @@ class ListDrafter:
 
     least_bytes = cache_bytes
 
-    def draft(self, states, last_tokens, caches, choose):
-        going, index = list(zip(states, caches, strict=True)), 0
-        while going:
-            rows = zip(going, last_tokens, strict=True)
-            places, tokens = choose(
-                mx.concatenate([self.guess(*each, index, last) for each, last in rows])
-            )
-            going, last_tokens, index = (
-                [going[place] for place in places],
-                tokens.tolist()[: len(places)],
-                index + 1,
-            )
+    def draft(self, states, last_tokens, caches):
+        going = list(zip(states, caches, strict=True))
         for state in states:
             state.rounds += 1
+        for index in count():
+            rows = zip(going, last_tokens, strict=True)
+            guesses = [self.guess(*each, index, last) for each, last in rows]
+            places, tokens = yield mx.concatenate(guesses), None
+            going, last_tokens = [going[place] for place in places], tokens.tolist()
 
 
 class _Head(ListDrafter):
@@ -235,7 +233,7 @@ class _Head(ListDrafter):
         self._model = model
 
     def guess(self, state, cache, index, last_token):
-        right = {"good": 99, "bad": 0, "adversarial": state.rounds % 4}[self._model.head]
+        right = {"good": 99, "bad": 0, "adversarial": (state.rounds - 1) % 4}[self._model.head]
         token = cache.scripted(cache.offset + 1 + index)
         return self._model.certain([token if index < right else (token + 1) % EOS])
 
@@ -247,4 +245,10 @@ def fresh_controller(info, settings):
 
 def running(model, *, telemetry=None, limits=None, **settings) -> Engine:
     """An engine around anything with `load`, to be used in a `with`."""
-    return Engine(Settings(**settings), fresh_controller, telemetry, model.load, **(limits or {}))
+    return create_engine(
+        Settings(**settings),
+        telemetry,
+        make_controller=fresh_controller,
+        load=model.load,
+        **(limits or {}),
+    )

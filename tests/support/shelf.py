@@ -1,6 +1,6 @@
 """Scripted models by name, for a daemon or engines that serve several."""
 
-from mtplxd.engine.budget import Budget
+from mtplxd.engine.pool.memory_budget import MemoryBudget
 from tests.support.daemon import running_daemon
 from tests.support.scripted import ScriptedModel
 
@@ -22,7 +22,7 @@ class Shelf(dict):
         return self[settings.model].load()
 
     def options(self, total=10 * WEIGHTS):
-        return {"budget": Budget(total), "weigh": lambda settings: WEIGHTS}
+        return {"budget": MemoryBudget(total), "weigh": lambda settings: WEIGHTS}
 
     def serving(self, default, *listed, total=10 * WEIGHTS, **flags):
         options = self.options(total)

@@ -11,10 +11,10 @@ from mlx_lm.models.cache import KVCache
 from structlog.testing import capture_logs
 
 from mtplxd.cli import main
+from mtplxd.drafters.discovery import read_checkpoint
+from mtplxd.drafters.mtp.trained import save_head, target_fingerprint
 from mtplxd.errors import ModelError, UsageError
-from mtplxd.models.discovery import read_trunk
-from mtplxd.models.loading import load_model
-from mtplxd.models.trained import save_head, trunk_fingerprint
+from mtplxd.loader.loading import load_model
 from mtplxd.training import gathering, pace, run
 from mtplxd.training.learner import Learner, new_head
 from mtplxd.training.recipe import Recipe
@@ -22,8 +22,8 @@ from mtplxd.training.teacher import Teacher, on_gpu
 from mtplxd.training.unroll import unroll
 from mtplxd.training.workspace import Workspace
 from mtplxd.training.writing import write_rows
+from tests.support.driver import forward
 from tests.support.models import GOLDEN, Tiny, tiny_model
-from tests.support.rounds import forward
 
 SMALL = Recipe(tokens=1536, steps=4, batch_size=1, row_length=192, rows_at_once=4, unrolled=2)
 
@@ -36,7 +36,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def teacher(tiny):
-    return Teacher(read_trunk("tiny", tiny.folder))
+    return Teacher(read_checkpoint("tiny", tiny.folder))
 
 
 @pytest.fixture(scope="module")
@@ -100,22 +100,19 @@ def test_training_raises_acceptance_and_the_saved_head_drafts_as_predicted(
     assert after[0] > before[0] + 0.25
     assert after[1] > before[1] + 0.1
 
-    trunk = {"id": "tiny", "fingerprint": trunk_fingerprint(tiny.folder)}
-    save_head(tmp_path, learner.head, vocabulary.tolist(), trunk, {}, after)
+    target = {"id": "tiny", "fingerprint": target_fingerprint(tiny.folder)}
+    save_head(tmp_path, learner.head, vocabulary.tolist(), target, {}, after)
     model = load_model(Tiny(tiny.folder, tmp_path).settings())
     tokens = mx.array(held_out.tokens[:1])
     predicted = mx.stack(learner.drafts(tokens, teacher.states(tokens), 3), axis=-1)[0].tolist()
-    text, cache, state = tokens[0].tolist(), model.trunk.new_cache(), model.drafter.new_state()
+    text, cache, state = tokens[0].tolist(), model.target.new_cache(), model.drafter.new_state()
     drafted = []
-
-    def follow_the_text(logits):
-        drafted.append(logits.argmax().item())
-        made = len(drafted) - 3 * position
-        return [0] * (made < 3), mx.array([text[position + made + 1]])
 
     for position in range(60):
         state.observe([text[position]], forward(model, [text[position]], cache))
-        model.drafter.draft([state], [text[position + 1]], [cache], follow_the_text)
+        passes = model.drafter.draft([state], [text[position + 1]], [cache])
+        for sent in (None, *(([0], mx.array([text[position + n]])) for n in (2, 3))):
+            drafted.append(passes.send(sent)[0].argmax().item())
     assert np.mean(np.ravel(predicted[:60]) == drafted) > 0.9
 
 
@@ -206,7 +203,7 @@ def test_a_damaged_checkpoint_is_named(tmp_path):
 @pytest.mark.parametrize("case", ["qwen3_5_hf", "glm4_moe"])
 def test_recurrent_and_expert_models_are_refused(case):
     with pytest.raises(ModelError, match="dense attention model"):
-        Teacher(read_trunk(case, GOLDEN / case / "target"))
+        Teacher(read_checkpoint(case, GOLDEN / case / "target"))
 
 
 def test_the_command_trains_a_quantized_model_on_a_file(tmp_path, capsys):

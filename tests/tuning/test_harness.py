@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from mtplxd.models.footprint import Footprint
-from mtplxd.models.loading import load_model
+from mtplxd.loader.loading import load_model
+from mtplxd.models.protocols import Footprint
 from mtplxd.settings import Settings
 from mtplxd.tuning import row_costs
 from mtplxd.tuning.harness import HEADLESS, POLICY, Variant, fixed, open_bench
@@ -12,7 +12,7 @@ from mtplxd.tuning.prompts import CODE, Prompt
 from mtplxd.tuning.quality import judge_quality
 from mtplxd.tuning.selftest import self_test
 from tests.support.clock import UNREPEATED, clocked_model
-from tests.support.engines import WatchedTrunk
+from tests.support.engines import WatchedTarget
 from tests.support.models import tiny_model
 from tests.support.scripted import ScriptedModel
 
@@ -108,9 +108,9 @@ def test_the_self_test(monkeypatch, head, passed, line):
 
 
 def test_the_self_test_notices_rows_that_depend_on_their_batch_and_a_plan_that_is_too_low(tmp_path):
-    class Leaky(WatchedTrunk):
-        def forward(self, tokens, spans):
-            return super().forward(tokens, spans) * (1 if len(spans) == 1 else -1)
+    class Leaky(WatchedTarget):
+        def forward(self, batch):
+            return super().forward(batch) * (1 if len(batch.spans) == 1 else -1)
 
     def load(settings):
         return replace(Leaky().install(load_model(settings)), footprint=Footprint(fixed=-(10**9)))

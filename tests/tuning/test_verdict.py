@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from mtplxd.engine.messages import Round
+from mtplxd.engine.request import Round
 from mtplxd.tuning import selftest
 from mtplxd.tuning.grid import inflection
 from mtplxd.tuning.measurement import acceptance_by_depth, noise_band

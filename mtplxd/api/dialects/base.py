@@ -7,7 +7,7 @@ from typing import Any
 
 from mtplxd.api.failures import Failure
 from mtplxd.chat import Delta
-from mtplxd.engine.messages import Outcome
+from mtplxd.engine.request import Outcome
 
 Body = Mapping[str, Any]
 

@@ -7,24 +7,24 @@ namespace {
 
 class Pass {
  public:
-  Pass(const Device& device, const Stack& stack, const std::vector<Segment>& segments,
-       const float* x)
+  Pass(const Device& device, const Stack& stack, const std::vector<Span>& spans,
+       const float* x, const std::vector<int>& positions)
       : device(device),
         kernels(device.kernels),
         stack(stack),
-        segments(segments),
+        spans(spans),
         width(stack.final_norm.gain.size()),
         rotation(stack.attention.frequencies) {
     const AttentionShape& shape = stack.attention;
-    for (size_t index = 0; index < segments.size(); index++) {
-      const Segment& segment = segments[index];
+    for (size_t index = 0; index < spans.size(); index++) {
+      const Span& span = spans[index];
       first_rows.push_back(owners.size());
-      owners.insert(owners.end(), segment.rows, index);
-      rotation.add_positions(segment.offset, segment.rows);
+      owners.insert(owners.end(), span.rows, index);
       add_query_groups(device, query_groups, index, shape.key_heads,
-                       segment.rows * (shape.heads / shape.key_heads));
+                       span.rows * (shape.heads / shape.key_heads));
     }
     rows = owners.size();
+    for (int position : positions) rotation.add_position(position);
     size_t widest_input = 0, widest_output = 0;
     for (const Block& block : stack.blocks) {
       widest_input = std::max<size_t>(
@@ -72,23 +72,23 @@ class Pass {
     const int heads_per_key = shape.heads / shape.key_heads, size = shape.head_size;
     device.pool.run(query_groups.size(), [&](int piece) {
       const QueryGroup& group = query_groups[piece];
-      const Segment& segment = segments[group.sequence];
+      const Span& span = spans[group.sequence];
       Attention job{};
       job.count = group.count;
       job.key_size = job.value_size = size;
       job.scale = shape.scale;
       job.precision = layout.precision;
-      job.pages = segment.pages.data();
+      job.pages = span.pages.data();
       job.key_offset = layout.slab(block.slot, false, group.key_head) * layout.slab_bytes();
       job.value_offset = layout.slab(block.slot, true, group.key_head) * layout.slab_bytes();
-      job.scores = scratch<float>(size_t(job.count) * (segment.offset + segment.rows + TILE));
+      job.scores = scratch<float>(size_t(job.count) * (span.offset + span.rows + TILE));
       for (int slot = 0; slot < job.count; slot++) {
         const int step = (group.first + slot) / heads_per_key;
         const int head = group.key_head * heads_per_key + (group.first + slot) % heads_per_key;
         const size_t row = first_rows[group.sequence] + step;
         job.queries[slot] = query(block, row, head);
         job.outputs[slot] = inputs + row * block.output.inputs + head * size;
-        job.visible[slot] = segment.offset + step + 1;
+        job.visible[slot] = span.offset + step + 1;
       }
       kernels.attend(job);
       for (int slot = 0; shape.gated && slot < job.count; slot++) {
@@ -100,7 +100,7 @@ class Pass {
 
   void recur(const Block& block) {
     const int heads = stack.delta.heads;
-    device.pool.run(segments.size() * (heads + 1), [&](int piece) {
+    device.pool.run(spans.size() * (heads + 1), [&](int piece) {
       const int sequence = piece / (heads + 1), head = piece % (heads + 1);
       head < heads ? recur_head(block, sequence, head) : write_tape(block, sequence);
     });
@@ -155,9 +155,9 @@ class Pass {
   }
 
   void write_to_page(int slab, int row, const float* channels) {
-    const Segment& segment = segments[owners[row]];
+    const Span& span = spans[owners[row]];
     const PageLayout& layout = stack.pages;
-    const int position = segment.offset + row - first_rows[owners[row]], size = layout.head_size;
+    const int place = span.offset + row - first_rows[owners[row]], size = layout.head_size;
     const void* token = channels;
     if (layout.precision != Precision::float32) {
       uint16_t* narrow = scratch<uint16_t>(size);
@@ -165,24 +165,24 @@ class Pass {
                       : kernels.to_half(channels, size, narrow);
       token = narrow;
     }
-    layout.write(segment.pages[position / PAGE], slab, position % PAGE, (const char*)token);
+    layout.write(span.pages[place / PAGE], slab, place % PAGE, (const char*)token);
   }
 
   // Step 0 is the tape's first unsettled token. The convolution also reads a few before it.
   const float* token(const Block& block, int sequence, int step) {
-    const Segment& segment = segments[sequence];
-    if (step >= segment.taped) {
-      return projected + size_t(first_rows[sequence] + step - segment.taped) * block.input.outputs;
+    const Span& span = spans[sequence];
+    if (step >= span.taped) {
+      return projected + size_t(first_rows[sequence] + step - span.taped) * block.input.outputs;
     }
-    const size_t row = block.slot * segment.tape_rows + stack.delta.taps - 1 + step;
-    return segment.tape + row * stack.delta.tape_width();
+    const size_t row = block.slot * span.tape_rows + stack.delta.taps - 1 + step;
+    return span.tape + row * stack.delta.tape_width();
   }
 
   void write_tape(const Block& block, int sequence) {
-    const Segment& segment = segments[sequence];
-    const int first = segment.settled - (stack.delta.taps - 1), end = segment.taped + segment.rows;
+    const Span& span = spans[sequence];
+    const int first = span.settled - (stack.delta.taps - 1), end = span.taped + span.rows;
     const size_t size = stack.delta.tape_width();
-    float* to = segment.next_tape + block.slot * (end - first) * size;
+    float* to = span.next_tape + block.slot * (end - first) * size;
     for (int step = first; step < end; step++, to += size) {
       std::copy_n(token(block, sequence, step), size, to);
     }
@@ -190,10 +190,10 @@ class Pass {
 
   void recur_head(const Block& block, int sequence, int head) {
     constexpr int SPAN = 32;  // rows of the state that stay in the first-level cache
-    const Segment& segment = segments[sequence];
+    const Span& span = spans[sequence];
     const DeltaShape& shape = stack.delta;
     const int keys = shape.key_size, values = shape.value_size, channels = shape.channels();
-    const int steps = segment.taped + segment.rows;
+    const int steps = span.taped + span.rows;
     // For each step: its query, key, values, output, write gate and decay.
     const size_t stride = 2 * keys + 2 * values + 2;
     float* unsettled = scratch<float>(SPAN * keys + steps * stride);
@@ -223,10 +223,10 @@ class Pass {
 
     for (int first = 0; first < values; first += SPAN) {
       const size_t start = block.slot * shape.state_size() + size_t(head * values + first) * keys;
-      const float* state = segment.state + start;
+      const float* state = span.state + start;
       for (int step = 0; step < steps; step++) {
         float* at = prepared + step * stride;
-        float* next = step < segment.settled ? segment.next_state + start : unsettled;
+        float* next = step < span.settled ? span.next_state + start : unsettled;
         kernels.delta_step(state, at, at + keys, at + 2 * keys + first, at[stride - 1],
                            at[stride - 2], std::min(SPAN, values - first), keys, next,
                            at + 2 * keys + values + first);
@@ -234,8 +234,8 @@ class Pass {
       }
     }
 
-    for (int step = segment.taped; step < steps; step++) {
-      const size_t row = first_rows[sequence] + step - segment.taped;
+    for (int step = span.taped; step < steps; step++) {
+      const size_t row = first_rows[sequence] + step - span.taped;
       const float* gate = token(block, sequence, step) + shape.tape_width() + head * values;
       float* out = inputs + row * block.output.inputs + head * values;
       normalize(block.output_norm, prepared + step * stride + 2 * keys + values, out);
@@ -246,10 +246,10 @@ class Pass {
   const Device& device;
   const Kernels& kernels;
   const Stack& stack;
-  const std::vector<Segment>& segments;
+  const std::vector<Span>& spans;
   const size_t width;
   Rotation rotation;
-  std::vector<int> first_rows, owners;  // of each segment; of each row
+  std::vector<int> first_rows, owners;  // of each span; of each row
   std::vector<QueryGroup> query_groups;
   int rows;
   float *residual, *inputs, *projected;
@@ -258,23 +258,24 @@ class Pass {
 
 }  // namespace
 
-void run_stack(const Device& device, const Stack& stack, const std::vector<Segment>& segments,
-               const float* x, const std::vector<int>& taps, float* out) {
-  Pass pass(device, stack, segments, x);
-  const size_t width = stack.final_norm.gain.size(), stride = width * (1 + taps.size());
-  auto tap = [&](int block) {
-    for (size_t index = 0; out && index < taps.size(); index++) {
-      if (taps[index] == block) pass.copy_residual(out + (1 + index) * width, stride);
+void run_stack(const Device& device, const Stack& stack, const std::vector<Span>& spans,
+               const float* x, const std::vector<int>& positions,
+               const std::vector<int>& aux_layers, float* out) {
+  Pass pass(device, stack, spans, x, positions);
+  const size_t width = stack.final_norm.gain.size(), stride = width * (1 + aux_layers.size());
+  auto capture = [&](int block) {
+    for (size_t index = 0; out && index < aux_layers.size(); index++) {
+      if (aux_layers[index] == block) pass.copy_residual(out + (1 + index) * width, stride);
     }
   };
-  tap(-1);
+  capture(-1);
   for (const Block& block : stack.blocks) {
     pass.project_input(block);
     block.is_delta() ? pass.recur(block) : pass.append_kv(block);
     if (!out && &block == &stack.blocks.back()) return;
     if (!block.is_delta()) pass.attend(block);
     pass.feed_forward(block);
-    tap(&block - stack.blocks.data());
+    capture(&block - stack.blocks.data());
   }
   pass.finish(out, stride);
 }

@@ -52,7 +52,7 @@ struct Stack {
 // A recurrence cannot be undone, so the delta states lag behind by the tokens on the tape. A pass
 // runs the tape's tokens and then its own. The first `settled` of them move the stored states, and
 // the rest go on the next tape, from which a rollback cuts them.
-struct Segment {
+struct Span {
   int rows, offset;
   std::vector<char*> pages;
   const float* state;  // [delta block][head][value][key]
@@ -63,8 +63,8 @@ struct Segment {
 };
 
 // Appends the rows to their caches. With a null `out`, does no more than that needs. A row of `out`
-// is the normed state, then the residual stream after each block in `taps`, where -1 is the input.
-void run_stack(const Device&, const Stack&, const std::vector<Segment>&, const float* x,
-               const std::vector<int>& taps, float* out);
+// is the normed state, then the residual stream after each of `aux_layers`, where -1 is the input.
+void run_stack(const Device&, const Stack&, const std::vector<Span>&, const float* x,
+               const std::vector<int>& positions, const std::vector<int>& aux_layers, float* out);
 
 }  // namespace mtplx

@@ -55,17 +55,23 @@ std::vector<array> softmax(const array& x) {
                    });
 }
 
-array rope(const array& x, const std::vector<float>& frequencies, bool interleaved, int offset) {
+array rope(const array& x, const std::vector<float>& frequencies, bool interleaved,
+           const std::vector<int>& offsets) {
   require(is_float(x) && x.ndim() >= 3 && 2 * frequencies.size() <= size_t(x.shape(-1)),
           "a pair of channels for each frequency");
+  require(offsets.size() == 1 || offsets.size() == size_t(x.shape(0)), "an offset for each batch");
   const int positions = x.shape(-2), size = x.shape(-1);
   return operation(x.shape(), mx::float32, {x}, [=](auto& device, Views& in, Views& out) {
     Rotation rotation(frequencies);
-    rotation.add_positions(offset, positions);
+    for (int offset : offsets) {
+      for (int step = 0; step < positions; step++) rotation.add_position(offset + step);
+    }
+    const size_t batch_rows = in[0].size / size / offsets.size();
     const float* x = in[0].flat();
     device.for_rows(in[0].size / size, size, [&](size_t row) {
       std::copy_n(x + row * size, size, out[0].flat() + row * size);
-      rotation.apply(row % positions, interleaved, out[0].flat() + row * size);
+      rotation.apply(row / batch_rows * positions + row % positions, interleaved,
+                     out[0].flat() + row * size);
     });
   });
 }

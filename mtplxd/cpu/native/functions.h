@@ -15,7 +15,9 @@ array rms_norm(const array& x, const Optional& gain, float eps);
 array activate(Activation kind, const array& x);
 // The softmax and the log-sum-exp along the last axis.
 std::vector<array> softmax(const array& x);
-array rope(const array& x, const std::vector<float>& frequencies, bool interleaved, int offset);
+// x is [batch, ..., positions, channels], and `offsets` the first position of each of the batch.
+array rope(const array& x, const std::vector<float>& frequencies, bool interleaved,
+           const std::vector<int>& offsets);
 // All are [1, heads, positions, channels]. The queries are those of the last keys, and each sees
 // its own key and those before it, `window` at most. Keys and values of int8 come with `scales`.
 array attend(const array& queries, const array& keys, const array& values, float scale,

@@ -90,9 +90,17 @@ NB_MODULE(_native, module) {
   nb::class_<StackCache>(module, "StackCache")
       .def_ro("offset", &StackCache::offset)
       .def_prop_ro("nbytes", &StackCache::nbytes)
-      .def_prop_ro("can_cut", &StackCache::can_cut)
+      .def_prop_ro("is_trimmable", &StackCache::is_trimmable)
       .def("rollback", &StackCache::rollback)
-      .def("copy", &StackCache::copy, "length"_a.none())
+      // Pages come as they are needed, and are no part of MLX's graph.
+      .def("reserve", [](const StackCache&, int) {})
+      .def("arrays", [](const StackCache&) { return std::vector<array>(); })
+      .def(
+          "copy",
+          [](const StackCache& cache, std::optional<int> length, int, bool) {
+            return cache.copy(length);
+          },
+          "length"_a = nb::none(), "capacity"_a = 0, "consume"_a = false)
       .def("export_rows", &StackCache::export_rows)
       .def("export_rest", &StackCache::export_rest)
       .def("restore_rows", &StackCache::restore_rows)

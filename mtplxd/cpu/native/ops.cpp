@@ -128,12 +128,10 @@ void shortlist(const Device& device, const Matrix& rough, const Matrix& exact,
   });
 }
 
-void Rotation::add_positions(int first, int count) {
-  for (int position = first; position < first + count; position++) {
-    for (float frequency : frequencies_) {
-      cosines_.push_back(std::cos(position * frequency));
-      sines_.push_back(std::sin(position * frequency));
-    }
+void Rotation::add_position(int position) {
+  for (float frequency : frequencies_) {
+    cosines_.push_back(std::cos(position * frequency));
+    sines_.push_back(std::sin(position * frequency));
   }
 }
 

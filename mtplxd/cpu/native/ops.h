@@ -48,7 +48,7 @@ void shortlist(const Device&, const Matrix& rough, const Matrix& exact, const ui
 class Rotation {
  public:
   explicit Rotation(const std::vector<float>& frequencies) : frequencies_(frequencies) {}
-  void add_positions(int first, int count);
+  void add_position(int position);
   void apply(int row, bool interleaved, float* channels) const;
 
  private:

@@ -3,8 +3,6 @@
 namespace mtplx {
 namespace {
 
-constexpr int LONGEST_ROUND = 16;  // rows
-
 Buffer zeros(size_t bytes) {
   Buffer buffer = allocate(bytes);
   std::memset(memory(buffer), 0, bytes);
@@ -40,8 +38,8 @@ void StackCache::rollback(int rows) {
 StackCache StackCache::copy(std::optional<int> length) const {
   StackCache twin = *this;
   twin.offset = length.value_or(offset);
-  require(twin.offset == offset || (can_cut() && twin.offset >= 0 && twin.offset < offset),
-          "a length to which this cache can be cut");
+  require(twin.offset == offset || (is_trimmable() && twin.offset >= 0 && twin.offset < offset),
+          "a length to which this cache can be trimmed");
   twin.pages_.resize(divide_up(twin.offset, PAGE));
   return twin;
 }
@@ -132,15 +130,16 @@ size_t FusedStack::tape_bytes(int rows) const {
   return sizeof(float) * delta_blocks_ * rows * stack_.delta.tape_width();
 }
 
-size_t FusedStack::cache_bytes(size_t tokens) const {
+size_t FusedStack::cache_bytes(size_t tokens, int round_rows) const {
   return (divide_up(tokens, PAGE) + 1) * page_bytes() + state_bytes() +
-         2 * tape_bytes(stack_.delta.taps - 1 + LONGEST_ROUND);
+         2 * tape_bytes(stack_.delta.taps - 1 + round_rows);
 }
 
-mx::array FusedStack::run(const mx::array& x, const std::vector<SegmentArguments>& arguments,
-                          const std::vector<int>& taps, bool wants_hidden) const {
-  for (int tap : taps)
-    require(tap >= -1 && tap < int(stack_.blocks.size()), "a block for each tap");
+mx::array FusedStack::run(const mx::array& x, const std::vector<int>& positions,
+                          const std::vector<SpanArguments>& arguments,
+                          const std::vector<int>& aux_layers, bool wants_hidden) const {
+  for (int layer : aux_layers)
+    require(layer >= -1 && layer < int(stack_.blocks.size()), "a block for each layer to capture");
   int64_t total = 0;
   for (const auto& [cache, rows, reversible] : arguments) {
     auto same = [&](auto& other) { return std::get<0>(other) == cache; };
@@ -149,49 +148,49 @@ mx::array FusedStack::run(const mx::array& x, const std::vector<SegmentArguments
             "rows for each cache, once");
     total += rows;
   }
-  require(total && x.ndim() == 2 && x.shape(0) == total &&
+  require(total && x.ndim() == 2 && x.shape(0) == total && positions.size() == size_t(total) &&
               size_t(x.shape(1)) == stack_.final_norm.gain.size(),
-          "rows as wide as the model");
+          "rows as wide as the model, and a position for each");
 
   struct Job {
-    std::vector<Segment> segments;
+    std::vector<Span> spans;
     std::vector<Buffer> held;
     std::vector<std::pair<const char*, char*>> page_copies;
   };
   auto job = std::make_shared<Job>();
   auto hold = [&](const Buffer& buffer) { return memory(job->held.emplace_back(buffer)); };
   for (const auto& [cache, rows, reversible] : arguments) {
-    Segment& segment = job->segments.emplace_back(Segment{rows, cache->offset});
+    Span& span = job->spans.emplace_back(Span{rows, cache->offset});
     const Buffer shared = cache->own_pages(cache->offset + rows);
     for (const Buffer& page : cache->pages_between(0, cache->offset + rows)) {
-      segment.pages.push_back(hold(page));
+      span.pages.push_back(hold(page));
     }
-    if (shared) job->page_copies.emplace_back(hold(shared), segment.pages[cache->offset / PAGE]);
+    if (shared) job->page_copies.emplace_back(hold(shared), span.pages[cache->offset / PAGE]);
     cache->offset += rows;
     if (!cache->state_) continue;
 
-    segment.tape_rows = cache->tape_rows_, segment.taped = cache->taped_;
-    segment.settled = reversible ? cache->kept_ : cache->taped_ + rows;
-    segment.state = (float*)hold(*cache->state_);
-    if (segment.settled && cache->state_.use_count() > 1) {
+    span.tape_rows = cache->tape_rows_, span.taped = cache->taped_;
+    span.settled = reversible ? cache->kept_ : cache->taped_ + rows;
+    span.state = (float*)hold(*cache->state_);
+    if (span.settled && cache->state_.use_count() > 1) {
       cache->state_ = std::make_shared<Buffer>(allocate(state_bytes()));
     }
-    segment.next_state = (float*)hold(*cache->state_);
-    segment.tape = (float*)hold(cache->tape_);
-    const int taped = cache->taped_ + rows - segment.settled;
+    span.next_state = (float*)hold(*cache->state_);
+    span.tape = (float*)hold(cache->tape_);
+    const int taped = cache->taped_ + rows - span.settled;
     cache->tape_ = allocate(tape_bytes(stack_.delta.taps - 1 + taped));
     cache->tape_rows_ = stack_.delta.taps - 1 + taped, cache->taped_ = taped, cache->kept_ = 0;
-    segment.next_tape = (float*)hold(cache->tape_);
+    span.next_tape = (float*)hold(cache->tape_);
   }
 
   Work work = [=, owner = shared_from_this()](auto& device, Views& in, Views& out) {
     // Whatever happens, the memory is let go here: MLX keeps the operation for longer.
     const Job taken = std::move(*job);
     for (auto [from, to] : taken.page_copies) std::memcpy(to, from, owner->page_bytes());
-    run_stack(device, owner->stack_, taken.segments, in[0].flat(), taps,
+    run_stack(device, owner->stack_, taken.spans, in[0].flat(), positions, aux_layers,
               wants_hidden ? out[0].flat() : nullptr);
   };
-  const mx::Shape shape{x.shape(0), x.shape(1) * int(1 + taps.size())};
+  const mx::Shape shape{x.shape(0), x.shape(1) * int(1 + aux_layers.size())};
   return operation(wants_hidden ? shape : mx::Shape{1}, mx::float32, {floats(x)}, work);
 }
 

@@ -16,13 +16,13 @@ inline char* memory(const Buffer& buffer) { return (char*)buffer->buffer().raw_p
 
 class FusedStack;
 
-// What a stack remembers of one sequence. See Segment.
+// What a stack remembers of one sequence. See Span.
 class StackCache {
  public:
   explicit StackCache(std::shared_ptr<const FusedStack> stack);
 
   size_t nbytes() const;
-  bool can_cut() const { return !state_; }
+  bool is_trimmable() const { return !state_; }
   // Drops the last rows of the reversible passes since the last call, and settles the rest.
   void rollback(int rows);
   StackCache copy(std::optional<int> length) const;
@@ -55,19 +55,20 @@ using NormArguments = std::pair<Floats, float>;
 using BlockArguments = std::tuple<std::array<std::shared_ptr<Weights>, 4>,
                                   std::array<NormArguments, 5>, std::array<Floats, 3>>;
 // A cache, its rows in the pass, and whether they may be rolled back.
-using SegmentArguments = std::tuple<StackCache*, int, bool>;
+using SpanArguments = std::tuple<StackCache*, int, bool>;
 
 class FusedStack : public std::enable_shared_from_this<FusedStack> {
  public:
   FusedStack(const std::vector<BlockArguments>&, NormArguments final_norm, AttentionShape,
              DeltaShape, Precision);
 
-  // The hidden states and taps, or a placeholder if they are not wanted. The caches are no part of
+  // The hidden states and the auxiliary ones, or a placeholder if they are not wanted. The caches are no part of
   // MLX's graph, so the caller must queue each result for evaluation before it starts another pass.
-  mx::array run(const mx::array& x, const std::vector<SegmentArguments>&,
-                const std::vector<int>& taps, bool wants_hidden) const;
+  mx::array run(const mx::array& x, const std::vector<int>& positions,
+                const std::vector<SpanArguments>&, const std::vector<int>& aux_layers,
+                bool wants_hidden) const;
   // The most that a cache of this many tokens takes, with room for a page or a tape in transit.
-  size_t cache_bytes(size_t tokens) const;
+  size_t cache_bytes(size_t tokens, int round_rows) const;
 
  private:
   friend class StackCache;

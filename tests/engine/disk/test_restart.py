@@ -18,17 +18,17 @@ import mlx.core as mx
 import pytest
 
 from mtplxd import cpu
-from mtplxd.engine.budget import Budget
-from mtplxd.engine.collect import Collector
-from mtplxd.engine.disk import layout, records, restoring, saving
-from mtplxd.engine.disk.store import Store
-from mtplxd.engine.messages import Request, Sampling
-from mtplxd.models.loading import load_model
+from mtplxd.engine.collector import BlockingCollector
+from mtplxd.engine.kv.disk import layout, records, restoring, saving
+from mtplxd.engine.kv.disk.store import Store
+from mtplxd.engine.pool.memory_budget import MemoryBudget
+from mtplxd.engine.request import Request, SamplingParams
+from mtplxd.loader.loading import load_model
 from mtplxd.telemetry import Telemetry
 from tests.engine.test_draft_model import KINDS, pair
 from tests.support import killed_writer
 from tests.support.daemon import wait_until
-from tests.support.engines import WatchedTrunk, engine_for, together
+from tests.support.engines import WatchedTarget, engine_for, together
 from tests.support.models import PUBLISHED, edit_json, golden_copy, tiny_head, tiny_model
 
 TEXT = random.Random(1).choices(range(3, 250), k=600)
@@ -37,7 +37,7 @@ NUMBERS = count()
 
 
 def request(prompt, boundaries=(), tokens=6):
-    sampling = Sampling(temperature=0.7, seed=1)
+    sampling = SamplingParams(temperature=0.7, seed=1)
     name = str(next(NUMBERS))
     return Request(name, prompt, tokens, sampling, 2, True, top_logprobs=1, boundaries=boundaries)
 
@@ -51,7 +51,7 @@ def storing(settings, wrap=lambda model: model, **changes):
 
 
 def pieces(home, kind=None):
-    found = [(records.read_record(path), path) for path in home.glob("prefixes/*.piece")]
+    found = [(records.read_record(path), path) for path in home.glob("prefixes/[!.]*.piece")]
     found.sort(key=lambda each: each[0].start)
     return [path for record, path in found if kind in (None, record.kind)]
 
@@ -121,7 +121,8 @@ def test_a_draft_model_reads_again_what_is_missing(tmp_path, home, kind):
     settings = pair(tmp_path, **KINDS[kind])
     with storing(settings) as engine:
         wanted = request([*TEXT[:FIRST], *engine.run(request(TEXT[:FIRST])).tokens, 1])
-        expected = engine.run(replace(wanted, use_drafter=False)).tokens
+    with engine_for(settings, head="none") as engine:
+        expected = engine.run(wanted).tokens
     pieces(home, "drafter")[1].unlink()
     with storing(settings) as engine:
         again = engine.run(wanted)
@@ -134,7 +135,7 @@ def test_an_engine_that_stops_frees_its_states_on_its_own_thread(dense):
     try:
         with storing(dense) as engine:
             engine.run(request(TEXT[:FIRST]))
-            states = weakref.ref(engine.residence.scheduler._runner.states)
+            states = weakref.ref(engine.lifecycle.scheduler._runner.caches)
         assert states() is None
     finally:
         gc.enable()
@@ -149,7 +150,7 @@ def test_nothing_is_written_by_default(dense, home):
 def test_each_turn_writes_only_its_own_rows_when_the_engine_is_idle(dense, home, at_once):
     def rows_stored():
         return sum(
-            each.stop - each.start for each in map(records.read_record, pieces(home, "trunk"))
+            each.stop - each.start for each in map(records.read_record, pieces(home, "target"))
         )
 
     prompt, inodes = TEXT[:FIRST], {}
@@ -181,7 +182,9 @@ def test_an_idle_unload_keeps_the_conversation(dense):
 
 def test_a_model_that_gives_way_to_another_keeps_its_conversation(checkpoints):
     wanted, hybrid = request(TEXT[:FIRST]), checkpoints["hybrid"]
-    with storing(hybrid, limits={"budget": Budget(1)}) as engine:  # so that each must run alone
+    with storing(
+        hybrid, limits={"budget": MemoryBudget(1)}
+    ) as engine:  # so that each must run alone
         expected = engine.run(wanted).tokens
         other = engine.sibling(checkpoints["dense"], Telemetry())
         try:
@@ -190,7 +193,7 @@ def test_a_model_that_gives_way_to_another_keeps_its_conversation(checkpoints):
             again = engine.run(wanted)
         finally:
             other.stop()
-    assert (again.tokens, cached(again), engine.residence.loads) == (expected, FIRST - 1, 2)
+    assert (again.tokens, cached(again), engine.lifecycle.loads) == (expected, FIRST - 1, 2)
 
 
 @pytest.mark.parametrize(
@@ -216,7 +219,7 @@ def test_a_reply_that_a_shutdown_cuts_off_is_kept(dense):
     began = threading.Event()
     with storing(dense) as engine:
         endless = replace(request(TEXT[:FIRST], tokens=10_000), draft_block_size=0)
-        engine.submit(endless, Collector(lambda *_: began.set()))
+        engine.submit(endless, BlockingCollector(lambda *_: began.set()))
         assert began.wait(30)
     with storing(dense) as engine:
         assert cached(engine.run(request(TEXT[:FIRST]))) == FIRST - 1
@@ -237,7 +240,7 @@ def test_a_request_does_not_wait_for_a_write(dense, home, at_once, monkeypatch):
         engine.run(request(TEXT[FIRST:300]))
         assert not pieces(home)
         may_finish.set()
-    assert len(pieces(home, "trunk")) == 8
+    assert len(pieces(home, "target")) == 8
 
 
 def test_replies_go_on_during_a_restore_and_twins_share_it(dense, monkeypatch):
@@ -251,8 +254,8 @@ def test_replies_go_on_during_a_restore_and_twins_share_it(dense, monkeypatch):
         return read(store, record)
 
     monkeypatch.setattr(Store, "read", slow_read)
-    trunk = WatchedTrunk()
-    with storing(dense, trunk.install) as engine:
+    target = WatchedTarget()
+    with storing(dense, target.install) as engine:
         asked = [request(TEXT), request(TEXT), request(TEXT[:99:-1]), request(TEXT[:300])]
         one, twin, other, cancelled = together(engine, asked)
         cancelled.cancel()
@@ -271,7 +274,7 @@ def test_a_damaged_file_costs_the_rows_from_there_on_and_is_written_again(checkp
     with storing(checkpoints[kind]) as engine:
         expected = engine.run(wanted).tokens
     victim = next(
-        path for path in pieces(home, "trunk") if records.read_record(path).start > OPENING
+        path for path in pieces(home, "target") if records.read_record(path).start > OPENING
     )
     start, content = records.read_record(victim).start, bytearray(victim.read_bytes())
     content[-500] ^= 0x40
@@ -290,7 +293,10 @@ def test_a_disk_that_fails_costs_only_the_cache(dense, home, monkeypatch):
         patch.setattr(os, "utime", full)
         with storing(dense) as engine:
             expected = engine.run(request(TEXT[:FIRST])).tokens
-    assert (engine.status, [each.name for each in home.glob("prefixes/*")]) == ("stopped", ["lock"])
+    assert (engine.status, {each.name for each in home.glob("prefixes/*")}) == (
+        "stopped",
+        {"lock", "mark"},
+    )
     shutil.rmtree(home / "prefixes")
     (home / "prefixes").write_text("not a folder")
     with storing(dense) as engine:

@@ -1,0 +1,1 @@
+"""Checkpoints as files: finding, downloading and reading them. Nothing here imports MLX."""

@@ -1,0 +1,1 @@
+"""The drafters that guess a whole block of tokens in one pass."""

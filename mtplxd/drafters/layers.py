@@ -1,0 +1,105 @@
+"""The decoder layer of EAGLE-3 and the block drafters, on the packed rows of several sequences."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.rope_utils import initialize_rope
+
+from mtplxd.drafters.config import LayerConfig, Rotation
+from mtplxd.models.backend import current_backend
+from mtplxd.models.caches.export import Shapes
+from mtplxd.models.caches.key_values import KeyValues
+from mtplxd.models.caches.layers import LayerCaches
+from mtplxd.models.layers.attention import CachedAttention, Visible, from_heads, to_heads
+from mtplxd.models.layers.batch import LayerBatch, Positions
+from mtplxd.models.layers.mlp import GatedMLP
+
+# Drafters are trained on short texts, and guess worse when they see more than this.
+TRAINED_CONTEXT = 4096
+
+
+class DrafterAttention(nn.Module):
+    """Attention whose keys and values may come from more rows than its queries."""
+
+    def __init__(self, config: LayerConfig, inputs: int, window: int | None, causal: bool) -> None:
+        super().__init__()
+        self._heads, self._kv_heads = config.num_attention_heads, config.num_key_value_heads
+        size, bias = config.head_dim or config.hidden_size // self._heads, config.attention_bias
+        self.q_proj = nn.Linear(inputs, self._heads * size, bias=bias)
+        self.k_proj = nn.Linear(inputs, self._kv_heads * size, bias=bias)
+        self.v_proj = nn.Linear(inputs, self._kv_heads * size, bias=bias)
+        self.o_proj = nn.Linear(self._heads * size, config.hidden_size, bias=bias)
+        if config.model_type != "llama":
+            self.q_norm = nn.RMSNorm(size, eps=config.rms_norm_eps)
+            self.k_norm = nn.RMSNorm(size, eps=config.rms_norm_eps)
+        self.rope = _rope(config, size)
+        self.window = window or TRAINED_CONTEXT
+        mask = None if window is None and not causal else self.window
+        self._core = CachedAttention(current_backend().operations, size**-0.5, mask, causal=causal)
+        self._shapes = Shapes()
+
+    def __call__(
+        self, x: mx.array, rows: Sequence[int], source: mx.array, batch: LayerBatch
+    ) -> Any:
+        """`x` [R, inputs] has the last `rows` of those that `source` adds to each sequence."""
+        ends, positions = accumulate(batch.counts), batch.positions.values
+        own = [p for n, end in zip(rows, ends, strict=True) for p in positions[end - n : end]]
+        queries = to_heads(self.q_proj(x[None]), self._heads, self.get("q_norm"))
+        visible = [
+            [part[:, :, -(self.window + count - 1) :] for part in parts]
+            for parts, count in zip(self.append(source, batch), rows, strict=True)
+        ]
+        mixed = self._core.attend(Positions(own).rotate(self.rope, queries), rows, visible)
+        return self.o_proj(from_heads(mixed).squeeze(0))
+
+    def append(self, source: mx.array, batch: LayerBatch) -> list[Visible]:
+        """Add the keys and values of these rows to their sequences' caches."""
+        keys = to_heads(self.k_proj(source[None]), self._kv_heads, self.get("k_norm"))
+        values = to_heads(self.v_proj(source[None]), self._kv_heads)
+        return self._core.append(batch, batch.positions.rotate(self.rope, keys), values)
+
+    def new_cache(self, is_trimmable: bool) -> KeyValues:
+        return KeyValues(None if is_trimmable else self.window, self._shapes)
+
+
+def _rope(config: LayerConfig, size: int) -> nn.Module:
+    rotation = config.rope_parameters or config.rope_scaling or Rotation()
+    base, scaling = rotation.rope_theta or config.rope_theta, rotation.model_dump(exclude_none=True)
+    rope = initialize_rope(size, base, False, scaling, config.max_position_embeddings)
+    if "yarn" in (rotation.rope_type, rotation.type) and not rotation.truncate:
+        # mlx-lm always rounds the ends of YaRN's ramp to whole channels.
+        span = scaling.get("original_max_position_embeddings", 4096) / (2 * math.pi)
+        low, high = (
+            min(max(size / 2 * math.log(span / turns, base), 0), size - 1)
+            for turns in (rotation.beta_fast, rotation.beta_slow)
+        )
+        pairs = mx.arange(size // 2)
+        slowed = mx.clip((pairs - low) / max(high - low, 1e-3), 0, 1)
+        rope._freqs = base ** (2 * pairs / size) / (1 - slowed + slowed / scaling["factor"])
+    return rope
+
+
+class DecoderLayer(nn.Module):
+    """The weights of one layer. Each drafter calls them in its own way."""
+
+    def __init__(self, config: LayerConfig, attention: DrafterAttention) -> None:
+        super().__init__()
+        self.input_layernorm = norm(config)
+        self.self_attn = attention
+        self.post_attention_layernorm = norm(config)
+        shape = config.hidden_size, config.intermediate_size
+        gate, up, down = (nn.Linear(*each, bias=False) for each in (shape, shape, shape[::-1]))
+        self.mlp = GatedMLP(gate, up, down, current_backend().operations.silu)
+
+
+def norm(config: LayerConfig) -> nn.Module:
+    return nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+
+
+def new_cache(layers: Sequence[DecoderLayer], *, is_trimmable: bool) -> LayerCaches:
+    """A cache for these layers. A trimmable one keeps the tokens that have left its windows."""
+    return LayerCaches([each.self_attn.new_cache(is_trimmable) for each in layers])

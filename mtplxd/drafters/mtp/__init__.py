@@ -1,0 +1,1 @@
+"""Multi-token-prediction (MTP) heads: those that publishers ship, and those of `train-head`."""

@@ -1,0 +1,1 @@
+"""The KV caches: their memory, and their reuse between requests."""

@@ -1,0 +1,99 @@
+"""One file of the disk cache: which text it serves, and the arrays that it holds.
+
+A file is in the safetensors format, with its record as metadata, and a checksum of all else at its end.
+The name is a digest of the record, which holds the model's key, so no file can pass for another's.
+"""
+
+import hashlib
+import json
+import re
+from dataclasses import astuple, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load, save
+
+from mtplxd.engine.kv.prefix_cache import Tokens
+
+FORMAT_VERSION = 2  # Raise it with any change to a file, or to what a cache exports or computes.
+# Every version must keep this form, by which they all share one budget.
+NAME = re.compile(r"(?P<key>[0-9a-f]+)-(?P<start>[0-9]+)-[0-9a-f]+\.piece")
+# Tensors lie in order of width and then of name, so this one ends the file.
+_CHECKSUM, _CHECKSUM_BYTES = "~checksum", 16
+
+# Rows of either cache, or a snapshot after a first message or after a conversation's latest turn.
+Kind = Literal["target", "drafter", "opening", "turn"]
+Piece = dict[str, NDArray[Any]]  # contiguous arrays, by name
+
+
+class DamagedError(Exception):
+    """A file whose content is not what its name says."""
+
+
+@dataclass(frozen=True)
+class Record:
+    """Rows `start` to `stop` of a cache, or a snapshot at `stop`."""
+
+    key: str  # the model's and the format's
+    kind: Kind
+    start: int
+    stop: int
+    before: str  # the digest of the text up to `start`
+    text: str  # its tokens as `spell` gives them, with one past `stop` if a row may depend on that
+    drafter_rows: int = 0  # the drafter's rows that a snapshot goes with
+
+    @property
+    def tokens(self) -> Tokens:
+        return np.frombuffer(bytes.fromhex(self.text), np.int32)
+
+    @cached_property
+    def name(self) -> str:
+        identity = hashlib.sha256(json.dumps(astuple(self)).encode()).hexdigest()[:32]
+        return f"{self.key}-{self.start}-{identity}.piece"
+
+
+def spell(tokens: Tokens) -> str:
+    return tokens.tobytes().hex()
+
+
+def digest(tokens: Tokens) -> str:
+    return hashlib.sha256(tokens.data).hexdigest()
+
+
+def encode(record: Record, piece: Piece) -> bytes:
+    blank = {_CHECKSUM: np.zeros(_CHECKSUM_BYTES, np.uint8)}
+    body = memoryview(save(piece | blank, {"record": json.dumps(astuple(record))}))[
+        :-_CHECKSUM_BYTES
+    ]
+    return b"".join([body, _checksum(record, body)])
+
+
+def read_record(path: Path) -> Record:
+    """A file's record, from its header alone. Raises OSError or DamagedError."""
+    try:
+        with safe_open(path, "numpy") as file:
+            record = Record(*json.loads(file.metadata()["record"]))
+    except (SafetensorError, ValueError, TypeError, LookupError, RecursionError) as error:
+        raise DamagedError("its header is unreadable") from error
+    if record.name != path.name:
+        raise DamagedError("its header does not fit its name")
+    return record
+
+
+def read_piece(path: Path, record: Record) -> Piece:
+    """A file's arrays. Raises OSError or DamagedError."""
+    content = path.read_bytes()
+    if _checksum(record, memoryview(content)[:-_CHECKSUM_BYTES]) != content[-_CHECKSUM_BYTES:]:
+        raise DamagedError("its checksum is wrong")
+    return {name: array for name, array in sorted(load(content).items()) if name != _CHECKSUM}
+
+
+def _checksum(record: Record, body: memoryview) -> bytes:
+    running = xxhash.xxh3_128(record.name.encode())
+    running.update(body)
+    return running.digest()

@@ -1,0 +1,1 @@
+"""Several models in one process: their lifecycle, their memory and their time on the device."""

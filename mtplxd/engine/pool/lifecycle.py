@@ -1,0 +1,193 @@
+"""The model lifecycle: loading a model, housekeeping while it is idle, and unloading it."""
+
+import gc
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from math import inf
+from time import monotonic, perf_counter
+from typing import Any
+
+import structlog
+
+from mtplxd.controller import DepthController
+from mtplxd.drafters.ngram import REMEMBERED_TOKENS, ReplyIndex
+from mtplxd.engine.input_queue import InputQueue
+from mtplxd.engine.kv import memory
+from mtplxd.engine.pool.memory_budget import Reservation
+from mtplxd.engine.runner.runner import warm_up
+from mtplxd.engine.scheduler import Scheduler
+from mtplxd.engine.watchdog import Watchdog
+from mtplxd.errors import ModelError, MtplxError, describe, out_of_memory_advice
+from mtplxd.models.protocols import LoadedModel
+from mtplxd.schema.model import ModelInfo
+from mtplxd.settings import Settings
+
+_TRIM_AFTER_SECONDS = 1.0
+_SAVE_SECONDS = 60.0
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class LoadConfig:
+    """How engines load models, and their limits. Engines in one process have the same."""
+
+    load: Callable[[Settings], LoadedModel]
+    weigh: Callable[[Settings], int]  # the bytes that a downloaded model's weights will take
+    offline: Callable[[], AbstractContextManager[None]]  # in which `load` downloads nothing
+    make_controller: Callable[[ModelInfo, Settings], DepthController]
+    device_bytes: Callable[[], int]
+    cache_bytes: int | None = None  # for all caches together; by default what the weights leave
+    max_queued: int = 64
+    remembered_tokens: int = REMEMBERED_TOKENS  # of earlier replies, for n-gram drafts
+    stuck_seconds: float | None = None  # a step or reload this long is a hang; None: by back end
+
+
+class ModelLifecycle:
+    """One model, loaded or not. Only the engine's thread calls its methods.
+
+    The attributes below exist after the first load, and any thread may read them.
+    """
+
+    info: ModelInfo
+    tokenizer: Any
+    eos_tokens: frozenset[int]
+    generation_config: Mapping[str, Any]
+    controller: DepthController
+    most_tokens: int  # the longest sequence that there is memory for
+
+    def __init__(
+        self,
+        config: LoadConfig,
+        reservation: Reservation,
+        input_queue: InputQueue,
+        watchdog: Watchdog,
+    ) -> None:
+        self.scheduler: Scheduler | None = None  # while it is loaded
+        self.loads = 0
+        self.is_loading = False
+        self.failure: str | None = None  # of the latest load on demand
+        self.last_work = self._last_save = self._last_trim = monotonic()
+        self._config, self._reservation, self._input_queue = config, reservation, input_queue
+        self._watchdog, self._telemetry = watchdog, input_queue.telemetry
+        self._replies = ReplyIndex(config.remembered_tokens)
+        self._weight_bytes = 0
+
+    def load_at_start(self, settings: Settings) -> None:
+        # The model may have to be downloaded, so its size is not known.
+        self._reservation.ask(self._reservation.budget.total, perf_counter())
+        self._load(settings)
+
+    def load_on_demand(self, settings: Settings) -> None:
+        """Load for a pending request. A failure ends those that waited, and the next tries anew."""
+        input_queue = self._input_queue
+        if not (input_queue.pending() or input_queue.wants_model):
+            return self._reservation.withdraw()
+        try:
+            with self._config.offline():
+                self._weight_bytes = self._weight_bytes or self._config.weigh(settings)
+                if self._reservation.ask(self._weight_bytes, input_queue.oldest_arrival):
+                    self.is_loading = True
+                    if self.loads:  # A first load may have to quantize, which is no hang.
+                        self._watchdog.arm()
+                    self._load(settings)
+                    log.info("loaded a model on demand", model=self.info.id)
+            return None
+        except Exception as error:
+            self.failure = str(explain(error, loading=True))
+        finally:
+            self.is_loading = False
+        log.error("a model did not load", model=settings.model, reason=self.failure)
+        if not self.loads:
+            self._weight_bytes = 0
+        if self._reservation.held:
+            self.unload()
+        return input_queue.report_load(f"the model did not load: {self.failure}")
+
+    def on_idle(self, settings: Settings) -> None:
+        """Housekeeping, a few times a second while there is no step to run."""
+        now, is_woken = monotonic(), self._input_queue.changed.is_set
+        idle, patience = now - self.last_work, settings.idle_unload_seconds
+        if now - self._last_save > _SAVE_SECONDS:
+            self.save_learned()
+        if self.scheduler is None:
+            self._telemetry.memory(memory.in_use(), 0)
+        elif self._input_queue.busy:
+            pass  # Its replies wait for memory.
+        elif self._reservation.must_unload():
+            self.scheduler.close(settings)
+            self.unload()
+            log.info("unloaded a model to make room for another", model=self.info.id)
+        elif patience and idle >= patience and not self._input_queue.has_pending:
+            if self.scheduler.save(inf, is_woken):
+                self.unload()
+                log.info("unloaded an idle model until its next request", model=self.info.id)
+        else:
+            self.scheduler.save(idle, is_woken)
+            self.scheduler.check_memory(settings)
+            if idle >= _TRIM_AFTER_SECONDS and self._last_trim < self.last_work:
+                self._last_trim = now
+                memory.return_to_system()
+
+    def unload(self) -> None:
+        self.scheduler = None
+        gc.collect()
+        memory.return_to_system()
+        self._telemetry.memory(memory.in_use(), 0)
+        self._reservation.release()
+        self._input_queue.changed.set()  # Requests may be waiting for it to load again.
+
+    def save_learned(self) -> None:
+        if self.loads and self.last_work > self._last_save:
+            self._last_save = monotonic()
+            try:
+                self.controller.save()
+            except Exception:
+                log.exception("what the controller has learned could not be saved")
+
+    def _load(self, settings: Settings) -> None:
+        config, before = self._config, memory.in_use()
+        model = self._load_again(settings) if self.loads else config.load(settings)
+        if not self.loads:
+            self.info, self.tokenizer = model.info, model.tokenizer
+            self.eos_tokens, self.generation_config = model.eos_tokens, model.generation_config
+            self.controller = config.make_controller(model.info, settings)
+        elif model.info != self.info:
+            raise ModelError("the model's files changed while it was unloaded; restart the daemon")
+        self._watchdog.expect(compiles_kernels=model.backend.compiles_kernels)
+        plan = prepare(model, self._reservation.budget.total, before, config.cache_bytes)
+        scheduler = Scheduler(model, plan, self.controller, self._input_queue, self._replies)
+        scheduler.open_disk_cache(settings)
+        scheduler.check_memory(settings)
+        self._weight_bytes, self.most_tokens = plan.weight_bytes, plan.most_tokens
+        self.loads += 1
+        self.scheduler, self.failure, self.last_work = scheduler, None, monotonic()
+
+    def _load_again(self, settings: Settings) -> LoadedModel:
+        """Reload with the same drafter: a newer one would not fit what the controller learned."""
+        load, head = self._config.load, self.info.head
+        if head:  # Some drafters can only be found, and not named.
+            if (model := load(settings)).info.head == head:
+                return model
+            del model
+            gc.collect()
+        return load(settings.model_copy(update={"head": head or "none"}))
+
+
+def prepare(
+    model: LoadedModel, total_bytes: int, bytes_before: int = 0, cache_bytes: int | None = None
+) -> memory.MemoryPlan:
+    """Warm a loaded model up and plan its memory. MLX held `bytes_before` before the load."""
+    model.backend.limit_memory()
+    warm_up(model)
+    return memory.plan_memory(model, total_bytes, memory.in_use() - bytes_before, cache_bytes)
+
+
+def explain(error: BaseException, loading: bool) -> MtplxError:
+    if isinstance(error, MtplxError):
+        return error
+    if not (cause := out_of_memory_advice(error)):
+        log.exception("the engine failed")
+        cause = describe(error)
+    return ModelError(f"the model could not be run: {cause}") if loading else MtplxError(cause)

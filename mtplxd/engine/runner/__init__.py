@@ -1,0 +1,1 @@
+"""The runner: the engine's half that owns the arrays."""

@@ -1,0 +1,1 @@
+"""From settings to a running engine: the target, its drafter, and what is on this machine."""

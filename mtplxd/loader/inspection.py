@@ -1,0 +1,189 @@
+"""What a checkpoint is and whether it can draft, found without loading or downloading weights."""
+
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.cache import make_prompt_cache
+
+from mtplxd.checkpoints import checkpoint, hub
+from mtplxd.checkpoints.checkpoint import Checkpoint, name_in_head
+from mtplxd.checkpoints.config import Config, context_length, read_config
+from mtplxd.drafters import discovery, draft_model, pairs, registry
+from mtplxd.drafters.discovery import read_checkpoint
+from mtplxd.drafters.mtp import trained
+from mtplxd.drafters.registry import family_of
+from mtplxd.errors import ModelError
+from mtplxd.loader import loading
+from mtplxd.models import adapters, mlx_lm_loader, weights
+from mtplxd.models.backend import current_backend
+from mtplxd.models.caches.mlx_lm import mlx_lm_cache_bytes
+from mtplxd.models.parts import find_parts
+from mtplxd.schema.model import DepthRange
+from mtplxd.settings import Settings
+
+CACHE_TOKENS = 8192
+
+
+@dataclass
+class Report:
+    """What `mtplxd inspect` says of a model."""
+
+    model: str
+    family: str
+    layout: str
+    quantization: str
+    context_length: int
+    downloaded: bool
+    # In memory with these settings; for a model that is not downloaded, on disk.
+    weight_bytes: int = 0
+    cache_bytes: int | None = None  # For CACHE_TOKENS tokens.
+    head: str | None = None
+    head_layout: str | None = None
+    # usable, unchecked (not downloaded), unusable, stripped, missing, or off.
+    head_status: str = "missing"
+    depths: DepthRange = field(default_factory=DepthRange)
+    next_step: str = ""
+    left_to_mlx: list[str] = field(default_factory=list)  # by the native CPU kernels
+
+
+def inspect(name: str, settings: Settings) -> Report:
+    """Raises ModelError for a target that cannot run. A faulty head is only reported."""
+    try:
+        folder = hub.locate(name, with_code=settings.trust_remote_code, download=False)
+    except hub.NotDownloadedError:
+        return _inspect_remote(name, settings)
+    target = read_checkpoint(name, folder)
+    model = mlx_lm_loader.open_model(target, trust_remote_code=settings.trust_remote_code)
+    mlx_lm_loader.require_vocabulary(target)
+    report = _start(name, target.config, list(target.tensors), downloaded=True)
+    _check_head(report, target, model, settings)
+    parts = find_parts(model)
+    if weights.describe_quantization(target.config) is None:
+        report.quantization = f"none ({parts.dtype_name})"
+        if bits := loading.target_bits(settings, current_backend(), parts):
+            report.quantization += f", {bits}-bit at load"
+            weights.quantize_model(model, bits)
+    report.weight_bytes += weights.nbytes(model)
+    cache = make_prompt_cache(model)
+    model(mx.zeros((1, 2), mx.int32), cache=cache)
+    quantized = bool(settings.kv_bits) and adapters.has_adapter(model)
+    report.cache_bytes = mlx_lm_cache_bytes(cache, CACHE_TOKENS, quantized=quantized)
+    report.left_to_mlx = adapters.left_to_mlx(model) if current_backend().native else []
+    return report
+
+
+def _check_head(report: Report, target: Checkpoint, model: nn.Module, settings: Settings) -> None:
+    if settings.head == "none":
+        return _note_no_head(report, target.config, settings)
+    try:
+        if (head := discovery.find_drafter(target, settings.head, download=False)) is None:
+            return _note_no_head(report, target.config, settings)
+        report.head, report.head_layout = head.name, head.layout
+        layers = discovery.build_drafter(
+            head, target, model, trust_remote_code=settings.trust_remote_code
+        )
+    except hub.NotDownloadedError:
+        names = pairs.names_of(target.name, target.folder, target.config)
+        return _note_absent_head(report, target.config, names, settings)
+    except ModelError as error:
+        report.head_status, report.next_step = "unusable", str(error)
+        return None
+    if bits := loading.drafter_bits(settings, head):
+        weights.quantize(layers, bits)
+    report.weight_bytes += weights.nbytes(layers)
+    return _note_head(report, head.name, discovery.depths_of(head, target), "usable", settings)
+
+
+def _inspect_remote(name: str, settings: Settings) -> Report:
+    folder = hub.locate_description(name)
+    config = read_config(folder)
+    discovery.require_model(name, config)
+    if config.get("model_file") is None:
+        mlx_lm_loader.model_classes(name, config)
+    sidecars, family = checkpoint.sidecar_names(config), family_of(config)
+    sizes = hub.remote_weights(name)
+    files = [file for file in sizes if fnmatch(file, "model*.safetensors") or file in sidecars]
+    if not files:
+        raise ModelError(f"{name} has no model*.safetensors. Other weight formats cannot be read.")
+    tensors = list(checkpoint.read_index(folder))
+    if family and not tensors:
+        tensors = [tensor for file in files for tensor in hub.remote_tensors(name, file)]
+    report = _start(name, config, tensors, downloaded=False)
+    report.weight_bytes = sum(sizes[file] for file in files)
+
+    names = pairs.names_of(name, folder, config)
+    inside = any(name_in_head(config, tensor) for tensor in tensors) or set(files) & set(sidecars)
+    shipped = [
+        each for each, _, owner in discovery.shipped_heads() if owner["id"].lower() == name.lower()
+    ]
+    if settings.head is None and family and inside:
+        _note_head(report, name, family.depths_for(config, names), "unchecked", settings)
+    elif settings.head is None and shipped:
+        _note_head(report, shipped[0], trained.FAMILY.depths, "unchecked", settings)
+    else:
+        _note_absent_head(report, config, names, settings)
+    return report
+
+
+def _note_absent_head(report: Report, target: Config, names: list[str], settings: Settings) -> None:
+    """A head that is named or known, when it or its target is yet to be downloaded."""
+    known = pairs.known_drafters(*names)
+    if settings.head == "none" or not (settings.head or known):
+        return _note_no_head(report, target, settings)
+    name = settings.head or known[0].drafter
+    # Until its config is at hand, a head that is unheard of is taken for the usual kind.
+    usual = known[0].family if not settings.head else family_of(target) or draft_model.FAMILY
+    names, report.head = [*names, pairs.base_name(name)], name
+    try:
+        folder = hub.locate_description(name, download=bool(settings.head))
+    except ModelError:
+        return _note_head(report, name, usual.depths_for({}, names), "unchecked", settings)
+    try:
+        config = read_config(folder)
+        family = registry.drafter_family(name, config, target)
+    except ModelError as error:
+        report.head_status, report.next_step = "unusable", str(error)
+        return None
+    report.head_layout = None if family.target_types else family.name
+    return _note_head(report, name, family.depths_for(config, names), "unchecked", settings)
+
+
+def _start(name: str, config: Config, tensors: list[str], *, downloaded: bool) -> Report:
+    family, kind = family_of(config), config["model_type"]
+    return Report(
+        model=name,
+        family=f"{kind} ({family.name})" if family else kind,
+        layout=_layout(config, tensors),
+        quantization=weights.describe_quantization(config) or "none",
+        context_length=context_length(config),
+        downloaded=downloaded,
+    )
+
+
+def _layout(config: Config, tensors: list[str]) -> str:
+    if any(key.startswith(("mtplx_", "mlx_lm_extra_tensors")) for key in config):
+        return "MTPLX pack"
+    # Converting renames these. A plain model at full precision is the same in both layouts.
+    renamed = any(name.startswith("language_model.") or ".switch_mlp." in name for name in tensors)
+    return "mlx-lm conversion" if renamed or "quantization" in config else "Hugging Face original"
+
+
+def _note_head(
+    report: Report, name: str, depths: DepthRange, status: str, settings: Settings
+) -> None:
+    report.head, report.head_status, report.depths = name, status, depths
+    flag = f" --head {settings.head}" if settings.head else ""
+    report.next_step = f"Run `mtplxd serve --model {report.model}{flag}`."
+    if status == "unchecked":
+        report.next_step += " It downloads what is missing, and checks the head then."
+
+
+def _note_no_head(report: Report, config: Config, settings: Settings) -> None:
+    family = family_of(config)
+    if settings.head == "none":
+        report.head_status, report.next_step = "off", "Set head to auto to look for a head."
+        return
+    report.head_status = "stripped" if family and family.published_inside else "missing"
+    report.next_step = discovery.advice_without_drafter(report.model, config)

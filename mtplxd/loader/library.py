@@ -1,0 +1,185 @@
+"""The models on this machine: what has been downloaded, and adding to it or removing from it."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mtplxd.checkpoints import hub
+from mtplxd.checkpoints.config import context_length, read_config
+from mtplxd.drafters import discovery
+from mtplxd.errors import ModelError, UsageError
+from mtplxd.models import mlx_lm_loader
+from mtplxd.models.backend import current_backend, default_model
+from mtplxd.settings import Settings
+
+if TYPE_CHECKING:
+    from huggingface_hub import CachedRepoInfo, DeleteCacheStrategy, HFCacheInfo
+
+# Caches and other programs need the rest of the memory.
+_WEIGHTS_SHARE = 0.65
+
+
+@dataclass(frozen=True)
+class Downloaded:
+    """A model in the Hugging Face cache."""
+
+    id: str
+    bytes: int  # on disk
+    head: str | None
+    head_downloaded: bool
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """A model that `mtplxd models` recommends."""
+
+    id: str
+    bytes: int  # roughly, to download
+    about: str
+
+
+_ON_A_CPU = (
+    Suggestion(hub.CPU_MODEL, 270 * 10**6, "the fastest, with a head in this package"),
+    Suggestion("HuggingFaceTB/SmolLM2-360M-Instruct", 730 * 10**6, "drafted for by the 135M"),
+    Suggestion("HuggingFaceTB/SmolLM2-1.7B-Instruct", 3400 * 10**6, "drafted for by the 135M"),
+    Suggestion(hub.GPU_MODEL, 3 * 10**9, "thinks and calls tools, with an MTP head"),
+)
+_ON_A_GPU = (
+    _ON_A_CPU[-1],
+    Suggestion("mlx-community/Qwen3.5-9B-MLX-4bit", 6 * 10**9, "stronger, with an MTP head"),
+    Suggestion("mlx-community/Qwen3.8-27B-4bit", 16 * 10**9, "for coding agents, with an MTP head"),
+)
+
+
+def downloaded(settings: Settings, in_use: Collection[str] = ()) -> list[Downloaded]:
+    """The models that can run. The cache also holds heads, and whatever other programs keep.
+
+    A revision has several names, and goes by those that are `in_use`.
+    """
+    found = []
+    for repository in _repositories(_scan()):
+        for revision in repository.revisions:
+            pin = min(revision.refs, default=revision.commit_hash)
+            name = repository.repo_id + ("" if "main" in revision.refs else f"@{pin}")
+            pinned = [f"{repository.repo_id}@{at}" for at in (*revision.refs, revision.commit_hash)]
+            for each in {name, *pinned}.intersection(in_use) or [name]:
+                with suppress(ModelError):
+                    found.append(_describe(settings_of(each, settings), revision.size_on_disk))
+    return sorted(found, key=lambda each: each.id.lower())
+
+
+def suggestions() -> list[Suggestion]:
+    backend = current_backend()
+    room = backend.capacity() * _WEIGHTS_SHARE
+    return [each for each in (_ON_A_GPU if backend.on_gpu else _ON_A_CPU) if each.bytes <= room]
+
+
+def settings_of(name: str, settings: Settings) -> Settings:
+    """The configured `head` goes only with the configured model."""
+    own = _name(settings) == name
+    return settings.model_copy(update={"model": name}) if own else settings.for_another_model(name)
+
+
+def pull(settings: Settings) -> tuple[str | None, ModelError | None]:
+    """Download what loading would. Returns the head's name, or why the model goes without."""
+    name = _name(settings)
+    if not hub.local_folder(name):  # Refuse what cannot run before its weights are fetched.
+        _require_runnable(name, hub.locate_description(name))
+    target = discovery.read_checkpoint(name, hub.locate(name, with_code=settings.trust_remote_code))
+    try:
+        head = None if settings.head == "none" else discovery.find_drafter(target, settings.head)
+    except ModelError as error:
+        if settings.head:
+            raise
+        return None, error
+    return head.name if head else None, None
+
+
+def removal(name: str) -> "DeleteCacheStrategy":
+    """What removing a repository, or one revision of it, would delete. `execute` does that."""
+    if hub.local_folder(name):
+        raise UsageError(f"{name} is a folder of yours, not a download. Delete it yourself.")
+    wanted, pin = hub.split_revision(name)
+    cache = _scan()
+    for repository in _repositories(cache):
+        commits = [
+            revision.commit_hash
+            for revision in repository.revisions
+            if pin in (None, revision.commit_hash, *revision.refs)
+        ]
+        if cache and commits and repository.repo_id == wanted:
+            # A fork has the same commits, and must stay.
+            return replace(cache, repos=frozenset({repository})).delete_revisions(*commits)
+    raise ModelError(
+        f"{name} has not been downloaded. `mtplxd models` lists what has, by its whole id."
+    )
+
+
+def is_removed_by(plan: "DeleteCacheStrategy", name: str) -> bool:
+    """Whether the model or head of this name lies in what would be deleted."""
+    try:
+        folder = hub.locate_description(name, download=False).resolve()
+    except ModelError:
+        return False
+    return any(folder.is_relative_to(path.resolve()) for path in plan.repos | plan.snapshots)
+
+
+def missing(settings: Settings) -> str | None:
+    """Why a model's files are not at hand, if they are not."""
+    try:
+        hub.locate(_name(settings), with_code=settings.trust_remote_code, download=False)
+    except ModelError as error:
+        return str(error)
+    return None
+
+
+def context_length_of(settings: Settings) -> int | None:
+    """That of a model that has not been loaded, if its config is at hand."""
+    name = _name(settings)
+    try:
+        folder = hub.locate_description(name, download=False)
+        length = context_length(read_config(folder))
+    except ModelError:
+        return None
+    return min(length, settings.context_length or length)
+
+
+def _name(settings: Settings) -> str:
+    return settings.model or default_model()
+
+
+def _describe(settings: Settings, nbytes: int) -> Downloaded:
+    name = _name(settings)
+    target = discovery.read_checkpoint(name, hub.locate(name, download=False))
+    _require_runnable(name, target.folder)
+    head = None
+    try:
+        if settings.head != "none":
+            head = discovery.find_drafter(target, settings.head, download=False)
+    except hub.NotDownloadedError as error:
+        return Downloaded(name, nbytes, error.name, head_downloaded=False)
+    except ModelError:
+        pass  # It decodes plainly, and `inspect` says why.
+    return Downloaded(name, nbytes, head.name if head else None, head_downloaded=bool(head))
+
+
+def _require_runnable(name: str, folder: Path) -> None:
+    config = read_config(folder)
+    discovery.require_model(name, config)
+    if config.get("model_file") is None:
+        mlx_lm_loader.model_classes(name, config)
+
+
+def _scan() -> "HFCacheInfo | None":
+    from huggingface_hub import constants, errors, scan_cache_dir
+
+    try:
+        return scan_cache_dir(constants.HF_HUB_CACHE)
+    except errors.CacheNotFound:
+        return None
+
+
+def _repositories(cache: "HFCacheInfo | None") -> Iterator["CachedRepoInfo"]:
+    return (each for each in (cache.repos if cache else ()) if each.repo_type == "model")

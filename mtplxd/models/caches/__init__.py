@@ -1,0 +1,1 @@
+"""The caches of models that run on MLX's operations."""

@@ -1,0 +1,1 @@
+"""The layers that mix positions, on packed rows."""

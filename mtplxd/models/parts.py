@@ -1,0 +1,137 @@
+"""Finds, in any mlx-lm model, where the hidden states end and the logits begin.
+
+The model types that have an adapter name their parts alike. The others name them as they please,
+and many scale or cap their logits. So their parts are found by watching one pass being built (it
+is never evaluated), and the model's own code runs on both sides of the cut.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.cache import make_prompt_cache
+
+from mtplxd.models.adapters import has_adapter, text_model
+from mtplxd.models.protocols import ForwardBatch
+
+_EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
+_MATRICES = (nn.Linear, nn.QuantizedLinear, *_EMBEDDINGS)
+
+
+@dataclass(frozen=True)
+class ModelParts:
+    """Where a model's parts are, by path, since quantizing and packing replace the modules."""
+
+    body: str  # The last module to finish before the projection. It returns the hidden states.
+    embedding: str | None
+    projection: str | None  # The embedding again, if the two are tied.
+    dtype: mx.Dtype  # Of the hidden states, as the model is stored.
+    vocab_size: int
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("mlx.core.")
+
+
+class _Call(NamedTuple):
+    """One module's call in a traced pass."""
+
+    path: str
+    module: nn.Module
+    output: mx.array
+
+
+def find_parts(model: nn.Module) -> ModelParts:
+    return _by_name(model) if has_adapter(model) else _by_tracing(model)
+
+
+def _by_name(model: nn.Module) -> ModelParts:
+    text = text_model(model)
+    prefix = "" if text is model else "language_model."
+    body, embedding = f"{prefix}model", f"{prefix}model.embed_tokens"
+    projection = f"{prefix}lm_head" if "lm_head" in text else embedding
+    dtype = text.model(mx.zeros((1, 1), mx.int32)).dtype
+    return ModelParts(
+        body, embedding, projection, dtype, module_at(model, projection).weight.shape[0]
+    )
+
+
+def _by_tracing(model: nn.Module) -> ModelParts:
+    calls = _trace(model)
+    logits = calls[-1].output
+    projection = None
+    while projection is None and calls[-1].output.shape == logits.shape:
+        call = calls.pop()
+        if isinstance(call.module, _MATRICES):
+            projection = call.path
+    embedding = next((call.path for call in calls if isinstance(call.module, _EMBEDDINGS)), None)
+    body = calls[-1]
+    return ModelParts(body.path, embedding, projection, body.output.dtype, logits.shape[-1])
+
+
+def module_at(model: nn.Module, path: str) -> Any:
+    for name in path.split("."):
+        model = model[int(name) if isinstance(model, list) else name]
+    return model
+
+
+def intercept(module: nn.Module, handler: Callable[..., Any]) -> None:
+    """Send calls of this one module to `handler(method, *args, **kwargs)`."""
+    base = type(module)
+
+    def route(name: str) -> Callable[..., Any]:
+        method = getattr(base, name)
+        return lambda self, *args, **kwargs: handler(method.__get__(self), *args, **kwargs)
+
+    names = [name for name in ("__call__", "as_linear") if name in dir(base)]
+    module.__class__ = type(base.__name__, (base,), {name: route(name) for name in names})
+
+
+@contextmanager
+def intercepted(modules: Sequence[nn.Module], handler: Callable[..., Any]) -> Iterator[None]:
+    """`intercept` these modules until the block ends."""
+    # The classes wait for the garbage collector, and must not hold the handler's arrays so long.
+    classes, held = [type(module) for module in modules], [handler]
+    try:
+        for module in modules:
+            intercept(module, lambda *args, **kwargs: held[0](*args, **kwargs))
+        yield
+    finally:
+        held.clear()
+        for module, original in zip(modules, classes, strict=True):
+            module.__class__ = original
+
+
+@contextmanager
+def model_input(model: nn.Module, parts: ModelParts, batch: ForwardBatch) -> Iterator[mx.array]:
+    """The tokens [R] to call `model` with. In the block, its embedding gives the batch's own."""
+    tokens = mx.zeros((len(batch.positions),), mx.int32) if batch.tokens is None else batch.tokens
+    if (embeddings := batch.embeddings) is None:
+        yield tokens
+        return
+
+    def embed(method: Any, x: mx.array) -> Any:
+        return embeddings.reshape(*x.shape, -1) if method.__name__ == "__call__" else method(x)
+
+    assert parts.embedding
+    with intercepted([module_at(model, parts.embedding)], embed):
+        yield tokens
+
+
+def _trace(model: nn.Module) -> list[_Call]:
+    """The calls of one pass that return a row for each token, in the order of their return."""
+    calls, tokens = list[_Call](), mx.zeros((1, 3), mx.int32)
+    modules = {id(module): (path, module) for path, module in model.named_modules()}
+
+    def record(method: Any, *args: Any, **kwargs: Any) -> Any:
+        output = method(*args, **kwargs)
+        if isinstance(output, mx.array) and output.shape[:-1] == tokens.shape:
+            calls.append(_Call(*modules[id(method.__self__)], output))
+        return output
+
+    with intercepted([module for _, module in modules.values()], record):
+        model(tokens, cache=make_prompt_cache(model))
+    return calls

@@ -1,0 +1,88 @@
+"""Weights that were quantized at load, kept on disk."""
+
+import os
+
+import mlx.core as mx
+import pytest
+from structlog.testing import capture_logs
+
+from mtplxd.loader import weight_cache
+from mtplxd.loader.loading import load_model
+from tests.support.driver import Driver
+from tests.support.models import rewrite, tiny_model
+
+
+@pytest.fixture(autouse=True)
+def tiny_models_too(monkeypatch):
+    monkeypatch.setattr(weight_cache, "LEAST_BYTES", 0)
+
+
+def start(tiny, bits="8"):
+    """The model's logits, and what the log said."""
+    with capture_logs() as lines:
+        logits = Driver(load_model(tiny.settings(quantize=bits, head="none")), [1, 2, 3]).logits
+    return logits.tolist(), " ".join(line["event"] for line in lines)
+
+
+def entries(home):
+    return sorted((home / "weights").iterdir())
+
+
+def test_only_the_first_start_quantizes(tmp_path, home):
+    tiny = tiny_model(tmp_path)
+    (first, said), (second, said_again) = start(tiny), start(tiny)
+    assert first == second
+    assert "quantizing" in said and "quantizing" not in said_again
+    assert len(entries(home)) == 1
+
+
+def test_other_bits_weights_or_formats_never_get_an_old_entry(tmp_path, monkeypatch):
+    tiny = tiny_model(tmp_path)
+    before, _ = start(tiny)
+    assert "quantizing" in start(tiny, "4")[1]
+
+    def change_one_weight(stored):
+        stored["lm_head.weight"][0, 0] = 9.0  # where the fingerprint does not look
+        return stored
+
+    rewrite(tiny.folder / "model.safetensors", change_one_weight)
+    assert start(tiny)[0] != before
+    monkeypatch.setattr(weight_cache, "FORMAT_VERSION", 99)
+    assert "quantizing" in start(tiny)[1]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-1], lambda data: data[:-99] + b"?" + data[-98:]],
+    ids=["empty", "cut", "one byte"],
+)
+def test_a_damaged_entry_is_rebuilt(tmp_path, home, damage):
+    tiny = tiny_model(tmp_path)
+    expected, _ = start(tiny)
+    (entry,) = entries(home)
+    whole = entry.read_bytes()
+    entry.write_bytes(damage(whole))
+    logits, said = start(tiny)
+    assert (logits, "damaged" in said) == (expected, True)
+    assert [each.read_bytes() for each in entries(home)] == [whole]
+
+
+def test_the_least_recently_used_and_abandoned_files_make_room(tmp_path, home, monkeypatch):
+    models = [tiny_model(tmp_path / str(seed), seed=seed) for seed in range(3)]
+    start(models[0])
+    (first,) = entries(home)
+    monkeypatch.setattr(weight_cache, "MOST_BYTES", int(2.5 * first.stat().st_size))
+    (abandoned := home / "weights/.key.1.safetensors").touch()
+    start(models[1])
+    for old in entries(home):
+        os.utime(old, (1, 1))
+    start(models[0])
+    start(models[2])
+    assert len(entries(home)) == 2 and first.exists() and not abandoned.exists()
+
+
+def test_a_folder_that_cannot_be_written_costs_only_time(tmp_path, home):
+    (home / "weights").touch()
+    logits, said = start(tiny_model(tmp_path))
+    assert mx.isfinite(mx.array(logits)).all()
+    assert "quantize again" in said

@@ -20,6 +20,7 @@ from mtplxd.chat import collect
 from mtplxd.chat.parser import Ending, Parser
 from mtplxd.chat.vocabulary import Vocabulary
 from mtplxd.checkpoints import checkpoint
+from mtplxd.checkpoints.config import context_length, read_config
 from mtplxd.controller.startup import make_controller
 from mtplxd.controller.store import Store
 from mtplxd.engine.request import Outcome, Token
@@ -146,8 +147,8 @@ def recording(data):
 
 
 def model_config(data):
-    found = checkpoint.read_config(_file("model/config.json", data).parent)
-    assert 0 < checkpoint.context_length(found) < 2**31
+    found = read_config(_file("model/config.json", data).parent)
+    assert 0 < context_length(found) < 2**31
     assert not any(name.startswith(("/", "../")) for name in checkpoint.sidecar_names(found))
 
 

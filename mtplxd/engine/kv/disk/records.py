@@ -1,6 +1,6 @@
 """One file of the disk cache: which text it serves, and the arrays that it holds.
 
-A file is in the safetensors format, with its record as metadata, and a checksum of all else at its end.
+A file is safetensors, with its record as metadata, and a checksum of all else at its end.
 The name is a digest of the record, which holds the model's key, so no file can pass for another's.
 """
 

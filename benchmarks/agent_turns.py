@@ -1,9 +1,9 @@
-"""What the prefix cache and drafts from the context give an agent, and what they cost prose.
+"""What the prefix cache and n-gram drafts give an agent, and what they cost prose.
 
     python benchmarks/agent_turns.py [--model M] [--repeats 3] [--json]
 
 Each figure is the median ratio of interleaved pairs of greedy runs, under the default policy.
-It warns if the two runs of a pair write different tokens.
+It warns if the two runs of a pair give different tokens.
 """
 
 import argparse
@@ -14,12 +14,9 @@ import sys
 import textwrap
 from statistics import median
 
-from mtplxd.chat import Chat
-from mtplxd.controller import DepthController, Start
 from mtplxd.host.logs import configure_logging
-from mtplxd.loader.engines import create_engine
-from mtplxd.schema.requests import ChatRequest
 from mtplxd.settings import Settings
+from mtplxd.tuning.harness import POLICY, Variant, open_bench
 
 FILE = '''\
 import csv
@@ -58,49 +55,33 @@ PROSE = [
     "Write a letter to a friend about your first week in a new city.",
     "Why did the printing press matter so much? Answer in a short essay.",
 ]
+NGRAMS = Variant("n-grams")
+COLD = Variant("no prefix cache")
+WARM = Variant("prefix cache", {"prefix_cache_bytes": "auto"})
 
 
-class Bench:
-    def __init__(self, engine):
-        self._engine = engine
-        self._defaults = engine.settings
-        self._chat = Chat(
-            engine.tokenizer, engine.info, engine.eos_tokens, engine.generation_config
-        )
-
-    def request(self, turns, max_tokens):
-        roles = ["user", "assistant"] * len(turns)
-        messages = [{"role": r, "content": text} for r, text in zip(roles, turns, strict=False)]
-        body = ChatRequest.parse({"messages": messages, "temperature": 0, "max_tokens": max_tokens})
-        return self._chat.prepare(body, self._defaults, "bench").request
-
-    def run(self, request, **changes):
-        self._engine.update(self._defaults.with_changes(changes))
-        return self._engine.run(request)
-
-    def second_turn(self, context_tokens):
-        """Seconds to the second turn's first token, warm and cold."""
-        tokenizer = self._engine.tokenizer
-        source = tokenizer.encode(inspect.getsource(textwrap) + inspect.getsource(argparse))
-        first = f"{tokenizer.decode(source[:context_tokens])}\n\nWhat does this code do?"
-        answer = tokenizer.decode(self.run(self.request([first], 32)).tokens)
-        second = self.request([first, answer, "Which part would you test first, and why?"], 8)
-        warm, cold = self.run(second), self.run(second, prefix_cache_bytes=0)
-        check_same(warm, cold)
-        return [run.outcome.timings.time_to_first_token_seconds for run in (warm, cold)]
-
-    def copying(self, prompt, max_tokens, copy_first):
-        """Tokens a second with drafts from the context, and with the head alone."""
-        request = self.request([prompt], max_tokens)
-        order = (copy_first, not copy_first)
-        runs = {copies: self.run(request, context_drafts=copies) for copies in order}
-        check_same(*runs.values())
-        return [runs[copies].outcome.timings.decode_tokens_per_second for copies in (True, False)]
+def second_turn(bench, context_tokens, repeat):
+    """The second turn of a conversation, warm and cold."""
+    tokenizer = bench.model.tokenizer
+    source = tokenizer.encode(inspect.getsource(textwrap) + inspect.getsource(argparse))
+    # The number keeps one repeat from finding another's text in the prefix cache.
+    code = tokenizer.decode(source[:context_tokens])
+    messages = [{"role": "user", "content": f"# {repeat}\n{code}\n\nWhat does this code do?"}]
+    answer = tokenizer.decode(bench.run(WARM, bench.request(messages, 32)).completion.tokens)
+    messages.append({"role": "assistant", "content": answer})
+    messages.append({"role": "user", "content": "Which part would you test first, and why?"})
+    return [bench.run(variant, bench.request(messages, 8)) for variant in (WARM, COLD)]
 
 
-def check_same(one, other):
-    if one.tokens != other.tokens:
-        print("warning: the two runs of a pair wrote different tokens", file=sys.stderr)
+def with_ngrams_and_without(bench, prompts):
+    return zip(*(each.runs for each in bench.measure([NGRAMS, POLICY], prompts)), strict=True)
+
+
+def timings(pairs, name):
+    for one, other in pairs:
+        if one.completion.tokens != other.completion.tokens:
+            print("warning: the two runs of a pair gave different tokens", file=sys.stderr)
+        yield [getattr(run.completion.outcome.timings, name) for run in (one, other)]
 
 
 def summary(pairs, unit, target, ratio):
@@ -125,23 +106,17 @@ def main():
     args = parser.parse_args()
     configure_logging(daemon=False)
 
-    def fresh_controller(info, settings):
-        return DepthController(info.depths.maximum, settings, Start(depth=info.depths.default))
-
-    with create_engine(
-        Settings(model=args.model), make_controller=fresh_controller, remembered_tokens=0
-    ) as engine:
-        bench = Bench(engine)
-        for prompt in (EDITS[0], PROSE[0]):  # the controller learns this machine's costs
-            bench.copying(prompt, args.tokens, copy_first=True)
-        orders = [repeat % 2 == 0 for repeat in range(args.repeats)]
-        edits = [bench.copying(text, args.tokens, order) for order in orders for text in EDITS]
-        prose = [bench.copying(text, args.tokens, order) for order in orders for text in PROSE]
-        turns = [bench.second_turn(args.context_tokens) for _ in orders]
+    with open_bench(Settings(model=args.model, temperature=0), args.repeats, args.tokens) as bench:
+        edits, prose = (
+            list(timings(with_ngrams_and_without(bench, prompts), "decode_tokens_per_second"))
+            for prompts in (EDITS, PROSE)
+        )
+        pairs = [second_turn(bench, args.context_tokens, n) for n in range(args.repeats)]
+        turns = list(timings(pairs, "time_to_first_token_seconds"))
     results = {
         "second turn, prefix cache": summary(turns, "s", 10, lambda warm, cold: cold / warm),
-        "file edit, context drafts": summary(edits, "t/s", 1.3, operator.truediv),
-        "prose, context drafts": summary(prose, "t/s", 0.98, operator.truediv),
+        "file edit, n-gram drafts": summary(edits, "t/s", 1.3, operator.truediv),
+        "prose, n-gram drafts": summary(prose, "t/s", 0.98, operator.truediv),
     }
     if args.json:
         print(json.dumps(results))

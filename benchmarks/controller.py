@@ -2,10 +2,10 @@
 
     python benchmarks/controller.py overhead       microseconds a round
     python benchmarks/controller.py auto           auto / the best fixed depth, on code and prose
-    python benchmarks/controller.py random-head    auto with a head of random weights / no head
+    python benchmarks/controller.py random-head    auto with a head of random weights / no drafter
     python benchmarks/controller.py curves         the simulation on random cost curves
 
-The real-model runs are greedy and interleaved, with no profile and no drafts from the context.
+The real-model runs are greedy and interleaved, with no profile and no n-gram drafts.
 The controller has seen one reply when timing starts.
 """
 
@@ -19,11 +19,17 @@ from random import Random
 from statistics import fmean, median
 from time import perf_counter
 
+import mlx.core as mx
+
 from mtplxd.controller import DepthController
+from mtplxd.drafters.discovery import SHIPPED_HEADS
 from mtplxd.host.logs import configure_logging
 from mtplxd.settings import Settings
+from mtplxd.tuning.benchmarks import depth_grid
+from mtplxd.tuning.harness import NO_DRAFTER, POLICY, open_bench
 from mtplxd.tuning.prompts import KINDS
 from mtplxd.tuning.simulation import WORKLOADS, Machine, contest
+from mtplxd.tuning.timing import paired_ratio
 
 
 def overhead(args):
@@ -52,18 +58,12 @@ def _microseconds(matches, rounds):
 
 
 def auto(args):
-    from mtplxd.tuning.grid import depth_grid
-    from mtplxd.tuning.harness import open_bench
-
     report = {}
     for kind in args.kinds:
-        with open_bench(Settings(model=args.model, head=args.head, temperature=0)) as bench:
-            bench.require_head()
+        with _bench(args, args.head) as bench:
+            bench.require_drafter()
             depths = args.depths or range(bench.info.depths.maximum + 1)
-            prompts = KINDS[kind][: args.prompts]
-            grid = depth_grid(
-                bench, kind, prompts, depths, repeats=args.repeats, max_tokens=args.max_tokens
-            )
+            grid = depth_grid(bench, kind, KINDS[kind][: args.prompts], 0, depths)
         report[kind] = {
             "auto_over_best_fixed": grid.policy_share_of_best,
             "mean_depth": grid.cells[-1].mean_depth,
@@ -74,17 +74,11 @@ def auto(args):
 
 
 def random_head(args):
-    from mtplxd.tuning.harness import HEADLESS, POLICY, open_bench
-    from mtplxd.tuning.measurement import paired_ratio
-
     prompts = [prompt for kind in args.kinds for prompt in KINDS[kind][: args.prompts]]
     with tempfile.TemporaryDirectory() as folder:
         _scramble_head(args.head, Path(folder))
-        with open_bench(Settings(model=args.model, head=folder, temperature=0)) as bench:
-            found = bench.measure(
-                [HEADLESS, POLICY], prompts, repeats=args.repeats, max_tokens=args.max_tokens
-            )
-    plain, policy = found.values()
+        with _bench(args, folder) as bench:
+            plain, policy = bench.measure([NO_DRAFTER, POLICY], prompts)
     return {
         "auto_over_plain": paired_ratio(policy.speeds, plain.speeds),
         "plain_tokens_per_second": plain.speed,
@@ -93,12 +87,13 @@ def random_head(args):
     }
 
 
+def _bench(args, head):
+    settings = Settings(model=args.model, head=head, temperature=0)
+    return open_bench(settings, args.repeats, args.max_tokens)
+
+
 def _scramble_head(head, folder):
     """A copy of a trained head with the weights of each matrix shuffled. It costs the same."""
-    import mlx.core as mx
-
-    from mtplxd.drafters.discovery import SHIPPED_HEADS
-
     shutil.copytree(head or SHIPPED_HEADS / "smollm2-135m-instruct", folder, dirs_exist_ok=True)
     mx.random.seed(0)
     tensors = {

@@ -9,7 +9,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -23,35 +22,34 @@ import to_gguf
 from mtplxd.cpu.library import threads
 from mtplxd.host.logs import configure_logging
 from mtplxd.loader.loading import load_model
-from mtplxd.models.protocols import Cache, LoadedModel, Span
+from mtplxd.models.protocols import Cache, ForwardBatch, LoadedModel, Span
 from mtplxd.settings import Settings
 from mtplxd.tuning.harness import Variant, fixed, open_bench
-from mtplxd.tuning.prompts import CODE, PROSE, Prompt, background
+from mtplxd.tuning.prompts import CODE, PROSE, background
+from mtplxd.tuning.timing import interleaved, seconds_of
 
 VARIANTS = [fixed(0), Variant("default")]
 
 
+def forward(model: LoadedModel, tokens: mx.array, cache: Cache, may_roll_back=False) -> mx.array:
+    span = Span(cache, len(tokens), may_roll_back)
+    return model.target.forward(ForwardBatch.appending([span], tokens))
+
+
 def verify(model: LoadedModel, cache: Cache, count: int) -> None:
-    target = model.target
-    mx.eval(target.logits(target.forward(mx.arange(count), [Span(cache, count, True)])))
+    mx.eval(model.target.logits(forward(model, mx.arange(count), cache, True)))
     cache.rollback(count)
 
 
-def interleaved(steps: dict[str, Callable[[], object]], repeats: int) -> dict[str, np.ndarray]:
-    """The seconds of each step's runs."""
-    seconds: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(repeats):
-        for name, step in steps.items():
-            started = time.perf_counter()
-            step()
-            seconds[name].append(time.perf_counter() - started)
+def time_steps(steps: dict[str, Callable[[], object]], repeats: int) -> dict[str, np.ndarray]:
+    seconds = interleaved(lambda name, _: seconds_of(steps[name]), steps, range(repeats))
     return {name: np.array(times) for name, times in seconds.items()}
 
 
 def perplexity_of(model: LoadedModel, text: str, count: int) -> float:
     tokens, losses = mx.array(model.tokenizer.encode(text)[: count * 512]), []
     for passage in tokens.reshape(count, 512):
-        hidden = model.target.forward(passage[:-1], [Span(model.target.new_cache(), 511)])
+        hidden = forward(model, passage[:-1], model.target.new_cache())
         logits = model.target.logits(hidden[256:])
         chosen = mx.take_along_axis(logits, passage[257:, None], axis=1)[:, 0]
         losses.append((model.backend.operations.softmax(logits)[1][:, 0] - chosen).mean().item())
@@ -62,14 +60,14 @@ def rows(args: argparse.Namespace) -> dict[str, object]:
     """A verifying pass by its rows, and one row against reading as many bytes and no more."""
     model = load_model(Settings(model=args.model, head="none", quantize=args.quantize[-1]))
     target, cache = model.target, model.target.new_cache()
-    mx.eval(target.forward(mx.arange(128), [Span(cache, 128)]))
+    mx.eval(forward(model, mx.arange(128), cache))
     size = model.info.weight_bytes + target.cache_bytes(128)
     shares = [np.ones(size // 8 // threads(), np.int64) for _ in range(threads())]
 
     with ThreadPoolExecutor(threads()) as pool:
         steps = {str(n): partial(verify, model, cache, n) for n in (1, 2, 3, 4, 6, 8, 12, 24)}
         steps["floor"] = lambda: list(pool.map(np.bitwise_or.reduce, shares))
-        seconds = interleaved(steps, 10 * args.repeats)
+        seconds = time_steps(steps, 10 * args.repeats)
     one = seconds["1"]
     return {
         "one_row_ms": round(1e3 * np.median(one), 2),
@@ -81,12 +79,11 @@ def rows(args: argparse.Namespace) -> dict[str, object]:
 def context(args: argparse.Namespace) -> dict[str, object]:
     """Speed and the process's memory, by the length of the prompt."""
     report = {}
-    with open_bench(Settings(model=args.model, temperature=0)) as bench:
+    with open_bench(Settings(model=args.model, temperature=0), args.repeats) as bench:
         for length in (500, 2000, 5000):
-            prompts = [Prompt(each.content, length) for each in (CODE[0], PROSE[1])]
-            found = bench.measure(VARIANTS, prompts, repeats=args.repeats, max_tokens=200)
-            report[str(length)] = {name: round(each.speed) for name, each in found.items()} | {
-                "prefill": round(statistics.median(found["default"].prefill_speeds)),
+            found = bench.measure(VARIANTS, [CODE[0], PROSE[1]], padded_to=length)
+            report[str(length)] = {each.name: round(each.speed) for each in found} | {
+                "prefill": round(statistics.median(found[-1].prefill_speeds)),
                 "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000,
             }
     return report
@@ -95,18 +92,18 @@ def context(args: argparse.Namespace) -> dict[str, object]:
 def busy(args: argparse.Namespace) -> dict[str, object]:
     """Speed while another process computes without pause, as a share of the usual speed."""
     ratios: dict[str, list[float]] = {each.name: [] for each in VARIANTS}
-    with open_bench(Settings(model=args.model, temperature=0)) as bench:
-        rival = psutil.Process(subprocess.Popen([sys.executable, "-c", "while True: pass"]).pid)
+    with open_bench(Settings(model=args.model, temperature=0), repeats=1) as bench:
+        neighbour = psutil.Process(subprocess.Popen([sys.executable, "-c", "while True: pass"]).pid)
         try:
             for _ in range(args.repeats):
                 found = []
-                for switch in (rival.suspend, rival.resume):
+                for switch in (neighbour.suspend, neighbour.resume):
                     switch()
-                    found.append(bench.measure(VARIANTS, CODE[:2], repeats=1, max_tokens=200))
-                for name in ratios:
-                    ratios[name].append(found[1][name].speed / found[0][name].speed)
+                    found.append(bench.measure(VARIANTS, CODE[:2]))
+                for usual, hindered in zip(*found, strict=True):
+                    ratios[usual.name].append(hindered.speed / usual.speed)
         finally:
-            rival.kill()
+            neighbour.kill()
     return {name: round(statistics.median(each), 2) for name, each in ratios.items()}
 
 
@@ -146,12 +143,12 @@ def kv_bits(args: argparse.Namespace) -> dict[str, object]:
         model = load_model(Settings(model=args.model, head="none", kv_bits=bits))
         report["perplexity"][bits] = perplexity_of(model, background(count * 4096), count)
         short, cache = model.target.new_cache(), model.target.new_cache()
-        mx.eval(model.target.forward(mx.arange(250), [Span(short, 250)]))
+        mx.eval(forward(model, mx.arange(250), short))
         while cache.offset < 5000:
             cache.restore_rows(short.export_rows(0, 250))
         report["cache_megabytes"][bits] = round(cache.nbytes / 1e6, 1)
         steps |= {f"{n} {bits}": partial(verify, model, cache, n) for n in sizes}
-    seconds = interleaved(dict(sorted(steps.items())), 5 * args.repeats)
+    seconds = time_steps(dict(sorted(steps.items())), 5 * args.repeats)
     return report | {
         "auto_ms_by_rows": {n: round(1e3 * np.median(seconds[f"{n} auto"]), 1) for n in sizes},
         "time_to_auto": {

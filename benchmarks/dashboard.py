@@ -6,8 +6,8 @@ It runs `mtplx-tui` on a pseudo-terminal against a daemon in a home of its own, 
 exits with 1 on a missed target.
 
 A machine's speed drifts by more than the cost that is sought, so the daemon's speed is compared in
-turns of a second, too short to open the dashboard in. So it stays open, behind a relay that
-follows the daemon only in every other turn. Each new stream starts with extra stats to paint, which
+slices of a second, too short to open the dashboard in. So it stays open, behind a proxy that
+follows the daemon only in every other slice. Each new stream starts with extra stats to draw, which
 makes the slowdown an upper bound.
 """
 
@@ -17,7 +17,6 @@ import os
 import select
 import socket
 import sys
-import tempfile
 import termios
 import threading
 import time
@@ -26,7 +25,7 @@ from itertools import takewhile
 from statistics import mean, median, stdev
 
 import psutil
-from soak import daemon
+import servers
 
 from mtplxd.schema.routes import EVENTS
 from mtplxd.tuning.prompts import PROSE
@@ -34,11 +33,11 @@ from mtplxd.tuning.prompts import PROSE
 TARGETS = {"open_seconds": 1.0, "share_of_a_core": 0.05, "daemon_slowdown": 0.03}
 # The charts appear after two seconds of decoding, and should be part of what is measured.
 SETTLE_SECONDS = 4.0
-OPENINGS, CPU_SECONDS, TURN_SECONDS = 5, 9.0, 0.9
+OPENINGS, CPU_SECONDS, SLICE_SECONDS = 5, 9.0, 0.9
 
 
 @contextmanager
-def dashboard(columns, rows, *flags):
+def dashboard(columns, rows, address):
     """The process, and the seconds until the daemon's figures were on its screen."""
     screen, terminal = os.openpty()
     termios.tcsetwinsize(terminal, (rows, columns))
@@ -55,7 +54,7 @@ def dashboard(columns, rows, *flags):
 
     started = time.perf_counter()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
-    command = [sys.executable, "-m", "mtplx_tui", *flags]
+    command = [sys.executable, "-m", "mtplx_tui", "--socket", address]
     with psutil.Popen(command, env=environment, **streams) as process:
         os.close(terminal)
         reader = threading.Thread(target=watch)
@@ -79,7 +78,7 @@ def decode(client, depth, seconds):
     rounds, tokens, started = client.stats().totals.rounds, 0, time.perf_counter()
     while (spent := time.perf_counter() - started) < seconds:
         reply = client.chat_completion(
-            [{"role": "user", "content": PROSE[0].content}],
+            [{"role": "user", "content": PROSE[0]}],
             draft_block_size=depth,
             max_tokens=48,
             temperature=0,
@@ -89,12 +88,12 @@ def decode(client, depth, seconds):
     return tokens / spent, (client.stats().totals.rounds - rounds) / spent
 
 
-class Relay:
+class Proxy:
     """Stands between one dashboard and the daemon, and passes on events only when asked to."""
 
     def __init__(self, daemon_address):
         self._daemon_address = daemon_address
-        self.address = f"{daemon_address}.relay"
+        self.address = f"{daemon_address}.proxy"
         self._server = socket.create_server(self.address, family=socket.AF_UNIX)
         self._server.settimeout(30)
         self._reader = None
@@ -129,29 +128,29 @@ class Relay:
 
 
 def speed_ratios(client, size, depth, pairs):
-    """Each watched turn's speed against the unwatched turns on both sides of it."""
-    relay = Relay(client.address)
+    """Each watched slice's speed against the unwatched slices on both sides of it."""
+    proxy = Proxy(client.address)
     with ExitStack() as stack:
-        with relay.following():
-            stack.enter_context(dashboard(*size, "--socket", relay.address))
+        with proxy.following():
+            stack.enter_context(dashboard(*size, proxy.address))
             decode(client, depth, SETTLE_SECONDS)
-        before, _ = decode(client, depth, TURN_SECONDS)
+        before, _ = decode(client, depth, SLICE_SECONDS)
         for _ in range(pairs):
-            with relay.following():
-                watched, _ = decode(client, depth, TURN_SECONDS)
-            after, _ = decode(client, depth, TURN_SECONDS)
+            with proxy.following():
+                watched, _ = decode(client, depth, SLICE_SECONDS)
+            after, _ = decode(client, depth, SLICE_SECONDS)
             yield 2 * watched / (before + after)
             before = after
-        if not relay.is_read():
-            sys.exit("The dashboard hung up on the relay.")
+        if not proxy.is_read():
+            sys.exit("The dashboard hung up on the proxy.")
 
 
 def measure(client, args):
     size, opens = [int(part) for part in args.size.split("x")], []
     for _ in range(OPENINGS):
-        with dashboard(*size) as (_, opened):
+        with dashboard(*size, client.address) as (_, opened):
             opens.append(opened)
-    with dashboard(*size) as (process, _):
+    with dashboard(*size, client.address) as (process, _):
         decode(client, args.depth, SETTLE_SECONDS)
         process.cpu_percent()
         _, round_rate = decode(client, args.depth, CPU_SECONDS)
@@ -168,15 +167,14 @@ def measure(client, args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--pairs", type=int, default=20, help="Of turns; at least 2.")
+    parser.add_argument("--pairs", type=int, default=20, help="Of slices; at least 2.")
     parser.add_argument("--size", default="160x48", help="The terminal's columns and rows.")
     parser.add_argument("--depth", type=int, default=1, help="A low one gives the most rounds.")
     parser.add_argument("--model")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="mtplx", dir="/tmp") as home:
-        os.environ["MTPLX_HOME"] = home
-        with daemon(*(["--model", args.model] if args.model else [])) as (client, _):
-            report = {"model": client.health().model, "size": args.size} | measure(client, args)
+    with servers.mtplxd(*(["--model", args.model] if args.model else [])) as daemon:
+        report = {"model": daemon.client.health().model, "size": args.size}
+        report |= measure(daemon.client, args)
     missed = [name for name, limit in TARGETS.items() if report[name] >= limit]
     print(json.dumps(report | {"targets": TARGETS, "missed": missed}, indent=2))
     return bool(missed)

@@ -2,18 +2,17 @@
 
     python benchmarks/disk_cache.py --prompts question.jsonl [--model ID] [--tokens 4000]
 
-A daemon reads a conversation made of Spec-Bench's articles, cold, and is stopped. A second one gets
+A daemon prefills a conversation made of Spec-Bench's articles, and is stopped. A second one gets
 the next turn, with the files dropped from the page cache where the system allows. All is greedy.
 
 "Cold" is the first daemon's time for the conversation without its last turn, so it is a little too
 short, and the text to match is that daemon's own for the last turn, whose files are then deleted.
-With `--cold-twice`, both come from a daemon that has read nothing.
+With `--cold-twice`, both come from a daemon with an empty cache.
 """
 
 import argparse
 import json
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -25,14 +24,14 @@ from transformers import AutoTokenizer
 
 from mtplxd.checkpoints import hub
 from mtplxd.models.backend import default_model
+from mtplxd.tuning.timing import interleaved, paired_ratio
 
 ON = ("--disk-cache-bytes", "20GB")
 REPLY_TOKENS, TURNS, PAIRS = 24, 5, 5
 
 
 def ask(server, messages, max_tokens=REPLY_TOKENS, **fields):
-    body = {"messages": messages, "max_tokens": max_tokens, "temperature": 0} | fields
-    return server.call("POST", "/v1/chat/completions", body)
+    return server.client.chat_completion(messages, max_tokens=max_tokens, temperature=0, **fields)
 
 
 def said(reply):
@@ -74,9 +73,9 @@ def conversation(tokenizer, articles, tokens):
     for article in articles:
         ids = tokenizer.encode(article, add_special_tokens=False)
         text = tokenizer.apply_chat_template([*messages, user("")], tokenize=False)
-        room = tokens - len(tokenizer.encode(text, add_special_tokens=False))
-        messages.append(user(tokenizer.decode(ids[:room])))
-        if len(ids) + 100 >= room:
+        left = tokens - len(tokenizer.encode(text, add_special_tokens=False))
+        messages.append(user(tokenizer.decode(ids[:left])))
+        if len(ids) + 100 >= left:
             return messages
         messages.append({"role": "assistant", "content": article.split(". ")[0][-200:]})
     sys.exit("The articles are too short.")
@@ -91,16 +90,16 @@ def short_turns(server, home, messages, questions, held):
     return reply["usage"]["total_tokens"] - held, sum(written.values())
 
 
-def decoding(servers_by_name, questions):
-    """Each reply with the cache starts as the one before it is being written."""
-    speeds = {name: [] for name in servers_by_name}
-    for number, question in enumerate(questions):
-        for name, server in sorted(servers_by_name.items(), reverse=bool(number % 2)):
-            ask(server, [user(question[::-1])], 1)
-            time.sleep(1.1)
-            reply = ask(server, [user(question)], ignore_eos=True, draft_block_size=0)
-            speeds[name].append(reply["timings"]["decode_tokens_per_second"])
-    return statistics.median(on / off for on, off in zip(speeds["on"], speeds["off"], strict=True))
+def decoding(on_and_off, questions):
+    """Each reply with the cache starts as the one before it is being written to disk."""
+
+    def speed(server, question):
+        ask(server, [user(question[::-1])], 1)
+        time.sleep(1.1)
+        reply = ask(server, [user(question)], ignore_eos=True, draft_block_size=0)
+        return reply["timings"]["decode_tokens_per_second"]
+
+    return paired_ratio(*interleaved(speed, on_and_off, questions).values())
 
 
 def main():
@@ -115,7 +114,7 @@ def main():
     messages = conversation(tokenizer, tasks["summarization"], args.tokens)
     question, *questions = tasks["qa"]
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         home = Path(folder)
         with servers.mtplxd(*model, *ON, home=home) as server:
             cold = ask(server, messages)
@@ -133,7 +132,7 @@ def main():
                 cold = expected = ask(without, messages)
             held, history = restored["usage"]["total_tokens"], [*messages, said(restored)]
             tokens, written = short_turns(server, home, history, questions[:TURNS], held)
-            ratio = decoding({"on": server, "off": without}, questions[TURNS : TURNS + PAIRS])
+            ratio = decoding([server, without], questions[TURNS : TURNS + PAIRS])
 
     report = {
         "model": args.model,

@@ -3,7 +3,7 @@
     python benchmarks/host_time.py [--model M] [--head H] [--mlx-operations] [--json]
     python benchmarks/host_time.py --qwen-4b
 
-Python time is a whole turn of the engine's loop, less the time inside MLX's evaluation calls.
+Python time is a whole step of the engine's loop, less the time inside MLX's evaluation calls.
 "Beyond the target" leaves out building the target's own graph, which plain decoding needs too.
 `--mlx-operations` builds the graphs that Metal and CUDA get;
 on a CPU it is slow, so use few tokens. As on a GPU, small functions are compiled, which takes g++
@@ -35,6 +35,7 @@ from mtplxd.controller import DepthController
 from mtplxd.engine.request import Request, SamplingParams
 from mtplxd.engine.runner import runner
 from mtplxd.host.logs import configure_logging
+from mtplxd.host.terminal import table
 from mtplxd.loader.engines import create_engine
 from mtplxd.loader.loading import load_model
 from mtplxd.models import backend
@@ -45,9 +46,8 @@ PROMPT = "Write a Python function that merges two sorted lists, and explain it."
 SAMPLINGS = {
     "greedy": SamplingParams(),
     "sampled": SamplingParams(0.7, top_p=0.95, top_k=20, seed=1),
-    "penalty": SamplingParams(
-        1.0, top_p=0.95, top_k=20, presence_penalty=1.5, seed=1
-    ),  # the 4B's own
+    # The 4B's own defaults.
+    "penalty": SamplingParams(1.0, top_p=0.95, top_k=20, presence_penalty=1.5, seed=1),
 }
 SORTS = ("sort", "argsort", "partition", "argpartition", "topk")  # On Metal, each sorts it all.
 COLUMNS = {
@@ -122,6 +122,8 @@ def flat(trees):
 
 
 class GpuGraphs(GpuOperations):
+    """A GPU's operations, with the native kernel in place of Metal's gated delta kernel."""
+
     def gated_delta(self, inputs, state):
         output, state = cpu.native().gated_delta(*(x.astype(mx.float32) for x in inputs), state)
         return output.astype(inputs[0].dtype), state
@@ -148,7 +150,7 @@ def metered_engine(meter, model, mlx_operations):
         stack.enter_context(engine)
         stack.enter_context(patch.object(mx, "eval", meter.evaluating(mx.eval, 1)))
         stack.enter_context(patch.object(mx, "async_eval", meter.evaluating(mx.async_eval, 0)))
-        stack.enter_context(patch.object(runner, "draft", meter.timed("head", runner.draft)))
+        stack.enter_context(patch.object(runner, "draft", meter.timed("drafter", runner.draft)))
         yield engine
 
 
@@ -170,8 +172,8 @@ def measure(model, tokens, mlx_operations):
                 "sampling": name,
                 "depth": request.draft_block_size,
                 "python_ms": 1000 * median(each["python"] for each in timed),
-                "beyond_target_ms": 1000 * median(r["python"] - r["trunk"] for r in timed),
-                "drafting_ms": 1000 * median(each["head"] for each in timed),
+                "beyond_target_ms": 1000 * median(r["python"] - r["target"] for r in timed),
+                "drafting_ms": 1000 * median(each["drafter"] for each in timed),
                 "graph_nodes": median(each["nodes"] for each in counted),
                 "host_syncs": median(each["syncs"] for each in timed),
             }
@@ -188,7 +190,7 @@ def count_reads(model):
         for _, request in requests(engine, 0):
             depth = request.draft_block_size
             rounds = meter.run(engine, replace(request, max_tokens=2 * depth + 4))
-            read = rounds[1]["bytes"] / 1e6  # The first also has the head read the prompt.
+            read = rounds[1]["bytes"] / 1e6  # The first also prefills the drafter.
             if not depth:
                 plain = read
             yield {
@@ -225,9 +227,8 @@ def main():
         return
     columns = {key: column for key, column in COLUMNS.items() if key in rows[0]}
     print(f"Medians for each round, on {rows[0]['backend']}")
-    print(*(title for title, _ in columns.values()), sep="  ")
-    for row in rows:
-        print(*(f"{row[k]:{len(title)}{form}}" for k, (title, form) in columns.items()), sep="  ")
+    cells = [[f"{row[key]:{form}}" for key, (_, form) in columns.items()] for row in rows]
+    print(table([[title for title, _ in columns.values()], *cells]))
 
 
 if __name__ == "__main__":

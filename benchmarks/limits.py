@@ -8,7 +8,6 @@ a line of JSON for each input, and exits with 1 on a missed target.
 
 import argparse
 import gzip
-import http.client
 import itertools
 import json
 import resource
@@ -16,13 +15,15 @@ import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from statistics import median
 
+import httpx2
 import psutil
-from soak import daemon, own_home, repeating
+import servers
+from soak import repeating
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.hostile import chain_of_references, following, optional_letters
@@ -68,16 +69,16 @@ def connect(client):
 
 
 def post(client, body, headers=()):
-    """The status and the error's code, and the seconds that they took."""
-    started, connection = time.perf_counter(), http.client.HTTPConnection("localhost")
-    with closing(connection):
-        connection.sock = connect(client)
-        connection.sock.settimeout(60)
-        with suppress(ConnectionError):  # A refusal may come before the body's end.
-            connection.request("POST", "/v1/chat/completions", body, dict(headers))
-        reply = connection.getresponse()
-        code = json.loads(reply.read()).get("error", {}).get("code")
-    return f"{reply.status} {code or ''}".strip(), time.perf_counter() - started
+    """The status and the error's code, and the seconds that they took.
+
+    The body is sent as it is, so that the SDK's encoding of a huge one is not timed.
+    """
+    transport = httpx2.HTTPTransport(uds=client.address, verify=False)
+    with httpx2.Client(transport=transport, base_url="http://localhost", timeout=60) as http:
+        started = time.perf_counter()
+        reply = http.post("/v1/chat/completions", content=body, headers=dict(headers))
+    code = reply.json().get("error", {}).get("code")
+    return f"{reply.status_code} {code or ''}".strip(), time.perf_counter() - started
 
 
 def hang_up(client, body):
@@ -111,10 +112,10 @@ def health(client):
     return time.perf_counter() - started - 0.005
 
 
-def beside(attack, probe):
-    """What came of the attack, and the probe's times for as long as it lasted."""
+def beside(hostile, probe):
+    """What came of the hostile input, and the probe's times for as long as it lasted."""
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(attack)
+        running = pool.submit(hostile)
         times = [probe()]
         while not running.done():
             times.append(probe())
@@ -132,16 +133,16 @@ def resident_mb(process, zygotes):
     return total / 1e6
 
 
-def measure(client, attack, memory, resting_mb, repeats):
+def measure(client, hostile, memory, resting_mb, repeats):
     outcomes, alone, hindered, sizes = [], [], [], [memory()]
     for _ in range(repeats):
         alone += [first_token(client) for _ in range(4)]
-        outcome, times = beside(attack, partial(first_token, client))
+        outcome, times = beside(hostile, partial(first_token, client))
         outcomes.append(outcome)
         hindered += times
     # Apart, because looking so often takes time from the first tokens.
     with repeating(lambda: sizes.append(memory()), 0.003):
-        outcome, waits = beside(attack, partial(health, client))
+        outcome, waits = beside(hostile, partial(health, client))
     answers, seconds = zip(*outcomes, outcome, strict=True)
     report = {
         "answer": ", ".join(sorted(set(answers))),
@@ -160,7 +161,7 @@ def measure(client, attack, memory, resting_mb, repeats):
     }
 
 
-def attacks(client):
+def hostile_inputs(client):
     for name, fields in INPUTS.items():
         body = json.dumps(HELLO | fields(), separators=",:").encode()
         if name.endswith("gzipped"):
@@ -182,16 +183,17 @@ def main():
     resource.setrlimit(resource.RLIMIT_DATA, (args.cap_mib * 2**20,) * 2)
     flags = ["--prefix-cache-bytes", "32MB", *(["--model", args.model] if args.model else [])]
     passed = True
-    with own_home(), daemon(*flags) as (client, process):
+    with servers.mtplxd(*flags) as daemon:
+        client, process = daemon.client, daemon.process
         assert post(client, json.dumps(HELLO | following({"type": "boolean"})))[0] == "200"
         for _ in range(20):
             first_token(client)
         memory = partial(resident_mb, process, process.children())
         time.sleep(2.5)  # An idle engine hands back its free buffers.
         resting_mb = memory()
-        for name, attack in attacks(client):
+        for name, hostile in hostile_inputs(client):
             if args.only in name:
-                report = measure(client, attack, memory, resting_mb, args.repeats)
+                report = measure(client, hostile, memory, resting_mb, args.repeats)
                 print(json.dumps({"input": name, **report}), flush=True)
                 passed &= report["passed"]
         time.sleep(2.5)

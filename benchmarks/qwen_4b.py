@@ -34,8 +34,8 @@ DTYPES = {mx.uint32: "U32", mx.bfloat16: "BF16"}
 def write(folder: Path, *, wide: bool) -> dict[str, str]:
     """The `model` and `head` settings for a pair with the 4B's layers.
 
-    A wide one has its true widths, and files of zeros that take no room. A narrow one has random
-    weights, is quick to run, and builds the same graphs.
+    A wide one has its true widths, and files of zeros that take no disk space. A narrow one has
+    random weights, is quick to run, and builds the same graphs.
     """
     shutil.copytree(TINY, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
     for part in ("head", "target"):
@@ -49,9 +49,8 @@ def write(folder: Path, *, wide: bool) -> dict[str, str]:
     embedding, args = target.language_model.model.embed_tokens, target.language_model.args
     embedding.weight *= mx.where(mx.arange(args.vocab_size) < COMMON_TOKENS, 1, 0.1)[:, None]
     head = HeadLayers(qwen3_5.DecoderLayer(args, 3), args.hidden_size, args.rms_norm_eps)
-    head.apply(
-        lambda array: array * 0 if array.ndim == 1 else array
-    )  # Norms hold the gain minus 1.
+    # Norms hold the gain minus 1.
+    head.apply(lambda array: array * 0 if array.ndim == 1 else array)
     for part, module in (("target", target), ("head", head)):
         module.set_dtype(mx.bfloat16)
         nn.quantize(module, 64, 4)

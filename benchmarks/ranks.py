@@ -36,7 +36,7 @@ def counted(call):
     return count
 for name in ("all_sum", "all_gather", "send", "recv_like"):
     setattr(mx.distributed, name, counted(getattr(mx.distributed, name)))
-sys.exit(main(sys.argv[sys.argv.index("serve") :]))
+sys.exit(main(sys.argv[1:]))
 """
 
 
@@ -55,7 +55,7 @@ def two_ranks(*flags):
         stack.enter_context(patch.dict(os.environ, shared, MLX_RANK="0"))
         follower = psutil.Popen([program, "serve", *flags], env=os.environ | {"MLX_RANK": "1"})
         stack.callback(follower.terminate)
-        yield stack.enter_context(servers.mtplxd(*flags, python=str(program))), calls
+        yield stack.enter_context(servers.mtplxd(*flags, program=[str(program)])), calls
 
 
 def peak_megabytes():
@@ -70,7 +70,7 @@ def traffic(server, calls, prompt, depth):
 
     def counts():
         sent = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
-        return np.array([calls[0], sent, server.call("GET", "/v1/mtplx/stats")["totals"]["rounds"]])
+        return np.array([calls[0], sent, server.client.stats().totals.rounds])
 
     before = counts()
     server.complete(prompt, 48, temperature=0, ignore_eos=True, draft_block_size=depth)
@@ -94,7 +94,7 @@ def main():
 
     def speed(server, prompt, **fields):
         reply = server.complete(prompt, args.max_tokens, temperature=args.temperature, **fields)
-        return round((reply.tokens - 1) / reply.decode_seconds, 1)
+        return round(reply.decode_speed, 1)
 
     with servers.mtplxd("--model", args.model) as server:
         speed(server, warm_up)
@@ -104,11 +104,11 @@ def main():
         peaks = {"one_process": peak_megabytes()[0]}
     with two_ranks("--model", args.model) as (server, calls):
         speed(server, warm_up)
-        for task, prompt in prompts.items():  # Drafting goes first, or it would copy the reply.
+        for task, prompt in prompts.items():  # Drafting first, or n-grams would match.
             speeds[task]["drafting"] = speed(server, prompt)
             speeds[task]["plain"] = speed(server, prompt, draft_block_size=0)
         peaks |= dict(zip(("rank_1", "rank_0"), peak_megabytes(), strict=True))
-        server.call("POST", "/v1/mtplx/settings", {"context_drafts": False})
+        server.client.update_settings(context_drafts=False)
         rounds = {f"depth_{depth}": traffic(server, calls, warm_up, depth) for depth in (0, 3)}
     means = {
         name: round(geometric_mean(each[name] for each in speeds.values()), 1)

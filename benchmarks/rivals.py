@@ -1,7 +1,7 @@
 """One request at a time on Spec-Bench: mtplxd beside its own plain decoding and llama.cpp.
 
-speed     decoding and prefill by task; servers take turns, and none sees a prompt twice
-depths    `auto` against every fixed depth, with drafts from the context off
+speed     decoding and prefill by task; servers are interleaved, and none sees a prompt twice
+depths    `auto` against every fixed depth, with n-gram drafts off
 edit      the same edit in a new conversation, against the first time
 start     a second start, until the server is ready
 mlx-lm    stock mlx-lm's speed
@@ -25,7 +25,7 @@ from mtplxd.checkpoints.hub import CPU_MODEL, locate
 from mtplxd.host.logs import configure_logging
 from mtplxd.settings import Settings
 from mtplxd.tuning.harness import POLICY, fixed, open_bench
-from mtplxd.tuning.prompts import Prompt
+from mtplxd.tuning.timing import interleaved
 
 WARM_UP = "Tell me about the planets."
 
@@ -43,16 +43,14 @@ def speed(args):
         running = {name: stack.enter_context(start) for name, start in starts.items()}
         for server in running.values():
             server.complete(encode(WARM_UP), 48, temperature=args.temperature)
-        order = list(running)
-        for index in range(args.prompts):
-            for task in args.tasks:
-                order.append(order.pop(0))
-                prompt = encode(prompts[task][index])
-                for name in order:
-                    reply = running[name].complete(
-                        prompt, args.max_tokens, temperature=args.temperature
-                    )
-                    replies[name, task].append(reply)
+
+        def complete(name, wave):
+            task, prompt = wave
+            reply = running[name].complete(prompt, args.max_tokens, temperature=args.temperature)
+            replies[name, task].append(reply)
+
+        waves = [(t, encode(prompts[t][i])) for i in range(args.prompts) for t in args.tasks]
+        interleaved(complete, running, waves)
 
     def decoding(name, task):
         found = replies[name, task]
@@ -77,15 +75,13 @@ def speed(args):
 
 def depths(args):
     sample = spec_bench.sample(args.spec_bench, args.prompts, args.skip)
-    prompts = [Prompt(text) for task in args.tasks for text in sample[task]]
-    with open_bench(Settings(model=args.model, temperature=args.temperature)) as bench:
-        variants = [*map(fixed, args.depths), POLICY]
-        found = bench.measure(variants, prompts, repeats=1, max_tokens=args.max_tokens)
-    speeds = {name: each.speed for name, each in found.items()}
-    best = max(speed for name, speed in speeds.items() if name != POLICY.name)
-    return {name: round(speed, 1) for name, speed in speeds.items()} | {
-        "auto_against_best": round(speeds[POLICY.name] / best, 3),
-        "auto_mean_depth": round(found[POLICY.name].mean_depth, 2),
+    prompts = [text for task in args.tasks for text in sample[task]]
+    settings = Settings(model=args.model, temperature=args.temperature)
+    with open_bench(settings, 1, args.max_tokens) as bench:
+        *others, auto = found = bench.measure([*map(fixed, args.depths), POLICY], prompts)
+    return {each.name: round(each.speed, 1) for each in found} | {
+        "auto_against_best": round(auto.speed / max(each.speed for each in others), 3),
+        "auto_mean_depth": round(auto.mean_depth, 2),
     }
 
 
@@ -97,8 +93,7 @@ def edit(args):
 
         def speed_of(text, seed):
             options = {"temperature": args.temperature, "seed": seed}
-            reply = server.complete(encode(text), args.max_tokens, **options)
-            return (reply.tokens - 1) / reply.decode_seconds
+            return server.complete(encode(text), args.max_tokens, **options).decode_speed
 
         server.complete(encode(WARM_UP), 48, temperature=args.temperature)
         for function in functions[: args.prompts]:

@@ -1,4 +1,4 @@
-"""What does a second model cost the replies of the first, while it loads and while it writes?
+"""What does a second model cost the replies of the first, while it loads and while it decodes?
 
     python benchmarks/several_models.py --prompts question.jsonl [--model M] [--other M]
 
@@ -13,8 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
-from soak import daemon, own_home
+import servers
 from spec_bench import sample
+
+from mtplxd.tuning.timing import seconds_of
 
 TOKENS = 200
 
@@ -33,12 +35,6 @@ def longest_gap_ms(times):
     return round(1e3 * max(later - earlier for earlier, later in pairwise(times[1:])))
 
 
-def seconds(work):
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--prompts", type=Path, required=True)
@@ -48,21 +44,22 @@ def main():
     prompts, models = sample(args.prompts, 3)["conversation"], [args.model, args.other]
     # A repeated prompt must find neither its state nor its reply at hand.
     flags = ["--prefix-cache-bytes", "0", "--no-context-drafts", "--models", args.other]
-    with own_home(), daemon("--model", args.model, *flags) as (client, _):
+    with servers.mtplxd("--model", args.model, *flags, reuses_weights=False) as daemon:
+        client = daemon.client
         report = {"usual_gap_ms": longest_gap_ms(chunk_times(client, args.model, prompts[0]))}
         with ThreadPoolExecutor() as pool:
-            loading = pool.submit(seconds, lambda: client.model_controls(args.other))
+            loading = pool.submit(seconds_of, lambda: client.model_controls(args.other))
             times = chunk_times(client, args.model, prompts[0], loading.done, max_tokens=4000)
             report["gap_during_load_ms"] = longest_gap_ms(times)
             report["load_seconds"] = round(loading.result(), 1)
             in_a_row = at_once = 0.0
             for prompt in prompts:
 
-                def write(model, prompt=prompt):
+                def decode(model, prompt=prompt):
                     return chunk_times(client, model, prompt)
 
-                in_a_row += seconds(lambda: list(map(write, models)))
-                at_once += seconds(lambda: list(pool.map(write, models)))
+                in_a_row += seconds_of(lambda: list(map(decode, models)))
+                at_once += seconds_of(lambda: list(pool.map(decode, models)))
         report["time_at_once_over_in_a_row"] = round(at_once / in_a_row, 2)
     print(json.dumps(report))
 

@@ -8,11 +8,8 @@ Each starts `mtplxd serve` in a home of its own, prints JSON, and exits with 1 o
 
 import argparse
 import json
-import os
 import random
-import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections import Counter
@@ -23,9 +20,15 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import NamedTuple
 
-import psutil
+import servers
 
 from mtplxd.client import APIError, MTPLXClient, NotRunningError
+from mtplxd.engine.request import Request
+from mtplxd.host.commands import wait_until
+from mtplxd.host.logs import configure_logging
+from mtplxd.settings import Settings
+from mtplxd.tuning.harness import measuring_engine
+from mtplxd.tuning.timing import interleaved
 
 QUESTIONS = [
     "Write a Python function that merges two sorted lists.",
@@ -50,7 +53,7 @@ MISTAKES = [
     {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "thing"}}}},
     {"stop": ["x"] * 100},
 ]
-TINY = Path(__file__).parents[1] / "tests/released/files"
+RELEASED = Path(__file__).parents[1] / "tests/released"
 DISTINCT_REQUESTS = 48
 # The model is unloaded up to this many times in a run.
 WAVES = 20
@@ -60,37 +63,11 @@ PREFIX_CACHE = "32MB"
 
 
 class Scale(NamedTuple):
+    """The lengths and times that suit a model's speed."""
+
     lengths: list[int]
     endless_tokens: int  # of a reply whose client will hang up
-    patience: float  # the most seconds before it does
-
-
-@contextmanager
-def own_home():
-    for name in [name for name in os.environ if name.startswith("MTPLX_")]:
-        del os.environ[name]
-    with tempfile.TemporaryDirectory(dir="/tmp") as home:
-        os.environ["MTPLX_HOME"] = home
-        yield
-
-
-@contextmanager
-def daemon(*flags):
-    command = [sys.executable, "-m", "mtplxd", "serve", *flags]
-    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stderr=log) as process:
-        client = MTPLXClient()
-        try:
-            while process.poll() is None:
-                with suppress(NotRunningError):
-                    if client.health().status == "ready":
-                        break
-                time.sleep(0.1)
-            else:
-                log.seek(0)
-                sys.exit(log.read())
-            yield client, psutil.Process(process.pid)
-        finally:
-            process.terminate()
+    hang_up_seconds: float  # the longest that such a client waits
 
 
 @contextmanager
@@ -163,7 +140,8 @@ def attempt(client, cases, scale, number):
         return "cancelled" if text.startswith(expected) or expected.startswith(text) else "wrong"
     free = "response_format" not in request
     with suppress(NotRunningError):
-        ask(MTPLXClient(timeout=rng.uniform(0.03, 1) * scale.patience), endless, ignore_eos=free)
+        hasty = MTPLXClient(client.address, timeout=rng.uniform(0.03, 1) * scale.hang_up_seconds)
+        ask(hasty, endless, ignore_eos=free)
     return "cancelled"
 
 
@@ -181,11 +159,8 @@ def settled(client, process):
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + HANG_SECONDS
-    while not condition():
-        if time.monotonic() > deadline:
-            sys.exit("The daemon hangs.")
-        time.sleep(0.02)
+    if not wait_until(condition, HANG_SECONDS):
+        sys.exit("The daemon hangs.")
 
 
 def unload(client):
@@ -219,9 +194,9 @@ def measure_load(args, flags):
                 print(dict(results), file=sys.stderr, flush=True)
         return results
 
-    with daemon(*flags, "--prefix-cache-bytes", PREFIX_CACHE) as (_, process):
+    with servers.mtplxd(*flags, "--prefix-cache-bytes", PREFIX_CACHE) as daemon:
         # A request that hangs raises, and ends the run.
-        client = MTPLXClient(timeout=HANG_SECONDS)
+        client, process = MTPLXClient(daemon.client.address, timeout=HANG_SECONDS), daemon.process
         requests = [make_request(rng, scale.lengths, n < 2) for n in range(DISTINCT_REQUESTS)]
         cases = [(request, ask(client, request, draft_block_size=0)) for request in requests]
         warm_up = run(range(-min(max(50, args.requests // 10), 5000), 0), waves=2)
@@ -250,17 +225,13 @@ def measure_load(args, flags):
         "passed": not wrong
         and memory_ratio <= 1.05
         and after["descriptors"] <= before["descriptors"]
-        # With a tiny model the event loop is the bottleneck, so health waits its turn.
+        # With a tiny model the event loop is the bottleneck, so health checks queue too.
         and (args.tiny or slowest_percent <= 0.05),
     }
 
 
 def measure_socket(args, flags):
     """Decode speed by the caller's clock, from the first token to the last, at a fixed depth."""
-    from mtplxd.engine.request import Request
-    from mtplxd.host.logs import configure_logging
-    from mtplxd.loader.engines import create_engine
-    from mtplxd.settings import load_settings
 
     def in_process():
         times = []
@@ -280,17 +251,12 @@ def measure_socket(args, flags):
 
     configure_logging(daemon=False)
     ways = [in_process, streamed, watched]
-    seconds = {way: [] for way in ways}
-    with (
-        daemon(*flags) as (client, _),
-        create_engine(load_settings(model=args.model)) as engine,
-    ):
+    settings = Settings(model=args.model)
+    with servers.mtplxd(*flags) as daemon, measuring_engine(settings) as engine:
+        client = daemon.client
         prompt = engine.tokenizer.encode(f'def merge(left, right):\n    """{QUESTIONS[0]}')
-        for way in ways:
-            way()
-        for repeat in range(args.repeats):
-            for way in ways[repeat % 3 :] + ways[: repeat % 3]:
-                seconds[way].append(way())
+        found = interleaved(lambda way, _: way(), ways, range(1 + args.repeats))
+    seconds = {way: each[1:] for way, each in found.items()}  # The first warms up.
     report = {
         "in_process_tokens_per_second": round((args.tokens - 1) / median(seconds[in_process]), 1)
     }
@@ -313,12 +279,10 @@ def main():
     parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--tokens", type=int, default=200)
     args = parser.parse_args()
-    with own_home():
-        measure = measure_load if args.what == "load" else measure_socket
-        flags = ["--model", args.model] if args.model else []
-        report = measure(
-            args, [f"--model={TINY}/target", f"--head={TINY}/head"] if args.tiny else flags
-        )
+    flags = ["--model", args.model] if args.model else []
+    if args.tiny:
+        flags = [f"--model={RELEASED}/target", f"--head={RELEASED}/b924d13/head"]
+    report = (measure_load if args.what == "load" else measure_socket)(args, flags)
     print(json.dumps(report, indent=2))
     return 0 if report["passed"] else 1
 

@@ -9,14 +9,16 @@ import mlx.core as mx
 import numpy as np
 
 from mtplxd.checkpoints.hub import locate
+from mtplxd.paths import temporary_beside
 
 
 def converted(model: str, kind: str = "Q8_0") -> Path:
     """The file is kept in the temporary folder, for later runs."""
     target = Path(tempfile.gettempdir()) / f"{Path(model).name}-{kind}.gguf"
     if not target.exists():
-        convert(locate(model), target.with_suffix(".part"), gguf.GGMLQuantizationType[kind])
-        target.with_suffix(".part").replace(target)
+        with temporary_beside(target) as temporary:
+            convert(locate(model), temporary, gguf.GGMLQuantizationType[kind])
+            temporary.replace(target)
     return target
 
 

@@ -1,3 +1,5 @@
+"""Runs the command as `python -m mtplxd`."""
+
 import sys
 
 from mtplxd.cli import main

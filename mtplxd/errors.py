@@ -21,7 +21,7 @@ class UsageError(MtplxError):
 
 
 class ModelError(MtplxError):
-    """A model or head that cannot be found, downloaded or loaded."""
+    """A model or drafter that cannot be found, downloaded or loaded."""
 
 
 class RequestError(UsageError):

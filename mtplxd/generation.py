@@ -16,6 +16,8 @@ from mtplxd.settings import load_settings
 
 
 class Generation(BaseModel):
+    """A finished reply, with its counts and timings."""
+
     text: str
     reasoning: str
     token_ids: list[int]
@@ -39,9 +41,9 @@ def generate(
     on_delta: Callable[[Delta], None] | None = None,
     **settings: object,
 ) -> Generation:
-    """Load a model, write one reply, and free the model. Raises the errors in `mtplxd.errors`.
+    """Load a model, generate one reply, and free the model. Raises the errors in `mtplxd.errors`.
 
-    `raw` skips the chat template. `on_delta` gets each piece of the reply as it is written. Any
+    `raw` skips the chat template. `on_delta` gets each piece of the reply as it arrives. Any
     other keyword is a setting, such as `model`, `temperature` or `draft_block_size`; the rest
     come from the variables, the config file and the tuned profile, as they do for the daemon.
     """

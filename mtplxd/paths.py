@@ -1,23 +1,22 @@
 """Where config, state, logs and the socket live, and how files are read and written."""
 
-import codecs
 import os
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING
+
+import webencodings
 
 from mtplxd.errors import MtplxError, UsageError
 
+if TYPE_CHECKING:
+    from mtplxd.settings import Settings
+
 # The LaunchAgent sets this, because launchd never rotates the output that it captures.
 LOG_FILE_VARIABLE = "MTPLXD_LOG_FILE"
-
-
-class _HasSocket(Protocol):
-    @property
-    def socket(self) -> Path | None: ...
 
 
 def config_file() -> Path:
@@ -34,7 +33,7 @@ def log_dir() -> Path:
     return state_dir() / "logs"
 
 
-def socket_path(settings: _HasSocket) -> Path:
+def socket_path(settings: "Settings") -> Path:
     path = settings.socket or _folder("XDG_RUNTIME_DIR", None) / "mtplxd.sock"
     limit = 103 if sys.platform == "darwin" else 107
     if (length := len(os.fsencode(path))) > limit:
@@ -52,7 +51,7 @@ def xdg_dir(variable: str) -> Path | None:
 
 
 def absolute(typed: str) -> Path:
-    """No shell expands `~` in a config file, a service file or `--flag=~/x`."""
+    """A path as a user typed it. No shell expands `~` in a config file or in `--flag=~/x`."""
     return Path(os.path.expanduser(typed)).absolute()  # noqa: PTH111 (Path's raises for ~nobody)
 
 
@@ -107,18 +106,13 @@ def read_user_text(path: Path) -> str:
 
 
 def decode_user_text(data: bytes, origin: str) -> str:
-    encoding = "utf-8-sig"
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
     try:
-        text = data.decode(encoding)
+        text, _ = webencodings.decode(data, "utf-8", "strict")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{origin}, line {line}, is not UTF-8 text. Save it as UTF-8.") from error
     if "\0" in text:
         raise UsageError(
-            f"{origin} is binary, or UTF-16 with no byte order mark. Save it as UTF-8."
+            f"{origin} is binary, UTF-32, or UTF-16 with no byte order mark. Save it as UTF-8."
         )
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -11,7 +11,7 @@ from pydantic.json_schema import JsonSchemaMode
 from mtplxd import __version__
 from mtplxd.schema.replies import ErrorReply
 from mtplxd.settings import LIVE_SETTINGS, Settings
-from mtplxd.settings.fields import allowed_values
+from mtplxd.settings.model import allowed_values
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The `mtplxd` command. Each subcommand is a module with `configure(parser)` and `run(args)`."""
+"""The `mtplxd` command: reads the flags, runs a subcommand, and turns errors into one line."""
 
 import difflib
 import importlib
@@ -9,28 +9,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from mtplxd import __version__
+from mtplxd.cli.flags import COMMANDS
 from mtplxd.cli.parser import Parser
 from mtplxd.errors import MtplxError, missing_backend_advice, printable
 from mtplxd.host import interrupts
 
-# Only the chosen command's module is imported, which keeps `--help` instant.
-COMMANDS = {
-    "generate": "Write one reply, with no daemon",
-    "serve": "Run the daemon in the foreground (also: server start)",
-    "stop": "Stop a daemon that was started by hand",
-    "models": "List, download or remove models",
-    "use": "Change the running daemon's default model",
-    "chat": "Talk to the running daemon",
-    "connect": "Print the set-up of a coding agent for the running daemon",
-    "status": "Show the daemon's state, and where each setting came from",
-    "settings": "Show or change the daemon's live settings",
-    "tune": "Measure and store the best draft depth",
-    "bench": "Measure speed by depth, prefill, or the depth policies",
-    "inspect": "Say whether a checkpoint has a usable draft head",
-    "train-head": "Train a draft head for a model that has none",
-    "service": "Install and manage the launchd or systemd service",
-    "doctor": "Check the back end, kernels, paths, config and service",
-}
 # What people who come from other servers type first.
 _ELSEWHERE = {
     "list": "models",
@@ -47,7 +30,7 @@ _ELSEWHERE = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A model writes characters that the locale's encoding may lack.
+        # A model outputs characters that the locale's encoding may lack.
         sys.stdout.reconfigure(errors="backslashreplace")
     # `serve` has its own way to stop, and in `chat` Ctrl-C stops only the reply.
     if argv is None and not {"serve", "server", "chat"}.intersection(sys.argv[1:2]):
@@ -69,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             interrupts.exit_now(status)
         return status
     except BrokenPipeError:
-        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        # The reader has left, as head(1) does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
@@ -89,15 +72,16 @@ def _run(arguments: list[str]) -> int:
     if chosen not in COMMANDS:
         _overview(chosen)
 
-    command = importlib.import_module(f"mtplxd.cli.{chosen.replace('-', '_')}")
-    parser = Parser(prog=f"mtplxd {chosen}", description=f"{COMMANDS[chosen]}.")
-    command.configure(parser)
+    parser = Parser(prog=f"mtplxd {chosen}", description=f"{COMMANDS[chosen].summary}.")
+    parser.set_defaults(handler=COMMANDS[chosen].handler)
+    COMMANDS[chosen].add_flags(parser)
     args = parser.parse_args(arguments[1:])
 
     from mtplxd.host.logs import configure_logging
 
     configure_logging(daemon=chosen == "serve")
-    return int(command.run(args))
+    module, _, function = args.handler.partition(":")
+    return getattr(importlib.import_module(f"mtplxd.cli.{module}"), function)(args) or 0
 
 
 def _overview(word: str) -> NoReturn:
@@ -109,8 +93,8 @@ def _overview(word: str) -> NoReturn:
     )
     parser.add_argument("--version", action="version", version=f"mtplxd {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
-        commands.add_parser(name, help=summary)
+    for name, command in COMMANDS.items():
+        commands.add_parser(name, help=command.summary)
     if word in ("-h", "--help", "--version"):
         parser.parse_args([word])
     if word.startswith("-"):

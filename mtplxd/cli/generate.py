@@ -1,14 +1,14 @@
 """`mtplxd generate`: one reply from an engine in this process."""
 
-import argparse
 import dataclasses
 import gc
 import json
 import sys
+from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from mtplxd.cli.options import DAEMON_SETTINGS, add_json_flag, add_settings_flags, flags_from
+from mtplxd.cli.flags import flags_from
 from mtplxd.cli.printing import ReplyPrinter
 from mtplxd.errors import UsageError
 from mtplxd.paths import decode_user_text
@@ -20,23 +20,9 @@ if TYPE_CHECKING:
 _MOST_INPUT_BYTES = 16 * 2**20
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("prompt", metavar="PROMPT", help="The prompt, or - to read it from standard input.")
-    add("--max-tokens", type=int, metavar="N", help="Default: the context that remains.")
-    add("--seed", type=int, metavar="N", help="One seed gives one text, at every depth.")
-    add("--stop", action="append", default=[], metavar="TEXT", help="End before this text.")
-    add("--raw", action="store_true", help="Continue the prompt, with no chat template.")
-    add("--ignore-eos", action="store_true", help="Write on past the model's end token.")
-    add("--trace", type=Path, metavar="FILE", help="Write one line of JSON for each round.")
-    add_json_flag(parser)
-    add_settings_flags(parser, without=(*DAEMON_SETTINGS, "prefix_cache_bytes", "disk_cache_bytes"))
-
-
-def run(args: argparse.Namespace) -> int:
+def run(args: Namespace) -> None:
     # Importing mlx-lm makes millions of objects, and full collections of them delay the reply.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    flags: dict[str, Any] = flags_from(args)
     prompt = _read_stdin() if args.prompt == "-" else args.prompt
     if not prompt or not (args.raw or prompt.strip()):
         raise UsageError("The prompt is empty. Give some text, or - to read standard input.")
@@ -62,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         raw=args.raw,
         ignore_eos=args.ignore_eos,
         on_delta=None if args.json else show,
-        **flags,
+        **flags_from(args),
     )
     if args.trace:
         lines = [json.dumps(dataclasses.asdict(round)) + "\n" for round in result.rounds]
@@ -73,7 +59,6 @@ def run(args: argparse.Namespace) -> int:
         printer.end_reasoning()
         print(flush=True)
         print(f"\n{_summary(result)}", file=sys.stderr)
-    return 0
 
 
 def _read_stdin() -> str:
@@ -104,12 +89,12 @@ def _summary(result: "Generation") -> str:
     counts = zip(usage.accepted_by_depth, usage.drafted_by_depth, strict=True)
     shares = [f"D{depth} {_share(*count)}" for depth, count in enumerate(counts, 1)]
     if usage.context_drafts.drafted:
-        copied = usage.context_drafts
-        shares.append(f"from the context {_share(copied.accepted, copied.drafted)}")
+        ngrams = usage.context_drafts
+        shares.append(f"from the context {_share(ngrams.accepted, ngrams.drafted)}")
     if shares:
         lines.append(f"drafts accepted: {', '.join(shares)}")
     if result.head is None:
-        lines.append("no draft head is loaded, so decoding was plain apart from any copies")
+        lines.append("no drafter is loaded, so decoding was plain apart from any n-gram drafts")
     return "\n".join(lines)
 
 

@@ -1,63 +1,27 @@
-"""`mtplxd models`: list, download and remove models."""
+"""The commands about models: `mtplxd models`, `use` and `inspect`."""
 
-import argparse
 import json
+from argparse import Namespace
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mtplxd.cli.connection import add_socket_flag
-from mtplxd.cli.options import add_json_flag, add_settings_flags, settings_from
-from mtplxd.cli.printing import note
-from mtplxd.cli.tables import print_table, size
+from rich.filesize import decimal
+
+from mtplxd.checkpoints import hub
+from mtplxd.cli.flags import settings_from
+from mtplxd.client import MTPLXClient, NotRunningError
 from mtplxd.errors import MtplxError, printable
-from mtplxd.settings import Settings, load_settings
-from mtplxd.settings.model import parse_value
-
-if TYPE_CHECKING:
-    from mtplxd.schema.stats import ModelStats
-
-_ID = "A hub id, which may end in @REVISION."
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    add_json_flag(parser)
-    add_socket_flag(parser)
-    parser.set_defaults(verb=_list)
-    verbs = parser.add_subparsers(metavar="VERB", help="With none, it lists the models.")
-    listing = verbs.add_parser("list", aliases=["ls"], help="List the models")
-    add_json_flag(listing, default=argparse.SUPPRESS)
-    add_socket_flag(listing, default=argparse.SUPPRESS)
-    pulling = verbs.add_parser("pull", help="Download a model with its head")
-    pulling.add_argument("id", metavar="ID", help=_ID)
-    add_settings_flags(pulling, only=("head", "trust_remote_code"))
-    pulling.set_defaults(verb=_pull)
-    removing = verbs.add_parser(
-        "remove", aliases=["rm"], help="Delete a downloaded model or head, after asking"
-    )
-    removing.add_argument("id", metavar="ID", help=f"{_ID} Without one, every revision goes.")
-    removing.add_argument("-y", "--yes", action="store_true", help="Do not ask.")
-    add_socket_flag(removing, default=argparse.SUPPRESS)
-    removing.set_defaults(verb=_remove)
+from mtplxd.host.terminal import note, say, table
+from mtplxd.loader import inspection, library
+from mtplxd.models.backend import default_model
+from mtplxd.schema.controls import DefaultModel
+from mtplxd.schema.stats import ModelStats
+from mtplxd.settings import Settings, load_settings, save_settings
+from mtplxd.settings.loading import read_config
+from mtplxd.settings.model import MODEL_SETTINGS, parse_value
 
 
-def run(args: argparse.Namespace) -> int:
-    return int(args.verb(args))
-
-
-def pull(settings: Settings) -> str | None:
-    """Returns the head's name."""
-    from mtplxd.loader import library
-
-    head, trouble = library.pull(settings)
-    if trouble:
-        note(f"It will decode without a head. {trouble}")
-    return head
-
-
-def _list(args: argparse.Namespace) -> int:
-    from mtplxd.checkpoints import hub
-    from mtplxd.loader import library
-
+def list_models(args: Namespace) -> None:
     try:
         served = {model.id: model for model in _served(args)}
     except MtplxError as error:
@@ -78,16 +42,13 @@ def _list(args: argparse.Namespace) -> int:
     repositories = {hub.split_revision(name)[0] for name in known}
     suggested = [each for each in library.suggestions() if each.id not in repositories]
     if args.json:
-        print(json.dumps({"models": rows, "suggested": list(map(asdict, suggested))}, indent=2))
-        return 0
-    if rows:
-        print_table([["model", "size", "head", "in the daemon"], *map(_cells, rows)])
-    else:
-        print("No model has been downloaded.")
+        return print(json.dumps({"models": rows, "suggested": [*map(asdict, suggested)]}, indent=2))
+    cells = [["model", "size", "head", "in the daemon"], *map(_cells, rows)]
+    print(table(cells, left=range(4)) if rows else "No model has been downloaded.")
     if suggested:
         print("\nThese suit this machine. Get one with `mtplxd models pull ID`.")
-        print_table([[each.id, f"about {size(each.bytes)}", each.about] for each in suggested])
-    return 0
+        cells = [[each.id, f"about {decimal(each.bytes)}", each.about] for each in suggested]
+        print(table(cells, left=range(3)))
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
@@ -95,57 +56,57 @@ def _cells(row: dict[str, Any]) -> list[str]:
     if row["head"] and not row["head_downloaded"]:
         head += " (not downloaded)"
     state = "loaded" if row["loaded"] else row["status"] or "-"
-    nbytes = size(row["bytes"]) if row["bytes"] else "-"
+    nbytes = decimal(row["bytes"]) if row["bytes"] else "-"
     return [row["id"], nbytes, head, f"{state}, default" if row["default"] else state]
 
 
-def _pull(args: argparse.Namespace) -> int:
-    from mtplxd.loader import library
-
+def pull(args: Namespace) -> None:
     name, settings = str(parse_value("model", args.id, "ID")), settings_from(args)
     if settings.source("head") == "flag":
         settings = settings.model_copy(update={"model": name})
-    head = pull(library.settings_of(name, settings))
-    with_head = "" if head is None else " with its head" + (f", {head}" if head != name else "")
-    print(printable(f"{name} is here{with_head}. `mtplxd use {name}` switches to it."))
-    return 0
+    drafter = _download(library.settings_of(name, settings))
+    named = "" if drafter == name else f", {drafter}"
+    extra = f" with its drafter{named}" if drafter else ""
+    say(f"{name} is here{extra}. `mtplxd use {name}` switches to it.")
 
 
-def _remove(args: argparse.Namespace) -> int:
-    from mtplxd.loader import library
-    from mtplxd.models.backend import default_model
+def _download(settings: Settings) -> str | None:
+    """Fetch a model and its drafter, and return the drafter's name."""
+    drafter, trouble = library.pull(settings)
+    if trouble:
+        note(f"It will decode without a drafter. {trouble}")
+    return drafter
 
+
+def remove(args: Namespace) -> None:
     name, settings = str(parse_value("model", args.id, "ID")), load_settings()
-    plan, served = library.removal(name), _served(args)
+    removal, served = library.removal(name), _served(args)
 
-    def goes(other: str | None) -> bool:
-        return other is not None and library.is_removed_by(plan, other)
+    def is_removed(other: str | None) -> bool:
+        return other is not None and library.is_removed_by(removal, other)
 
     for model in served:
         # An unloaded model comes back only from the same files.
-        if (model.default or model.loads or model.status == "loading") and (
-            goes(model.id) or goes(model.head)
-        ):
-            role = "" if goes(model.id) else f" as the head of {model.id}"
+        is_needed = model.default or model.loads or model.status == "loading"
+        if is_needed and (is_removed(model.id) or is_removed(model.head)):
+            role = "" if is_removed(model.id) else f" as the drafter of {model.id}"
             way = ", or `mtplxd use` another model" if model.default else ""
             raise MtplxError(f"The daemon uses {name}{role}. Run `mtplxd stop` first{way}.")
-    downloaded = library.downloaded(settings)
-    for each in downloaded:
-        if goes(each.head) and not goes(each.id):
-            note(f"It is the head of {each.id}, which will be slower until you pull that again.")
-    if goes(settings.model or default_model()) or goes(settings.head):
+    for each in library.downloaded(settings):
+        if is_removed(each.head) and not is_removed(each.id):
+            note(f"It is the drafter of {each.id}, which will be slower until you pull that again.")
+    if is_removed(settings.model or default_model()) or is_removed(settings.head):
         note("The daemon starts with it, and would download it again.")
-    if any(map(goes, {*(settings.models or ()), *(model.id for model in served)})):
+    if any(map(is_removed, {*(settings.models or ()), *(model.id for model in served)})):
         note("It is one of the daemon's `models`, so requests for it would fail.")
-    freed = size(plan.expected_freed_size)
+    freed = decimal(removal.expected_freed_size)
     note("It lies in the Hugging Face cache, which other programs may use too.")
     if not (args.yes or _confirmed(f"Delete {name} and free {freed}?")):
         raise MtplxError("Nothing was deleted. To delete without a question, add --yes.")
-    plan.execute()
-    if left := [path for path in plan.repos | plan.snapshots if path.exists()]:
+    removal.execute()
+    if left := [path for path in removal.repos | removal.snapshots if path.exists()]:
         raise MtplxError(f"Could not delete all of {left[0]}. Check its permissions.")
-    print(printable(f"Deleted {name}, and freed {freed}."))
-    return 0
+    say(f"Deleted {name}, and freed {freed}.")
 
 
 def _confirmed(question: str) -> bool:
@@ -156,10 +117,80 @@ def _confirmed(question: str) -> bool:
         return False
 
 
-def _served(args: argparse.Namespace) -> list["ModelStats"]:
-    from mtplxd.client import MTPLXClient, NotRunningError
-
+def _served(args: Namespace) -> list[ModelStats]:
     try:
         return MTPLXClient(args.socket).stats().models
     except NotRunningError:
         return []
+
+
+def use(args: Namespace) -> None:
+    name = str(parse_value("model", args.model, "MODEL"))
+    if args.save:
+        read_config()  # A file that cannot be saved to must not leave the daemon changed.
+    client = MTPLXClient(args.socket)
+    values, folder = client.settings().values(), hub.local_folder(name)
+    # The daemon downloads nothing for a request, and has another working directory.
+    if not (folder and isinstance(values["models"], list) and args.model in values["models"]):
+        name = str(folder or name)
+        own = Settings(trust_remote_code=values["trust_remote_code"] is True)
+        _download(own.model_copy(update={"head": values["head"]}).for_another_model(name))
+    stats = client.stats()
+    if name != stats.about and not any(m.id == name and m.status == "ready" for m in stats.models):
+        note(f"Loading {name}. Requests go to {stats.about} until it is ready.")
+    change = client.use(name)
+    say(f"The default model is {change.model.id}.")
+    if args.save:
+        _save_default(client, change)
+
+
+def _save_default(client: MTPLXClient, change: DefaultModel) -> None:
+    """The file's `head` and `chat_template` must be the new model's too."""
+    folder = hub.local_folder(change.model.id)
+    in_force = client.settings().values() | {"model": str(folder or change.model.id)}
+    saved = read_config()
+    changes = {
+        name: in_force[name]
+        for name in MODEL_SETTINGS
+        if str(in_force[name]) != str(saved.get(name))
+    }
+    note(f"Saved to {save_settings(changes)}.")
+    for name, value in changes.items():
+        if value is None:
+            note(f"Removed {name} = {saved[name]}, which was meant for the model before.")
+    for name, source in change.sources.items():
+        if source in ("flag", "variable"):
+            note(f"The daemon starts with {name} from a {source}, which wins over the file.")
+
+
+def inspect(args: Namespace) -> int:
+    settings = settings_from(args)
+    name = args.checkpoint if args.checkpoint is not None else settings.model or default_model()
+    report = inspection.inspect(name, settings)
+    if args.json:
+        print(json.dumps(asdict(report) | {"depths": report.depths.model_dump()}))
+    else:
+        memory = f"{decimal(report.weight_bytes)} of weights"
+        if report.cache_bytes is not None:
+            memory += (
+                f", plus about {decimal(report.cache_bytes)} for {inspection.CACHE_TOKENS:,} tokens"
+            )
+        depths = report.depths
+        head = ", ".join(filter(None, [report.head_status, report.head_layout]))
+        lines = {
+            "Model": report.model + ("" if report.downloaded else " (not downloaded)"),
+            "Family": report.family,
+            "Layout": report.layout,
+            "Quantization": report.quantization,
+            "Context": f"{report.context_length:,} tokens",
+            "Head": head if report.head in (None, report.model) else f"{report.head} ({head})",
+            "Depths": f"{depths.minimum} to {depths.maximum}, default {depths.default}"
+            if depths.maximum
+            else "0 (plain decoding)",
+            "Memory": memory,
+            "Next step": report.next_step,
+        }
+        if report.left_to_mlx:
+            lines["Slow parts"] = f"{', '.join(report.left_to_mlx)} (on MLX's stock CPU kernels)"
+        print(table(list(lines.items()), left=(0, 1)))
+    return 1 if report.head_status == "unusable" else 0

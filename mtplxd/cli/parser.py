@@ -14,6 +14,8 @@ _SWITCH_WORDS = ("on", "off", "true", "false", "yes", "no", "1", "0", "auto")
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that takes `_` for `-`, and suggests the flag that was meant."""
+
     def __init__(self, **options: Any) -> None:
         # An abbreviation in a script would break when a new flag shares its prefix.
         super().__init__(**{"allow_abbrev": False, **options})

@@ -1,23 +1,33 @@
-"""A reply as it is written, and notes beside it, on a terminal."""
+"""A reply printed as it arrives, as plain text."""
 
 import re
 import sys
-
-from mtplxd.errors import printable
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # A model can be talked into writing escape codes, which a terminal would obey.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class ReplyPrinter:
-    """Thinking goes to standard error, and the answer to standard output.
+    """Prints a reply's thinking to standard error, and its answer to standard output.
 
     `exact` keeps the answer's control characters, for a file or a pipe.
     """
 
     def __init__(self, *, exact: bool = False) -> None:
         self._exact = exact
-        self._thinking = False
+        self._thinking = self._answered = False
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        """Ends the reply's last line, also if the reply is stopped."""
+        try:
+            yield
+        finally:
+            self.end_reasoning()
+            if self._answered:
+                print(flush=True)
 
     def reasoning(self, text: str) -> None:
         if text:
@@ -27,6 +37,7 @@ class ReplyPrinter:
     def content(self, text: str) -> None:
         if text:
             self.end_reasoning()
+            self._answered = True
             print(text if self._exact else without_controls(text), end="", flush=True)
 
     def end_reasoning(self) -> None:
@@ -37,7 +48,3 @@ class ReplyPrinter:
 
 def without_controls(text: str) -> str:
     return _CONTROLS.sub("", text)
-
-
-def note(text: str) -> None:
-    print(printable(text), file=sys.stderr)

@@ -1,6 +1,5 @@
 """`mtplxd train-head`: train a draft head for a model that has none."""
 
-import argparse
 import dataclasses
 import importlib
 import json
@@ -8,67 +7,33 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Callable
-from pathlib import Path
+from argparse import Namespace
 
-from mtplxd.cli.options import add_json_flag, add_settings_flags, settings_from
-
-_RECIPE_FLAGS = (
-    ("tokens", int, 1, "Text to gather. Default: 400000 on a CPU, 50000000 on a GPU."),
-    ("write_minutes", float, 0.01, "Stop gathering text after this long. Default: 15."),
-    ("steps", int, 1, "Training steps. Default: eight passes over the text."),
-    ("train_minutes", float, 0.01, "Finish training within this long. Default: 20."),
-    ("batch_size", int, 1, "Rows of 512 tokens in a step. Default: 2 on a CPU, up to 32 on a GPU."),
-    ("seed", int, 0, "Seed of the text and the weights. Default: 0."),
-)
+from mtplxd.cli.flags import settings_from
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--out",
-        type=Path,
-        required=True,
-        metavar="DIR",
-        help="A new folder for the head, or that of an interrupted run.",
-    )
-    parser.add_argument(
-        "--data",
-        type=Path,
-        metavar="FILE",
-        help="Plain text or JSON Lines to train on. Default: text that the model writes.",
-    )
-    for name, kind, least, about in _RECIPE_FLAGS:
-        number = _number(kind, least, 1024 if name == "batch_size" else 10**9)
-        parser.add_argument(f"--{name.replace('_', '-')}", type=number, metavar="N", help=about)
-    add_json_flag(parser)
-    add_settings_flags(parser, only=("model", "trust_remote_code"))
-
-
-def run(args: argparse.Namespace) -> int:
+def run(args: Namespace) -> None:
     _import_mlx()
-    from mtplxd.training.recipe import Recipe
+    from mtplxd.training.config import TrainingConfig
     from mtplxd.training.run import train_head
 
-    flags = {name: getattr(args, name) for name, *_ in _RECIPE_FLAGS}
-    recipe = Recipe(**{name: value for name, value in flags.items() if value is not None})
+    names = {field.name for field in dataclasses.fields(TrainingConfig)}
+    config = TrainingConfig(**{k: v for k, v in vars(args).items() if k in names and v is not None})
     out, data = args.out.expanduser(), args.data and args.data.expanduser()
     try:
-        report = train_head(settings_from(args), out, recipe, data, _Progress())
+        report = train_head(settings_from(args), out, config, data, _Progress())
     except KeyboardInterrupt:
         print("\nInterrupted. Run the same command to resume.", file=sys.stderr)
         raise
 
     if args.json:
-        print(json.dumps(dataclasses.asdict(report)))
-        return 0
+        return print(json.dumps(dataclasses.asdict(report)))
     print(f"Trained for {report.steps:,} steps on {report.tokens:,} tokens.")
-    print(
-        f"Greedy rounds accepted through each depth, on {report.held_out_tokens:,} held-out tokens:"
-    )
+    held_out = f"{report.held_out_tokens:,} held-out tokens"
+    print(f"Greedy rounds accepted through each depth, on {held_out}:")
     for depth, share in enumerate(report.acceptance, 1):
         print(f"  {depth}  {share:6.1%}")
     print("Use it with: mtplxd serve", shlex.join(["--model", report.model, "--head", report.head]))
-    return 0
 
 
 def _import_mlx() -> None:
@@ -83,18 +48,8 @@ def _import_mlx() -> None:
         sys.setdlopenflags(flags)
 
 
-def _number(kind: type[float], least: float, most: float) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        value = kind(text)
-        if not least <= value <= most:
-            raise argparse.ArgumentTypeError(f"must be from {least} to {most}")
-        return value
-
-    return number
-
-
 class _Progress:
-    """One line that rewrites itself on a terminal; elsewhere, a line every ten seconds."""
+    """Shows progress: on a terminal as one line, and elsewhere as a line every ten seconds."""
 
     def __init__(self) -> None:
         self._stage, self._shown_at = "", 0.0

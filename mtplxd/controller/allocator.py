@@ -47,6 +47,8 @@ class Decision:
 
 
 class Allocation(NamedTuple):
+    """The drafts that each request gets in one step, and why."""
+
     shares: Shares
     curve: Curve
     reason: Literal["pays", "probe", "fixed"]
@@ -78,6 +80,8 @@ class _Regime:
 
 
 class Allocator:
+    """Decides in each step how many drafts each request gets, from costs and acceptance."""
+
     def __init__(
         self,
         max_depth: int,

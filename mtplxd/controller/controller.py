@@ -43,13 +43,8 @@ class Estimate:
     break_even: float | None
 
 
-@dataclass(frozen=True)
-class RoundCosts:
-    seconds: list[float]  # of a lone request's round at each depth, then at each width of copy
-
-
 class DepthController:
-    """One for each loaded model. It learns across requests, and gives each a `Policy`."""
+    """The chooser of one loaded model's depths. It learns across requests, each by a `Policy`."""
 
     def __init__(
         self,
@@ -71,20 +66,8 @@ class DepthController:
             Record(COPY_CHANCES, measured=False),
             Record(EARLIER_CHANCES, measured=False),
         )
-        self._saved_rounds = 0
+        self._saved_steps = 0
         self._latest: Policy | None = None
-
-    @property
-    def settings(self) -> Settings:
-        return self.allocator.settings
-
-    @property
-    def rounds(self) -> int:
-        return self.allocator.steps
-
-    @property
-    def resumed(self) -> bool:
-        return self.allocator.resumed
 
     @property
     def start_depth(self) -> int:
@@ -113,24 +96,13 @@ class DepthController:
         self._latest = Policy(self.allocator, self._records)
         return self._latest
 
-    def cap(self, context_tokens: int, most: int) -> int:
-        """`most`, or as many drafts as memory allows."""
-        return self.allocator.cap(context_tokens, most)
-
-    def depths(self, context_tokens: int) -> list[int]:
-        """The depths that the policy may choose."""
-        return self.allocator.depths(context_tokens)
-
-    def curve(self, context_tokens: int) -> RoundCosts:
-        return RoundCosts(self.allocator.curve(1, context_tokens).rounds(self.max_depth))
-
     def estimates(self) -> list[Estimate]:
         """Each depth from 0, for the latest size of batch and the latest request's text.
 
         Any thread may ask.
         """
         allocator, policy = self.allocator, self._latest
-        size, learns = allocator.sequences, self.settings.adaptive_verify_cost_feedback
+        size, learns = allocator.sequences, allocator.settings.adaptive_verify_cost_feedback
         costs, start = allocator.costs, allocator.start
         curve = (
             costs.nearest(size_band(size), policy.context_tokens if policy else 0)
@@ -138,7 +110,7 @@ class DepthController:
             else costs.fixed
         )
         known = len(start.round_cost) if start.source == "tuned" else 0
-        known = self.max_depth + 1 if learns and self.resumed else known
+        known = self.max_depth + 1 if learns and allocator.resumed else known
         chances = policy.head.chances() if policy else self._records.by_depth.chances()
         seconds = [curve.seconds(*Work.at_depth(depth, size)) for depth in range(len(chances) + 1)]
         return [
@@ -155,8 +127,8 @@ class DepthController:
 
     def save(self) -> None:
         """Hand what has been learned to the store, if there is one and anything is new."""
-        if self.store and self.rounds != self._saved_rounds:
-            self._saved_rounds = self.rounds
+        if self.store and self.allocator.steps != self._saved_steps:
+            self._saved_steps = self.allocator.steps
             self.store(self.learned())
 
     def learned(self) -> Learned:

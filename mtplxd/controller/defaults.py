@@ -12,6 +12,8 @@ from mtplxd.schema.model import Backend, ModelInfo
 
 @dataclass(frozen=True)
 class HardwareClass:
+    """The starting depth and the costs that are assumed for a kind of machine."""
+
     backend: Backend
     chip: str  # a regular expression
     depth: int

@@ -10,6 +10,8 @@ LEAST_LEFT = 8
 
 
 class ReplyLengths:
+    """The lengths of recent replies, by length of prompt."""
+
     def __init__(self) -> None:
         self._bands: defaultdict[int, deque[int]] = defaultdict(lambda: deque(maxlen=REMEMBERED))
 

@@ -30,6 +30,8 @@ class Records:
 
 
 class Policy:
+    """One request's view of the controller: it chooses depths, and learns from their rounds."""
+
     def __init__(self, allocator: Allocator, records: Records) -> None:
         self.depth = allocator.depth(1)  # on which it has settled, probes aside
         self.context_tokens = 0
@@ -89,20 +91,6 @@ class Policy:
         favour = -COPY_SIGMAS if copied_last else COPY_SIGMAS
         speed *= exp(favour * curve.doubt(Work(1, width + 1), rival))
         return width if speed > COPY_GAIN * rival_speed else 0
-
-    def observe_copy(
-        self,
-        *,
-        drafted: int,
-        accepted: int,
-        seconds: float | None,
-        match_length: int,
-        context_tokens: int,
-    ) -> None:
-        """Note a round whose drafts came from the context."""
-        self.learn_copy(drafted, accepted, match_length)
-        self.advance(accepted + 1, context_tokens)
-        self._allocator.observe(Work(1, drafted + 1), 0, seconds, context_tokens)
 
     def observe_unused_copy(
         self,

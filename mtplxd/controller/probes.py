@@ -27,7 +27,10 @@ MOST_TIMINGS, MOST_ROUNDS = 3, 8  # in one probe
 
 @dataclass
 class Probe:
-    """It ends when it has its timings. A lookout needs none, and ends with a first draft wrong."""
+    """A few rounds at a depth other than the best guess, to time that depth.
+
+    It ends when it has its timings. One that needs none ends when a first draft is wrong.
+    """
 
     depth: int
     timings: int
@@ -44,7 +47,7 @@ class Probe:
 
 
 class Schedule:
-    """All requests share it, so that short ones probe no more than long ones."""
+    """Decides when to probe. All requests share it, so short ones probe no more than long ones."""
 
     def __init__(self) -> None:
         self._round = self._last_check = self._last_draft = 0

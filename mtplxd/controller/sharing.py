@@ -31,6 +31,8 @@ class Bid(NamedTuple):
 
 
 class Shares(NamedTuple):
+    """A number of drafts for each request, with the work and the tokens that they come to."""
+
     counts: list[int]  # of drafts, for each bid
     work: Work
     tokens: float  # expected

@@ -5,7 +5,8 @@ from functools import partial
 
 import structlog
 
-from mtplxd.controller import DepthController, Start
+from mtplxd.controller import DepthController
+from mtplxd.controller.allocator import Start
 from mtplxd.controller.defaults import hardware_class, memory_cap
 from mtplxd.controller.store import Profile, Store
 from mtplxd.host.hardware import Hardware, detect, free_memory
@@ -32,23 +33,20 @@ def make_controller(info: ModelInfo, settings: Settings) -> DepthController:
     if settings.draft_block_size is None:
         size, source = controller.start_depth, controller.source
         policy = "expected_value" if controller.adaptive else "none"
-        plan = f"the depth starts at {size}, from {DEPTH_SOURCE_NAMES[source]}, and "
-        plan += "then adapts" if controller.adaptive else "stays there"
+        summary = f"the depth starts at {size}, from {DEPTH_SOURCE_NAMES[source]}, and "
+        summary += "then adapts" if controller.adaptive else "stays there"
     else:
-        size, source, policy = (
-            min(settings.draft_block_size, info.depths.maximum),
-            "setting",
-            "fixed",
-        )
-        plan = f"the depth is fixed at {size}"
+        size = min(settings.draft_block_size, info.depths.maximum)
+        source, policy = "setting", "fixed"
+        summary = f"the depth is fixed at {size}"
     if not info.depths.maximum:
-        plan = "with no head, drafts can come only from the context"
-    details: dict[str, object] = {"policy": policy, "resumed": controller.resumed}
+        summary = "with no drafter, drafts can come only from the context"
+    details: dict[str, object] = {"policy": policy, "resumed": controller.allocator.resumed}
     if source == "hardware" and (row := hardware_class(hardware)):
         details |= {"hardware": str(hardware), "evidence": row.evidence}
-    log.info(f"{plan} (draft_block_size={size} source={source})", **details)
+    log.info(f"{summary} (draft_block_size={size} source={source})", **details)
     if profile and not profile.depth and source == "tuned" and not controller.adaptive:
-        log.info("tune found plain decoding fastest; set a depth or a policy to use the head")
+        log.info("tune found plain decoding fastest; set a depth or a policy to use the drafter")
     return controller
 
 

@@ -36,12 +36,16 @@ class Profile(BaseModel):
 
 
 class _LearnedFile(BaseModel):
+    """The stored form of what a controller has learned."""
+
     format_version: Literal[1] = 1
     since: str | None  # the `created` of the profile in force
     learned: Learned
 
 
 class Store:
+    """The files of one model on this machine: its profile, and what was learned since."""
+
     def __init__(self, info: ModelInfo, hardware: Hardware) -> None:
         # The fingerprint covers the target, the head and the quantization of both.
         key = f"{info.fingerprint} {hardware.backend} {hardware.chip}"

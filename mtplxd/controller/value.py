@@ -10,7 +10,7 @@ def expected_tokens(acceptance: Iterable[float]) -> list[float]:
     return list(accumulate(accumulate(acceptance, mul), initial=1.0))
 
 
-def accepted_share(tokens: float, depth: int) -> float:
+def accepted_share(tokens: float, depth: float) -> float:
     """The share of drafts accepted when a round yields this many tokens."""
     return (tokens - 1) / depth
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx  # first: it loads the library that the extension links against
 
-from mtplxd.host.cores import usable_cores
+from mtplxd.host.hardware import usable_cores
 
 # Decoding is bound by memory, which this many threads saturate; more only add hand-offs.
 _MOST_THREADS = 16

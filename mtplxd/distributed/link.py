@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from mtplxd.errors import MtplxError, UnavailableError
-from mtplxd.host.awake import KeepAwake
+from mtplxd.host.power import KeepAwake
 
 # Unlike a waiting rank, which spins, an idle one sleeps for this long between two calls.
 REST_SECONDS = 0.1

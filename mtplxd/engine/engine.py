@@ -22,10 +22,10 @@ from mtplxd.engine.queues import max_running
 from mtplxd.engine.request import Listener, Request, RequestHandle
 from mtplxd.engine.watchdog import Watchdog
 from mtplxd.errors import MtplxError, UnavailableError
-from mtplxd.host.awake import KeepAwake
+from mtplxd.host.power import KeepAwake
 from mtplxd.schema.model import ModelInfo
 from mtplxd.settings.model import Settings
-from mtplxd.telemetry.recorder import Telemetry
+from mtplxd.telemetry import Telemetry
 
 Status = Literal["loading", "ready", "unloaded", "failed", "stopped"]
 

@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 import structlog
 
-from mtplxd.controller import Bid, Cutoff, ReplyLengths, Work
+from mtplxd.controller.costs import Work
+from mtplxd.controller.cutoff import Cutoff
+from mtplxd.controller.lengths import ReplyLengths
+from mtplxd.controller.sharing import Bid
 from mtplxd.drafters.ngram import Match, ReplyIndex, continuation
 from mtplxd.engine.batch import RunnerOutput
 from mtplxd.engine.sequence import SequenceState

@@ -19,8 +19,8 @@ def descriptor_limit() -> int:
     return soft
 
 
-class SparingImport:
-    """In `sys.meta_path`, has mlx-lm get the limit that is allowed, whoever imports it first."""
+class FileLimitHook:
+    """An import hook that keeps mlx-lm from setting a limit on open files that is not allowed."""
 
     def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name == "mlx_lm.utils" else None
@@ -28,7 +28,7 @@ class SparingImport:
             return None
         execute = spec.loader.exec_module
 
-        def execute_sparingly(module: ModuleType) -> None:
+        def execute_without_setrlimit(module: ModuleType) -> None:
             descriptor_limit()
             real, resource.setrlimit = resource.setrlimit, lambda *_: None
             try:
@@ -36,5 +36,5 @@ class SparingImport:
             finally:
                 resource.setrlimit = real
 
-        spec.loader.exec_module = execute_sparingly  # type: ignore[method-assign]
+        spec.loader.exec_module = execute_without_setrlimit  # type: ignore[method-assign]
         return spec

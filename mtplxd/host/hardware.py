@@ -1,5 +1,7 @@
-"""What this machine computes on, and how much memory it has."""
+"""What this machine computes on, and the cores and memory that this process may use."""
 
+import math
+import os
 import platform
 import sys
 from contextlib import suppress
@@ -8,7 +10,6 @@ from pathlib import Path
 
 import psutil
 
-from mtplxd.host.cores import cgroup_folders, usable_cores
 from mtplxd.schema.model import Backend
 
 # The files with a cgroup's limit and use, in versions 2 and 1.
@@ -17,6 +18,8 @@ _CGROUP_FILES = {"memory.max": "memory.current", "memory.limit_in_bytes": "memor
 
 @dataclass(frozen=True)
 class Hardware:
+    """The device that runs the model."""
+
     backend: Backend
     chip: str  # such as "Apple M4 Pro" or "NVIDIA H100"
     memory_bytes: int
@@ -38,17 +41,19 @@ def detect(backend: Backend) -> Hardware:
 
 def total_memory(root: Path = Path("/")) -> int:
     """The machine's memory in bytes, or its container's or service's limit if that is lower."""
-    return min([psutil.virtual_memory().total, *_cgroup_limits(root)])
+    folders = _cgroup_folders(root, "memory")
+    limits = [_read(folder / name) for folder in folders for name in _CGROUP_FILES]
+    return min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))])
 
 
 def available_memory(root: Path = Path("/")) -> int:
     """What this process could still take, within the machine and within every limit on it."""
     available = psutil.virtual_memory().available
-    for folder in cgroup_folders(root, "memory"):
+    for folder in _cgroup_folders(root, "memory"):
         for limit, used in _CGROUP_FILES.items():
             with suppress(OSError, ValueError):  # no such file, or "max"
-                room = int((folder / limit).read_text()) - int((folder / used).read_text())
-                available = min(available, room + _file_cache(folder))
+                unused = int(_read(folder / limit)) - int(_read(folder / used))
+                available = min(available, unused + _file_cache(folder))
     return available
 
 
@@ -58,25 +63,55 @@ def free_memory(hardware: Hardware, weight_bytes: int) -> int:
     return free if hardware.backend == "cuda" else min(free, available_memory())
 
 
-def _cgroup_limits(root: Path) -> list[int]:
-    files = [folder / name for folder in cgroup_folders(root, "memory") for name in _CGROUP_FILES]
-    limits = []
-    for file in files:
-        with suppress(OSError, ValueError):  # no such file, or "max"
-            limits.append(int(file.read_text()))
-    return limits
-
-
 def _file_cache(cgroup: Path) -> int:
-    """The part of a cgroup's use that the kernel drops when it needs the room."""
+    """The part of a cgroup's use that the kernel drops when memory is short."""
     counts = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
     names = "active_file", "inactive_file"
     return sum(int(counts.get(f"total_{name}", counts.get(name, 0))) for name in names)
 
 
 def _processor() -> str:
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return " ".join(line.partition(":")[2].split())
+    for line in _read(Path("/proc/cpuinfo")).splitlines():
+        if line.startswith("model name"):
+            return " ".join(line.partition(":")[2].split())
     return platform.machine()
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical cores in this process's affinity, and no more than its cgroup's CPU quota."""
+    siblings = root / "sys/devices/system/cpu"
+    cores = {
+        _read(siblings / f"cpu{cpu}/topology/thread_siblings_list") or cpu
+        for cpu in os.sched_getaffinity(0)
+    }
+    return max(1, min([len(cores), *_quotas(root)]))
+
+
+def _quotas(root: Path) -> list[int]:
+    quotas = []
+    for folder in _cgroup_folders(root, "cpu"):
+        version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+        quota, _, period = (_read(folder / "cpu.max") or version_1).partition(" ")
+        if quota.isdigit() and period.isdigit():
+            quotas.append(math.floor(int(quota) / int(period) + 0.25))
+    return quotas
+
+
+def _cgroup_folders(root: Path, controller: str) -> list[Path]:
+    """This process's cgroups and their ancestors, whose limits all apply."""
+    mount = root / "sys/fs/cgroup"
+    folders = [mount, mount / controller]
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            path = Path(name.lstrip("/"))
+            base = mount / controller if controllers else mount
+            folders += [base / part for part in (path, *path.parents)]
+    return folders
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text().strip()
+    except OSError:
+        return ""

@@ -1,4 +1,4 @@
-"""Getting glibc to give freed memory back. With another C library, these do nothing."""
+"""Getting glibc to give freed memory back. With another C library, nothing happens."""
 
 import ctypes
 import sys
@@ -16,7 +16,7 @@ def trim() -> None:
 
 
 def trim_eagerly(*, on: bool) -> None:
-    """While this is on, those are given back too, at the moment when they are freed."""
+    """While this is on, the pages at the top of a heap are given back as soon as they are freed."""
     _call("mallopt", _M_MMAP_THRESHOLD, _USUAL_MMAP_BYTES)
     _call("mallopt", _M_TRIM_THRESHOLD, _EAGER_TRIM_BYTES if on else _USUAL_TRIM_BYTES)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-_GRACE_SECONDS = [0.5]  # The last is in force.
+_GRACE_SECONDS = [0.5]  # A stack, whose last entry is in force.
 _SHOW_CURSOR = b"\x1b[?25h\n"
 
 
@@ -19,14 +19,14 @@ class Terminated(KeyboardInterrupt):
 
 
 def exit_soon_after_interrupts() -> None:
-    """Give the main thread a moment to tidy up, then end the process. It cannot be undone.
+    """Give the main thread a moment to clean up, then end the process. This is permanent.
 
     Python runs a handler only between bytecodes, but writes to the wake-up descriptor at once.
     """
-    heard, told = os.pipe()
-    os.set_blocking(told, False)
-    signal.set_wakeup_fd(told, warn_on_full_buffer=False)
-    threading.Thread(target=_watch, args=(heard,), name="mtplxd-interrupts", daemon=True).start()
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    threading.Thread(target=_watch, args=(reader,), name="mtplxd-interrupts", daemon=True).start()
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def saving_on_interrupt(seconds: float) -> Iterator[None]:
 
 
 def exit_now(status: int) -> NoReturn:
-    """A normal exit would wait for a download's threads, or abort inside a pass."""
+    """End the process. A normal exit would wait for a download's threads, or abort in a pass."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()
@@ -56,15 +56,15 @@ def _terminate(number: int, frame: object) -> None:
     raise Terminated
 
 
-def _watch(heard: int) -> None:
-    while (number := os.read(heard, 1)[0]) not in (signal.SIGINT, signal.SIGTERM):
+def _watch(reader: int) -> None:
+    while (number := os.read(reader, 1)[0]) not in (signal.SIGINT, signal.SIGTERM):
         pass
     since = time.monotonic()
     while time.monotonic() - since < _GRACE_SECONDS[-1]:
         # `uv run` and `timeout` pass on a signal that has also come from the terminal.
-        again = select.select([heard], [], [], 0.05)[0] and os.read(heard, 1)[0] == signal.SIGINT
+        again = select.select([reader], [], [], 0.05)[0] and os.read(reader, 1)[0] == signal.SIGINT
         if again and time.monotonic() - since > _GRACE_SECONDS[0]:
             break
     if os.isatty(2):
-        os.write(2, _SHOW_CURSOR)  # A progress bar has hidden it.
+        os.write(2, _SHOW_CURSOR)  # A progress bar may have hidden the cursor.
     os._exit(128 + number)

@@ -63,7 +63,7 @@ def configure_logging(daemon: bool) -> None:
 
 
 class _StandardError(logging.StreamHandler[TextIO]):
-    """Follows `sys.stderr`, which a progress bar replaces while it is drawn."""
+    """A handler that follows `sys.stderr`, which a progress bar replaces while it is drawn."""
 
     def emit(self, record: logging.LogRecord) -> None:
         self.stream = sys.stderr

@@ -1,4 +1,4 @@
-"""Readiness and watchdog messages for systemd. Anywhere else these do nothing."""
+"""Readiness and watchdog messages for systemd. Without systemd, nothing is sent."""
 
 import contextlib
 import os

@@ -27,7 +27,7 @@ class Claim:
         self._bound: os.stat_result | None = None
 
     def renew(self) -> bool:
-        """Take whichever of the two files is not ours. Says whether the listener is new."""
+        """Take the lock and the socket, where missing or replaced. True if the listener is new."""
         path = self.path
         try:
             if self._lock is None or not _is_file(lock_path(path), os.fstat(self._lock)):
@@ -62,7 +62,7 @@ class Claim:
 
     def _take_lock(self) -> None:
         _prepare_folder(self.path.parent)
-        # The lock file is never deleted: a rival could then lock a new file of the same name.
+        # The lock file is never deleted: another daemon could then lock a new one of its name.
         lock = os.open(lock_path(self.path), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -92,7 +92,7 @@ class Claim:
 
 @contextmanager
 def claim_socket(path: Path) -> Iterator[Claim]:
-    """The socket is removed on the way out."""
+    """Listen on the socket, and remove it on the way out."""
     claim = Claim(path)
     try:
         claim.renew()
@@ -123,7 +123,7 @@ def is_listening(path: Path) -> bool:
         except (ConnectionRefusedError, FileNotFoundError):
             return False
         except (BlockingIOError, TimeoutError):
-            pass  # Its backlog is full, so it is alive.
+            pass  # The backlog is full, so the listener is alive.
     return True
 
 

@@ -13,7 +13,7 @@ from mtplxd.loader.inspection import inspect
 from mtplxd.loader.loading import load_model
 from mtplxd.models.backend import current_backend, default_model
 from mtplxd.settings.model import Settings
-from mtplxd.telemetry.recorder import Telemetry
+from mtplxd.telemetry import Telemetry
 
 
 def create_engine(

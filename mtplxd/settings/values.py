@@ -2,11 +2,12 @@
 
 import os
 import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
+from annotated_types import GroupedMetadata, Interval
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr, TypeAdapter
-from pydantic_settings import NoDecode
 
 from mtplxd import paths
 
@@ -16,8 +17,9 @@ _ORIGIN = re.compile(
 )
 
 
-def words(**meanings: object) -> BeforeValidator:
+def words(spellings: Mapping[str, object] = {}, **meanings: object) -> BeforeValidator:
     """Read words in any letter case, giving some of them a meaning, as in `auto=None`."""
+    meanings |= spellings
 
     def read(value: object) -> object:
         # As a word, a TOML or JSON `true` cannot pass for the number 1.
@@ -29,17 +31,26 @@ def words(**meanings: object) -> BeforeValidator:
     return BeforeValidator(read)
 
 
-def choice(**meanings: object) -> BeforeValidator:
-    """Read one of a list of names, where `8` is "8" and `expected-value` is "expected_value"."""
+class Number(GroupedMetadata):
+    """The bounds of a numeric setting, and the words that stand for some of its values."""
 
-    def read(value: object) -> object:
-        if not isinstance(value, str | int):
-            return value
-        word = str(value).strip().lower().replace("-", "_")
-        word = "off" if word in ("false", "no", "0") else word
-        return meanings.get(word, word)
+    def __init__(
+        self, least: float, most: float | None = None, *, above: bool = False, **meanings: object
+    ) -> None:
+        self._least, self._most, self._above, self._meanings = least, most, above, meanings
 
-    return BeforeValidator(read)
+    def __iter__(self) -> Iterator[object]:
+        yield Interval(gt=self._least) if self._above else Interval(ge=self._least)
+        yield Interval(le=self._most)
+        yield words(self._meanings)
+
+    def describe(self, *, whole: bool) -> str:
+        """Such as "auto, or a number from 0 to 2". A bound of 32 bits goes without saying."""
+        unset = [f"{word}, or " for word, value in self._meanings.items() if value is None]
+        bounds = f"above {self._least}, up" if self._above else f"from {self._least}"
+        if self._most not in (None, 2**31):
+            bounds += f" to {self._most}"
+        return f"{''.join(unset[:1])}a {'whole ' * whole}number {bounds}"
 
 
 def _byte_count(value: object) -> object:
@@ -49,10 +60,6 @@ def _byte_count(value: object) -> object:
     if not re.fullmatch(r"[\d.]+ *([kmgt]i?b?|b)?", value):
         raise ValueError("not a size")
     return int(TypeAdapter(ByteSize).validate_python(value.removesuffix("b") + "b"))
-
-
-def _zero_is_off(seconds: float | None) -> float | None:
-    return seconds or None
 
 
 def _text(value: object) -> object:
@@ -72,7 +79,7 @@ def _head(value: object) -> object:
 
 
 def _names(value: object) -> object:
-    """Each stays as it was written, `~` included, since that is how a request names it."""
+    """Model names, each as it was written, `~` included, since requests name them so."""
     if value is False or (isinstance(value, str) and value.strip().lower() in ("off", "none")):
         return None
     names = value.split(",") if isinstance(value, str) else value
@@ -106,13 +113,16 @@ def _origins(value: object) -> object:
 
 Text = Annotated[str, BeforeValidator(_text)]
 Head = Annotated[Text | None, BeforeValidator(_head)]
-Names = Annotated[tuple[str, ...] | None, NoDecode, BeforeValidator(_names)]
+Names = Annotated[tuple[str, ...] | None, BeforeValidator(_names)]
 AbsolutePath = Annotated[Path, BeforeValidator(_text), AfterValidator(Path.absolute)]
-ByteCount = Annotated[int, BeforeValidator(_byte_count)]
+ByteCount = Annotated[int, Field(ge=0, le=2**50), BeforeValidator(_byte_count)]
+AutoOrOff = Annotated[Literal["auto", "off"], words({"0": "off"}, off="off", none="off")]
+Quantize = Annotated[Literal["auto", "none", "8", "4"], words({"0": "none"}, off="none")]
+Switch = Annotated[bool, words()]
 SecondsOrOff = Annotated[
     Annotated[float, Field(ge=0, le=365 * 24 * 3600)] | None,
     words(off=None),
-    AfterValidator(_zero_is_off),
+    AfterValidator(lambda seconds: seconds or None),
 ]
 Origins = Annotated[str | None, BeforeValidator(_origins)]
 Key = Annotated[SecretStr, BeforeValidator(_key)]

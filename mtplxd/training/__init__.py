@@ -1,1 +1,1 @@
-"""Train a draft head for a model that has none."""
+"""Trains a draft head for a model that has none: gather text, then distil the target."""

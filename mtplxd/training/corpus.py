@@ -13,6 +13,8 @@ _MAX_VOCABULARY = 12288
 
 @dataclass(frozen=True)
 class Corpus:
+    """Rows of tokens, with which of them to learn from, and the target's hidden states."""
+
     tokens: NDArray[np.int32]  # [rows, length]
     counted: NDArray[Any]  # bool [rows, length]: the tokens that a head must learn to guess
     held_out: NDArray[Any]  # bool [rows]
@@ -30,13 +32,13 @@ class Corpus:
         return Corpus(**{name: np.concatenate([vars(p)[name] for p in parts]) for name in names})
 
     def without_loops(self) -> "Corpus":
-        """Loops are easy to draft, so they would waste training and flatter the report."""
+        """Leave out repeating text. It is easy to draft, so it would flatter the report."""
         looping = _looping(self.tokens) & self.counted
         kept = Corpus(self.tokens, self.counted & ~looping, self.held_out, self.states)
         return kept[3 * looping.sum(axis=1) < self.counted.sum(axis=1)]
 
     def vocabulary(self, size: int) -> NDArray[np.int32]:
-        """The sorted ids of the frequent tokens. Each one more makes every draft dearer."""
+        """The sorted ids of the frequent tokens. Each further one makes drafts slower."""
         counts = np.bincount(self.tokens[self.counted], minlength=size)
         order = np.argsort(-counts, kind="stable")
         needed = int(np.searchsorted(counts[order].cumsum(), 0.995 * counts.sum())) + 1

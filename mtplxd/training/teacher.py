@@ -1,5 +1,6 @@
 """The frozen model that a head learns from, run on whole batches."""
 
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -17,36 +18,25 @@ from mtplxd.models.parts import find_parts, module_at
 from mtplxd.models.protocols import ForwardBatch, LanguageModel, Span
 
 
-def on_gpu() -> bool:
-    return current_backend().on_gpu
-
-
-def memory_bytes() -> int:
-    """The memory of the device that trains."""
-    return current_backend().capacity()
-
-
 class Teacher:
+    """The target, with the few things that training needs of it."""
+
     def __init__(self, target: Checkpoint, *, trust_remote_code: bool = False) -> None:
         self._model = model = mlx_lm_loader.open_model(target, trust_remote_code=trust_remote_code)
         self.tokenizer = mlx_lm_loader.open_tokenizer(target, trust_remote_code=trust_remote_code)
-        refusal = ModelError(
-            f"Cannot train a head for {target.name}: train-head needs a dense attention model, "
-            "such as Llama or Qwen3. `mtplxd inspect` says whether this one has its own head."
-        )
-        if any(type(layer) not in (KVCache, RotatingKVCache) for layer in make_prompt_cache(model)):
-            raise refusal
-        if any("Switch" in type(module).__name__ for module in model.modules()):
-            raise refusal
-        parts = find_parts(model)
-        if parts.embedding is None or parts.projection is None:
-            raise refusal
+        parts, cache = find_parts(model), make_prompt_cache(model)
+        is_recurrent = any(type(layer) not in (KVCache, RotatingKVCache) for layer in cache)
+        has_experts = any("Switch" in type(module).__name__ for module in model.modules())
+        if is_recurrent or has_experts or parts.embedding is None or parts.projection is None:
+            raise ModelError(
+                f"Cannot train a head for {target.name}: train-head needs a dense attention model, "
+                "such as Llama or Qwen3. `mtplxd inspect` says whether this one has its own head."
+            )
 
         backend = current_backend()
         self.dtype = mx.bfloat16 if backend.on_gpu else mx.float32
-        # On the native kernels as it will be served, which is over twice as fast as float32.
+        # With native kernels the target is quantized as for serving: over twice float32's speed.
         _, nbytes = read_weights(target, model, backend.target_bits)
-        cache = make_prompt_cache(model)
         model(mx.zeros((1, 2), mx.int32), cache=cache)
         self.cache_bytes_per_token = mlx_lm_cache_bytes(cache, KVCache.step) // KVCache.step
         self.cache_bytes_per_token *= self.dtype.size // parts.dtype.size or 1
@@ -56,7 +46,7 @@ class Teacher:
         elif backend.native:
             adapters.adapt_weights(model, backend, adapted=False)
         else:
-            # Batches run faster on plain weights, which take up to eight times the room.
+            # Batches run faster on plain weights, which take up to eight times the memory.
             if 8 * nbytes < backend.capacity():
                 dequantize_model(model)
             model.set_dtype(self.dtype)
@@ -64,10 +54,8 @@ class Teacher:
 
         config = target.config.get("text_config") or target.config
         self.max_positions = int(config.get("max_position_embeddings") or 2048)
-        self._body, self._embedding = (
-            module_at(model, parts.body),
-            module_at(model, parts.embedding),
-        )
+        self._body = module_at(model, parts.body)
+        self.embed: Callable[[mx.array], mx.array] = module_at(model, parts.embedding)
         self._output = module_at(model, parts.projection)
         self._probe(target.name)
 
@@ -103,16 +91,11 @@ class Teacher:
         rows, length = tokens.shape
         if self._target:
             spans = [Span(each, length) for each in cache or self.new_cache(rows, length)]
-            return self._target.forward(ForwardBatch.appending(spans, tokens.flatten())).reshape(
-                rows, length, -1
-            )
+            batch = ForwardBatch.appending(spans, tokens.flatten())
+            return self._target.forward(batch).reshape(rows, length, -1)
         # All rows are at one position, so a GPU can attend for them in one call.
         states: mx.array = self._body(tokens, cache=cache)
         return states
-
-    def embed(self, tokens: mx.array) -> mx.array:
-        embeddings: mx.array = self._embedding(tokens)
-        return embeddings
 
     def logits(self, states: mx.array) -> mx.array:
         logits: mx.array = getattr(self._output, "as_linear", self._output)(states)

@@ -5,8 +5,22 @@ from typing import Any
 
 import mlx.core as mx
 
+from mtplxd.models.backend import current_backend
 from mtplxd.models.layers.mlp import GatedMLP
-from mtplxd.training.functions import sigmoid, softmax
+
+# MLX's own softmax and sigmoid take a third of a training step on a CPU, so these use the back
+# end's operations, and need their gradients written out. `softmax` also gives the log-sum-exp.
+softmax: Any = mx.custom_function(lambda scores: current_backend().operations.softmax(scores))
+sigmoid: Any = mx.custom_function(lambda x: current_backend().operations.sigmoid(x))
+
+
+def _softmax_gradient(scores: mx.array, slopes: Any, outputs: Any) -> Any:
+    (slope, total_slope), shares = slopes, outputs[0]
+    return shares * (slope + (total_slope - (slope * shares).sum(-1, keepdims=True)))
+
+
+softmax.vjp(_softmax_gradient)
+sigmoid.vjp(lambda x, slope, output: slope * output * (1 - output))
 
 
 def ahead(rows: mx.array, by: int) -> mx.array:
@@ -57,7 +71,7 @@ def _attend(
     scores = queries.flatten(2, 3) @ keys[0].swapaxes(-1, -2)
     scores = scores.reshape(batch, groups, -1, length, length) + causal
     weights, total = softmax(scores)
-    context = (weights.flatten(2, 3) @ values[0]).reshape(queries.shape)
+    context: mx.array = (weights.flatten(2, 3) @ values[0]).reshape(queries.shape)
     if len(keys) == 1:
         return context
     # The whole context competes with the round's own rows as one entry.

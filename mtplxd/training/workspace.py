@@ -1,9 +1,7 @@
 """The files of an unfinished run, kept inside its output folder."""
 
-import fcntl
 import io
 import json
-import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +10,7 @@ from typing import Annotated, Any
 
 import mlx.core as mx
 import numpy as np
+from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, NonNegativeInt
 
 from mtplxd.checkpoints.checkpoint import read_headers
@@ -22,23 +21,27 @@ from mtplxd.training.corpus import Corpus
 _FORMAT_VERSION = 1
 _NAME = "unfinished"
 _DAMAGE = (OSError, RuntimeError, ValueError, LookupError, TypeError, MemoryError, ModelError)
-
-
 _Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-class TextNotes(BaseModel):
+class TextMetadata(BaseModel):
+    """What is stored beside a batch of text."""
+
     seconds: _Seconds  # spent by the end of the batch
     shape: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]
     tokens: NonNegativeInt = 0  # written, in dropped rows too; 0 for a whole batch
 
 
-class _CheckpointNotes(BaseModel):
+class _CheckpointMetadata(BaseModel):
+    """How far training had come at a checkpoint."""
+
     step: NonNegativeInt
     seconds: _Seconds
 
 
 class Workspace:
+    """The folder in which a run keeps its text and its checkpoint, so that it can resume."""
+
     def __init__(self, out: Path) -> None:
         self._out = out
         self._folder = out / _NAME
@@ -66,16 +69,13 @@ class Workspace:
         """Start a run or take up the same one again. Its files go once the block succeeds."""
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            lock = os.open(self._folder, os.O_RDONLY)
+            held = FileLock(self._folder / ".lock").acquire(blocking=False)
+        except Timeout:
+            message = f"Another train-head is using {self._out}. Wait, or choose another folder."
+            raise UsageError(message) from None
         except OSError as error:
             raise UsageError(f"Cannot use {self._out}: {error.strerror}.") from error
-        try:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UsageError(
-                    f"Another train-head is using {self._out}. Wait, or choose another folder."
-                ) from None
+        with held:
             run = {"format_version": _FORMAT_VERSION, **identity}
             if any(self._folder.glob("*.safetensors")):
                 self._compare(run)
@@ -83,8 +83,6 @@ class Workspace:
                 write_atomically(self._run, json.dumps(run))
             yield
             shutil.rmtree(self._folder)
-        finally:
-            os.close(lock)
 
     def _compare(self, run: Mapping[str, Any]) -> None:
         with self._reading(self._run):
@@ -98,21 +96,21 @@ class Workspace:
 
     def add_text(self, index: int, rows: Corpus, seconds: float, tokens: int) -> None:
         arrays = {name: mx.array(array) for name, array in vars(rows).items() if array.size}
-        notes = {"seconds": seconds, "shape": rows.states.shape, "tokens": tokens}
-        self._save(self._text(index), arrays, notes)
+        metadata = {"seconds": seconds, "shape": rows.states.shape, "tokens": tokens}
+        self._save(self._text(index), arrays, metadata)
 
-    def texts(self, vocab_size: int) -> Iterator[tuple[Corpus, TextNotes]]:
+    def texts(self, vocab_size: int) -> Iterator[tuple[Corpus, TextMetadata]]:
         """The batches written so far."""
         for index in range(len(list(self._folder.glob("text-*.safetensors")))):
             with self._reading(self._text(index)):
                 arrays, written = self._load(self._text(index))
-                notes = TextNotes.model_validate_json(written)
-                rows, length, _ = notes.shape
+                metadata = TextMetadata.model_validate_json(written)
+                rows, length, _ = metadata.shape
                 fields: dict[str, Any] = {
                     "tokens": np.zeros((rows, length), np.int32),
                     "counted": np.zeros((rows, length), np.bool_),
                     "held_out": np.zeros(rows, np.bool_),
-                    "states": np.zeros(notes.shape, np.float16),
+                    "states": np.zeros(metadata.shape, np.float16),
                 }
                 for name, blank in fields.items():
                     if blank.size:  # safetensors cannot hold empty arrays.
@@ -120,7 +118,7 @@ class Workspace:
                 corpus = Corpus(**fields)
                 if ((corpus.tokens < 0) | (corpus.tokens >= vocab_size)).any():
                     raise ValueError("not this model's tokens")
-            yield corpus, notes
+            yield corpus, metadata
 
     def save_checkpoint(self, state: dict[str, mx.array], step: int, seconds: float) -> None:
         self._save(self._checkpoint, state, {"step": step, "seconds": seconds})
@@ -134,19 +132,19 @@ class Workspace:
         """Restore a state that has the arrays of `like`. Returns the steps and seconds so far."""
         with self._reading(self._checkpoint):
             state, written = self._load(self._checkpoint)
-            notes = _CheckpointNotes.model_validate_json(written)
+            metadata = _CheckpointMetadata.model_validate_json(written)
             if any(state[name].shape != array.shape for name, array in like.items()):
                 raise ValueError("another head's weights")
             restore(state)
-        return notes.step, notes.seconds
+        return metadata.step, metadata.seconds
 
     def _text(self, index: int) -> Path:
         return self._folder / f"text-{index:05}.safetensors"
 
     @staticmethod
-    def _save(path: Path, arrays: dict[str, mx.array], notes: Mapping[str, Any]) -> None:
+    def _save(path: Path, arrays: dict[str, mx.array], metadata: Mapping[str, Any]) -> None:
         content = io.BytesIO()
-        mx.save_safetensors(content, arrays, {"notes": json.dumps(notes)})
+        mx.save_safetensors(content, arrays, {"notes": json.dumps(metadata)})
         write_atomically(path, content.getvalue())
 
     @staticmethod

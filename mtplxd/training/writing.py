@@ -1,12 +1,16 @@
 """The model writes its own training text, many conversations in step.
 
 Each row follows a script of template and prompt tokens with gaps. The model fills a gap until it
-ends the turn, and the script goes on with the next turn, so no row waits for another. The script
+ends the message, and the script goes on with the next, so no row waits for another. The script
 is followed on the device: every step has the same shape and needs no mask.
 """
 
 import random
+import re
+import tomllib
+import zlib
 from collections.abc import Callable
+from importlib import resources
 from typing import Any
 
 import mlx.core as mx
@@ -19,9 +23,11 @@ from mtplxd.models.backend import current_backend
 from mtplxd.models.protocols import SamplingRow
 from mtplxd.models.rows import to_ints
 from mtplxd.training.corpus import Corpus
-from mtplxd.training.prompts import GAP, Prompts
 from mtplxd.training.teacher import Teacher
 
+GAP = "…"
+_USER_MESSAGES = 5
+_RULE = re.compile(r"\$(_|[a-z][a-z_]*)|\$\{([a-z_]+)\}")
 _GREEDY = 1e-7
 _REPLY_TEMPERATURES = (_GREEDY, _GREEDY, 0.3, 0.5, 0.7, 0.7, 0.8, 0.9, 1.0, 1.0)
 _PROMPT_TEMPERATURE = 0.8
@@ -36,16 +42,18 @@ def write_rows(
     length: int,
     seed: int,
     keep_states: bool,
-    go_on: Callable[[int], bool],
-    rescue: Callable[[Corpus], None] = lambda _: None,
+    on_step: Callable[[int], bool],
+    on_interrupt: Callable[[Corpus], None] = lambda _: None,
 ) -> Corpus:
-    """Write one batch. `go_on` hears the tokens written so far, and can end it early.
+    """Write one batch. `on_step` gets the number of tokens so far, and returns False to stop.
 
-    On an interrupt, `rescue` gets what has been written.
+    On an interrupt, `on_interrupt` gets what has been written.
     """
     held_out = np.arange(rows) < min(max(rows // 12, 2), 16)
     script, temperatures = map(mx.array, _scripts(teacher, held_out, length, random.Random(seed)))
-    ends_turn = mx.array([n in teacher.tokenizer.eos_token_ids for n in range(teacher.vocab_size)])
+    is_end_token = mx.array(
+        [n in teacher.tokenizer.eos_token_ids for n in range(teacher.vocab_size)]
+    )
     # A held-out row is judged on its greedy replies alone.
     counts_below = mx.array([[2 * _GREEDY if held else 2.0] for held in held_out])
     cache, key = teacher.new_cache(rows, length), mx.random.key(seed)
@@ -67,7 +75,7 @@ def write_rows(
 
             entry = mx.take_along_axis(script, place, axis=1)
             in_gap = entry < 0
-            stays = in_gap & ~ends_turn[sampled] & (filled < -entry)
+            stays = in_gap & ~is_end_token[sampled] & (filled < -entry)
             place = place + (in_gap & ~stays)
             token = mx.where(stays, sampled, mx.take_along_axis(script, place, axis=1))
             place, filled = place + ~stays, (filled + 1) * stays
@@ -80,11 +88,11 @@ def write_rows(
             mx.async_eval(results, place, filled)
             if keep_states:
                 states[:, position] = np.array(state.astype(mx.float16))
-            if not go_on(rows * (position + 1)):
+            if not on_step(rows * (position + 1)):
                 break
     except KeyboardInterrupt:
         counted[:, position:] = False
-        rescue(Corpus(tokens, counted, held_out, states).without_loops())
+        on_interrupt(Corpus(tokens, counted, held_out, states).without_loops())
         raise
     mx.eval(results)
     return Corpus(tokens, counted, held_out, states).without_loops()
@@ -93,9 +101,8 @@ def write_rows(
 def _sample(logits: mx.array, key: mx.array) -> mx.array:
     if (backend := current_backend()).native:
         keys = to_ints(mx.random.randint(0, 2**31 - 1, (len(logits),), key=key))
-        return backend.operations.sample(
-            logits, [SamplingRow(each, 1.0, 0, 1.0, 0.0) for each in keys]
-        )[0]
+        rows = [SamplingRow(each, 1.0, 0, 1.0, 0.0) for each in keys]
+        return backend.operations.sample(logits, rows)[0]
     return mx.random.categorical(logits, key=key).astype(mx.int32)
 
 
@@ -103,7 +110,7 @@ def _scripts(
     teacher: Teacher, held_out: NDArray[np.bool_], length: int, rng: random.Random
 ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
     """Each row's token ids, with -n for a gap of up to n tokens, and each gap's temperature."""
-    prompts, tokenizer = Prompts(rng), teacher.tokenizer
+    prompts, tokenizer = PromptGrammar(rng), teacher.tokenizer
     conversations = [prompts.conversation(bool(held)) for held in held_out]
     texts = [render(tokenizer, messages).split(GAP) for messages in conversations]
     pieces = [piece for text in texts for piece in text]
@@ -135,11 +142,42 @@ def render(tokenizer: Any, messages: list[dict[str, Any]]) -> str:
     try:
         return str(tokenizer.apply_chat_template(messages, tokenize=False, enable_thinking=False))
     except TemplateError as error:
-        if (
-            len(messages) > 1 and messages[0]["role"] == "system"
-        ):  # some templates have no such role
+        if len(messages) > 1 and messages[0]["role"] == "system":  # Some templates lack the role.
             return render(tokenizer, messages[1:])
         raise ModelError(
             f"The model's chat template refuses a conversation: {error}. "
             "Pass plain text with --data."
         ) from error
+
+
+class PromptGrammar:
+    """Varied conversations for a model to complete, drawn from the grammar in prompts.toml."""
+
+    def __init__(self, rng: random.Random) -> None:
+        grammar = resources.files("mtplxd.training").joinpath("prompts.toml").read_text("utf-8")
+        self._rules = {
+            name: [choice.strip() for choice in choices.split("|")]
+            for name, choices in tomllib.loads(grammar).items()
+        }
+        self._rng = rng
+
+    def conversation(self, held_out: bool) -> list[dict[str, str]]:
+        """Chat messages in which each GAP, and so every reply, is left to the model."""
+        first = self._expand("first")
+        # The text decides the side, so no conversation opens the same way on both.
+        while (zlib.crc32(first.encode()) % 16 == 0) != held_out:
+            first = self._expand("first")
+        messages = []
+        if self._rng.random() < 0.15:
+            messages.append({"role": "system", "content": self._expand("system")})
+        for prompt in [first, *(self._expand("later") for _ in range(_USER_MESSAGES - 1))]:
+            messages += [{"role": "user", "content": prompt}, {"role": "assistant", "content": GAP}]
+        return messages
+
+    def _expand(self, rule: str) -> str:
+        if rule == "_":
+            return " "
+        if rule == "integer":
+            return str(self._rng.randint(2, self._rng.choice((12, 99, 500))))
+        choice = self._rng.choice(self._rules[rule])
+        return _RULE.sub(lambda found: self._expand(found[1] or found[2]), choice)

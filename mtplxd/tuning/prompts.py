@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,43 +11,30 @@ from mtplxd.schema.requests import ChatRequest
 
 MOST_PROMPTS, MOST_BYTES = 100, 4 * 2**20
 
+Prompt = str | list[Any]  # the text of a user's message, or the messages of a conversation
 
-@dataclass(frozen=True)
-class Prompt:
-    """Text for a user's turn, or the messages of a conversation."""
-
-    content: str | list[Any]
-    context_tokens: int = 0  # background text is added to bring the prompt to this length
-
-
-CODE = tuple(
-    Prompt(text)
-    for text in (
-        "Write a Python class for a parking garage with methods to park a car, remove a car, "
-        "count the free spaces and compute the fee. Add docstrings and a usage example.",
-        "Write a Python script that reads a web server log, counts the requests for each status "
-        "code and prints a table. Handle missing files and explain each function.",
-        "Write a JavaScript function that validates a sign-up form (email, password length, age) "
-        "and shows error messages. Explain how it works.",
-        "Write a Python function that finds the shortest path through a maze with breadth-first "
-        "search. Include comments and a small example.",
-        "Write a C program that reads temperatures into an array and prints the minimum, maximum "
-        "and average. Comment each step.",
-        "Write a Python script that renames the photos in a folder by their modification date. "
-        "Use argparse and handle errors.",
-    )
+CODE = (
+    "Write a Python class for a parking garage with methods to park a car, remove a car, "
+    "count the free spaces and compute the fee. Add docstrings and a usage example.",
+    "Write a Python script that reads a web server log, counts the requests for each status "
+    "code and prints a table. Handle missing files and explain each function.",
+    "Write a JavaScript function that validates a sign-up form (email, password length, age) "
+    "and shows error messages. Explain how it works.",
+    "Write a Python function that finds the shortest path through a maze with breadth-first "
+    "search. Include comments and a small example.",
+    "Write a C program that reads temperatures into an array and prints the minimum, maximum "
+    "and average. Comment each step.",
+    "Write a Python script that renames the photos in a folder by their modification date. "
+    "Use argparse and handle errors.",
 )
-PROSE = tuple(
-    Prompt(text)
-    for text in (
-        "Write a long story about a ferry pilot who finds a stowaway on a foggy night.",
-        "Explain in detail how glaciers form, how they move and how they shape a landscape.",
-        "Write an essay on what a town gains and loses when its railway station closes.",
-        "Give detailed advice to someone who is about to keep bees for the first time.",
-        "Write a detailed travel guide to a small fishing village, covering its food, walks and "
-        "festivals.",
-        "Describe in detail how paper is made, from the forest to the finished sheet.",
-    )
+PROSE = (
+    "Write a long story about a ferry pilot who finds a stowaway on a foggy night.",
+    "Explain in detail how glaciers form, how they move and how they shape a landscape.",
+    "Write an essay on what a town gains and loses when its railway station closes.",
+    "Give detailed advice to someone who is about to keep bees for the first time.",
+    "Write a detailed travel guide to a small fishing village, covering its food, walks and "
+    "festivals.",
+    "Describe in detail how paper is made, from the forest to the finished sheet.",
 )
 KINDS = {"code": CODE, "prose": PROSE}
 
@@ -97,8 +83,8 @@ def _prompt(entry: Any, place: str) -> Prompt:
         ChatRequest.parse({"messages": as_messages(content)})
     except RequestError as error:
         raise UsageError(f"{place}: {error}") from error
-    return Prompt(content)
+    return content
 
 
-def as_messages(content: str | list[Any]) -> list[Any]:
+def as_messages(content: Prompt) -> list[Any]:
     return [{"role": "user", "content": content}] if isinstance(content, str) else content

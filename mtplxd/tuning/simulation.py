@@ -12,7 +12,8 @@ from random import Random
 
 from pydantic import BaseModel, computed_field
 
-from mtplxd.controller import DepthController, Policy, Work
+from mtplxd.controller import DepthController, Policy
+from mtplxd.controller.costs import Work
 from mtplxd.controller.defaults import CHEAP_ROUNDS
 
 NOISE, NOISE_MEMORY = 0.1, 0.5  # its size, and its correlation from one step to the next
@@ -29,6 +30,8 @@ STEP_PER_TOKEN, DRAFT_PER_TOKEN = 1 / 20_000, 1 / 200_000
 
 @dataclass(frozen=True)
 class Machine:
+    """The costs of a lone request's rounds on a simulated machine."""
+
     name: str
     plain_ms: float
     round_cost: Sequence[float]  # by depth from 0, in plain steps
@@ -64,7 +67,7 @@ MACHINES = (
 
 @dataclass(frozen=True)
 class BatchMachine:
-    """All costs are in plain steps of one request."""
+    """The costs of batches on a simulated machine, in plain steps of one request."""
 
     name: str
     plain_ms: float

@@ -13,7 +13,7 @@ import termios
 import pytest
 
 from mtplxd.cli import main
-from mtplxd.cli.terminal import editor
+from mtplxd.cli.chat import editor
 from tests.support.daemon import Gate, running_daemon, wait_until
 from tests.support.scripted import ScriptedModel
 from tests.support.shelf import Shelf
@@ -102,7 +102,7 @@ def test_the_user_chooses_a_model_and_hears_when_it_changes(monkeypatch, capsys)
         yield from ("two", "/model nonsense", "/model c", "three", "/model 1", "four")
         yield from ("/hlep", "/clear", "/?", "/bye", "never sent")
 
-    monkeypatch.setattr("mtplxd.cli.chat._typed", typed)
+    monkeypatch.setattr("mtplxd.cli.chat.conversation._typed", typed)
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
     with Shelf("a", "b", "c").serving("a", "b", "c") as daemon:
         assert main(["chat"]) == 0

@@ -140,7 +140,7 @@ def test_chat_on_a_terminal_outlasts_a_restart_of_the_daemon(model, monkeypatch,
         running.enter_context(running_daemon(model.load))
         yield "two"
 
-    monkeypatch.setattr("mtplxd.cli.chat._typed", typed)
+    monkeypatch.setattr("mtplxd.cli.chat.conversation._typed", typed)
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
     with ExitStack() as running:
         running.enter_context(running_daemon(model.load))

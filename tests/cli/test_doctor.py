@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from mtplxd import cpu, paths
-from mtplxd.cli import doctor, main
+from mtplxd.cli import main
+from mtplxd.cli.daemon import doctor
 from mtplxd.host.service import service_manager
 from mtplxd.host.service.launch import Launch
 from mtplxd.host.socket import claim_socket

@@ -9,7 +9,7 @@ import pytest
 
 from mtplxd import __version__
 from mtplxd.cli import COMMANDS, main
-from mtplxd.cli.options import add_settings_flags, settings_from
+from mtplxd.cli.flags import add_settings_flags, settings_from
 from mtplxd.cli.parser import Parser
 
 
@@ -96,8 +96,8 @@ print(json.dumps(list(sys.modules)), file=sys.stderr)
 @pytest.mark.parametrize(
     ("commands", "too_slow"),
     [
-        ([[]], {"pydantic", "structlog", "mlx", "aiohttp", "numpy"}),
-        ([[name] for name in COMMANDS], {"mlx", "transformers", "aiohttp"}),
+        ([[], ["chat"], ["connect"], ["status"]], {"pydantic", "structlog", "mlx", "aiohttp"}),
+        ([[name] for name in COMMANDS], {"mlx", "transformers", "aiohttp", "httpx2", "numpy"}),
     ],
 )
 def test_help_imports_nothing_slow(commands, too_slow):

@@ -56,8 +56,8 @@ def test_escape_codes_reach_a_pipe_but_not_a_terminal(generate, monkeypatch, ter
     assert generate("Hi").out == ("a[2Jb\n" if terminal else "a\x1b[2Jb\n")
 
 
-def test_a_model_without_a_head_says_so(generate, headless):
-    assert "no draft head" in generate("Hi", "--model", headless, "--max-tokens", 2).err
+def test_a_model_without_a_drafter_says_so(generate, headless):
+    assert "no drafter" in generate("Hi", "--model", headless, "--max-tokens", 2).err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

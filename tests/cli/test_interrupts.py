@@ -16,14 +16,14 @@ from tests.support.models import tiny_model
 DEAF_COMMAND = """
 import signal, sys, time
 from mtplxd import cli
-from mtplxd.cli import status
+from mtplxd.cli.daemon import status
 
 def run(args):
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     print("deaf", flush=True)
     time.sleep(600)
 
-status.run, sys.argv[1:] = run, ["status"]
+status.status, sys.argv[1:] = run, ["status"]
 sys.exit(cli.main())
 """
 

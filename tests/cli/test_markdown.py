@@ -4,7 +4,7 @@ import random
 import pytest
 from rich.console import Console
 
-from mtplxd.cli.terminal.markdown import GrowingMarkdown
+from mtplxd.cli.chat.markdown import GrowingMarkdown
 
 CODE = [f"x{n} = {n}" if n % 7 else "" for n in range(1, 41)]
 REPLY = "\n".join(
@@ -19,13 +19,13 @@ REPLY = "\n".join(
 )
 
 
-def shown(text, sizes, room=10):
+def shown(text, sizes, height=10):
     """The screen's lines, and the most that ever waited to become final."""
     markdown, lines, waiting = GrowingMarkdown(Console(file=io.StringIO(), width=60)), [], 0
     while text:
         size = sizes()
         markdown.add(text[:size])
-        lines += markdown.take_final(room)
+        lines += markdown.take_final(height)
         text, waiting = text[size:], max(waiting, len(markdown.rest()))
     lines += markdown.rest()
     assert not any(each.control or (each.style and each.style.link) for s in lines for each in s)
@@ -34,7 +34,7 @@ def shown(text, sizes, room=10):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_a_reply_looks_the_same_however_it_arrives_and_tall_blocks_scroll(seed):
-    whole, _ = shown(REPLY, lambda: len(REPLY), room=1000)
+    whole, _ = shown(REPLY, lambda: len(REPLY), height=1000)
     sizes = random.Random(seed)
     lines, waiting = shown(REPLY, lambda: sizes.randint(1, 12))
     assert lines == whole

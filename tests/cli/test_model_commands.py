@@ -12,7 +12,7 @@ from mtplxd.checkpoints import hub
 from mtplxd.cli import main
 from mtplxd.drafters import discovery
 from mtplxd.host.service import service_manager
-from mtplxd.host.service.launch import plan_launch
+from mtplxd.host.service.launch import make_launch
 from mtplxd.host.socket import claim_socket
 from mtplxd.loader import library
 from mtplxd.loader.loading import load_model
@@ -69,7 +69,7 @@ def test_a_model_is_pulled_with_its_head_listed_and_loaded(remote, run, listed, 
     (home / "config.toml").write_text('model = "org/one"\nhead = "org/head"\n')
     assert run("models", "pull", "org/two")[0] == 0
     assert not any("head" in file for file in remote.downloads)
-    assert "with its head, org/head" in run("models", "pull", "org/one")[1]
+    assert "with its drafter, org/head" in run("models", "pull", "org/one")[1]
     remote.repositories.clear()
     with running_daemon():
         rows = listed()
@@ -146,7 +146,7 @@ def test_remove_asks_first_and_deletes_that_model_alone(remote, run, listed, hom
         status, said = run("models", "remove", "org/two", typed=typed)
         assert (status, "Nothing was deleted" in said, len(listed())) == (1, True, 2)
     assert "requests for it would fail" in said
-    assert "the head of org/one" in run("models", "remove", "org/head")[1]
+    assert "the drafter of org/one" in run("models", "remove", "org/head")[1]
     assert run("models", "remove", "org/two", typed="Y\n")[0] == 0
     assert {name: row["head_downloaded"] for name, row in listed().items()} == {"org/one": True}
     assert "has not been downloaded" in run("models", "remove", "org/two", "-y")[1]
@@ -193,7 +193,7 @@ def test_stop_leaves_a_service_to_its_manager(run, manager, tmp_path, home, monk
     monkeypatch.setattr("os.kill", lambda *_: pytest.fail("it sent a signal"))
     service = service_manager()
     service.file.parent.mkdir(parents=True)
-    service.file.write_text(service.render(plan_launch(load_settings(), {})))
+    service.file.write_text(service.render(make_launch(load_settings(), {})))
     (machine.bin / "active").touch()
     with claim_socket(socket):
         status, said = run("stop")

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from mtplxd import paths
-from mtplxd.cli import main, service
+from mtplxd.cli import main
+from mtplxd.cli.daemon import service
 from mtplxd.host.service import service_manager
 from mtplxd.host.service.launch import key_file
 from tests.support.services import Machine

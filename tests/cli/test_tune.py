@@ -9,7 +9,7 @@ import pytest
 from mtplxd.cli import main
 from mtplxd.generation import generate
 from mtplxd.tuning import harness
-from mtplxd.tuning.verdict import decide
+from mtplxd.tuning.tune import decide
 from tests.support.clock import clocked_model
 from tests.support.daemon import HELLO, running_daemon
 from tests.support.models import tiny_model
@@ -51,6 +51,7 @@ def test_tune_stores_the_best_depth_and_the_daemon_uses_it(model, run, home):
     assert out.endswith("[tune] best MTP depth: 2 (speed 200.0 t/s, draft-accept 100 %)\n")
     assert "Skipping depth 9" in err
     assert stored(home)[0]["round_cost"] == pytest.approx(BEST_AT_2[:4])
+    assert stored(home)[0]["acceptance"] == [1, 1, 1]
     with running_daemon(model.load) as running:
         control = running.client.model_controls().draft_control
     assert (control.default, control.source) == (2, "tuned")
@@ -151,13 +152,13 @@ def test_a_real_checkpoint_is_planned_then_tuned_for_generate(run, home, tmp_pat
         return sum(reply.usage.drafted_by_depth)
 
     assert drafts()
-    monkeypatch.setattr("mtplxd.cli.tune.decide", lambda rows, noise: decide(rows[:1], noise))
+    monkeypatch.setattr("mtplxd.tuning.tune.decide", lambda rows, noise: decide(rows[:1], noise))
     assert run("tune", *flags)[0] == 0
     assert not drafts()
 
     status, _, err = run("tune", "--model", tiny.folder)
     assert status == 1
-    assert "without a draft head" in err
+    assert "without a drafter" in err
 
 
 @pytest.mark.parametrize("flag", ["--depths=", "--depths=1,x", "--depths=-1", "--repeats=1"])

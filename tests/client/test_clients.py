@@ -1,6 +1,8 @@
 import asyncio
 import socket
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +15,7 @@ from tests.support.daemon import HELLO, Gate, running_daemon, wait_until
 from tests.support.scripted import ScriptedModel
 
 TEXT = "Hello from the script."
+STREAM = b"X-Mtplxd-Version: 1\r\nContent-Type: text/event-stream\r\n\r\n"
 
 
 @pytest.fixture
@@ -42,7 +45,7 @@ async def result(value):
 
 def test_the_two_clients_have_the_same_methods():
     blocking, awaited = (
-        {n for n in vars(c) if n[0] != "_"} for c in (MTPLXClient, AsyncMTPLXClient)
+        {n for n in dir(c) if n[0] != "_"} for c in (MTPLXClient, AsyncMTPLXClient)
     )
     assert blocking == awaited
 
@@ -93,10 +96,11 @@ async def test_a_daemon_of_another_version_asks_for_a_restart(daemon, kind, monk
 @pytest.mark.parametrize(
     ("answer", "complaint"),
     [
-        (b'X-Mtplxd-Version: 1\r\n\r\ndata: {"choices": []}\n\ndata: {"cho', "hung up"),
+        (STREAM + b'data: {"choices": []}\n\ndata: {"cho', "hung up"),
+        (STREAM + b'data: {"choices": []}\n\ndata: {"cho\n', "hung up"),
         (b"Content-Length: 0\r\n\r\n", "not mtplxd"),
     ],
-    ids=["cut short", "another server"],
+    ids=["cut short", "cut after a line", "another server"],
 )
 async def test_a_broken_answer_is_never_taken_for_a_whole_one(kind, home, answer, complaint):
     def reply():
@@ -128,6 +132,40 @@ def test_closing_a_stream_cancels_the_reply(daemon, model):
     next(chunks), next(chunks)
     chunks.close()
     assert wait_until(lambda: daemon.client.stats().totals.requests) == {"cancelled": 1}
+
+
+async def test_cancelling_a_task_cancels_the_reply(daemon, model):
+    model.reply, model.delay = "x" * 30000, 0.005
+    task = asyncio.create_task(result(AsyncMTPLXClient().stream_chat_completion(HELLO)))
+    await asyncio.to_thread(wait_until, lambda: daemon.client.stats().totals.rounds)
+    task.cancel()
+    await asyncio.wait([task])
+    assert wait_until(lambda: daemon.client.stats().totals.requests) == {"cancelled": 1}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS refuses a connection instead")
+async def test_a_full_backlog_is_waited_out_and_not_taken_for_no_daemon(kind, home):
+    address = str(home / "mtplxd.sock")
+    with (
+        socket.create_server(address, family=socket.AF_UNIX, backlog=0),
+        socket.socket(socket.AF_UNIX) as first,
+    ):
+        first.connect(address)
+        started = time.monotonic()
+        with pytest.raises(NotRunningError, match="in time"):
+            await result(kind(timeout=0.2).health())
+        assert time.monotonic() - started >= 0.2
+
+
+async def test_the_shells_proxy_is_not_used(daemon, kind, monkeypatch):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        for name in ("HTTP_PROXY", "ALL_PROXY"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{unused.getsockname()[1]}")
+        for name in ("NO_PROXY", "no_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        for client in (kind(), kind(url=daemon.url)):
+            assert (await result(client.health())).status == "ready"
 
 
 def test_one_blocking_client_serves_several_threads(daemon, model):

@@ -6,11 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtplxd.controller import Bid, Cutoff, DepthController, ReplyLengths, Start, Work
+from mtplxd.controller import DepthController
 from mtplxd.controller.acceptance import Record
-from mtplxd.controller.costs import Curve
-from mtplxd.controller.cutoff import MARGIN_CHANCES
-from mtplxd.controller.sharing import best_shares, fixed_shares
+from mtplxd.controller.allocator import Start
+from mtplxd.controller.costs import Curve, Work
+from mtplxd.controller.cutoff import MARGIN_CHANCES, Cutoff
+from mtplxd.controller.lengths import ReplyLengths
+from mtplxd.controller.sharing import Bid, best_shares, fixed_shares
 from mtplxd.controller.value import expected_tokens
 from mtplxd.settings import Settings
 
@@ -78,9 +80,9 @@ def test_a_batch_keeps_drafting_where_rows_stay_cheap():
 def test_shared_and_masked_rounds_leave_the_costs_of_lone_ones_alone(size, masked):
     controller = DepthController(3, Settings(), Start())
     run(controller, 1, 200, 0.002)
-    before = controller.curve(100)
+    before = controller.allocator.curve(1, 100).rounds(3)
     run(controller, size, 200, 0.02, masked)
-    assert controller.curve(100) == before
+    assert controller.allocator.curve(1, 100).rounds(3) == before
 
 
 CUTOFF = Cutoff(MARGIN_CHANCES, [0.7] * 4, row_prices=[0.1, 0.2, 0.6, 1.0], draft_price=0.2)

@@ -4,10 +4,12 @@ from statistics import fmean
 
 import pytest
 
-from mtplxd.controller import Bid, DepthController, Start, Work, margin_for
+from mtplxd.controller import DepthController
+from mtplxd.controller.allocator import Start
 from mtplxd.controller.copying import COPY_WIDTHS
-from mtplxd.controller.costs import Curve
-from mtplxd.controller.cutoff import MARGIN_CHANCES, margin_class
+from mtplxd.controller.costs import Curve, Work
+from mtplxd.controller.cutoff import MARGIN_CHANCES, margin_class, margin_for
+from mtplxd.controller.sharing import Bid
 from mtplxd.tuning.simulation import WORKLOADS, Machine, simulate
 
 DEPTH = 15

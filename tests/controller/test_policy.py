@@ -8,7 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mtplxd.controller import DepthController, Start
+from mtplxd.controller import DepthController
+from mtplxd.controller.allocator import Start
+from mtplxd.controller.costs import Work
 from mtplxd.controller.value import accepted_share, break_even, expected_tokens
 from mtplxd.schema.model import MAX_DRAFTS
 from mtplxd.settings import Settings
@@ -246,7 +248,8 @@ def test_what_was_learned_under_another_limit_to_the_depth_is_kept(limit):
 
 def write_with_matches(max_depth, match_length, copy_chance, *, copies=True, available=15):
     """Expected speed, and the widths copied, when every round has a match of this length."""
-    request = Request(controller(max_depth))
+    learner = controller(max_depth)
+    request = Request(learner)
     policy, widths, written, spent = request.policy, [], 0, 0.0
     while written < 3000:
         depth = policy.choose(100)
@@ -257,7 +260,9 @@ def write_with_matches(max_depth, match_length, copy_chance, *, copies=True, ava
         right = request.accepted(MAX_DRAFTS, copy_chance)
         if width:
             accepted = min(right, width)
-            policy.observe_copy(drafted=width, accepted=accepted, seconds=seconds, **match)
+            policy.learn_copy(width, accepted, match_length)
+            policy.advance(accepted + 1, 100)
+            learner.allocator.observe(Work(1, width + 1), 0, seconds, 100)
             widths.append(width)
         else:
             accepted = request.accepted(depth, 0.6)

@@ -61,8 +61,12 @@ def test_the_hardware_table_then_the_models_default(monkeypatch, hardware, start
 def test_free_memory_caps_the_depth_more_as_the_context_grows(monkeypatch):
     monkeypatch.setattr(startup, "free_memory", lambda *_: 64 * 2**20)
     controller = started()[0]
-    assert [controller.depths(context)[-1] for context in (100, 16_000, 32_768)] == [4, 2, 0]
-    assert started(long_context_mtp_depth_policy="off")[0].depths(32_768)[-1] == 4
+    assert [controller.allocator.depths(context)[-1] for context in (100, 16_000, 32_768)] == [
+        4,
+        2,
+        0,
+    ]
+    assert started(long_context_mtp_depth_policy="off")[0].allocator.depths(32_768)[-1] == 4
     monkeypatch.setattr(startup, "free_memory", lambda *_: 0)
     assert started()[1][0] == 0
     assert started(draft_block_size=3)[1] == (3, "setting")
@@ -72,7 +76,7 @@ def test_a_profile_gives_the_start_and_settings_beat_it():
     store().save_profile(profile(ruled_out=[2]))
     controller, start, _ = started()
     assert start == (1, "tuned")
-    assert controller.depths(0) == [0, 1, 3, 4]
+    assert controller.allocator.depths(0) == [0, 1, 3, 4]
     assert controller.estimates()[1].tokens_per_second == pytest.approx(1.8 / 0.013)
     assert started(adaptive_ev_base_depth=3)[1] == (3, "setting")
     assert started(draft_block_size=9)[1] == (4, "setting")
@@ -100,7 +104,7 @@ def test_damaged_files_are_reported_and_ignored(damage):
         path.write_text(text)
     controller, start, warnings = started()
     assert start[1] == "hardware"
-    assert not controller.resumed
+    assert not controller.allocator.resumed
     assert str(store().profile_path) in warnings[0]
     assert str(store().learned_path) in warnings[1]
 
@@ -112,7 +116,7 @@ def test_what_is_learned_survives_a_restart_but_not_a_tune(monkeypatch):
     controller = started(adaptive_ev_warmup_full_depth_cycles=0)[0]
     assert controller.start_request().choose(2) == 0
     store().save_profile(profile())
-    assert not started()[0].resumed
+    assert not started()[0].allocator.resumed
 
 
 def test_files_from_before_a_higher_limit_to_the_depth_still_count():
@@ -124,8 +128,8 @@ def test_files_from_before_a_higher_limit_to_the_depth_still_count():
     store().save_profile(tuned)
     store().save_learned(tuned, started(before)[0].learned())
     controller, start, warnings = started(after)
-    assert (start, warnings, controller.resumed) == ((3, "tuned"), [], True)
-    assert controller.depths(0)[-1] == 6
+    assert (start, warnings, controller.allocator.resumed) == ((3, "tuned"), [], True)
+    assert controller.allocator.depths(0)[-1] == 6
     assert controller.learned().head_acceptance == pytest.approx([0.8, 0.7, 0.6, 0.6, 0.6, 0.6])
 
 

@@ -14,7 +14,7 @@ from mtplxd.engine.kv import memory
 from mtplxd.engine.pool import lifecycle
 from mtplxd.engine.request import Request
 from mtplxd.errors import BusyError, ModelError, RequestError, UnavailableError
-from mtplxd.host.awake import KeepAwake
+from mtplxd.host.power import KeepAwake
 from mtplxd.loader.engines import create_engine
 from mtplxd.settings import Settings
 from tests.support.scripted import BYTES_PER_TOKEN, ScriptedModel, fresh_controller, running

@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 
 from mtplxd import cpu
-from mtplxd.controller import Cutoff, margin_for
+from mtplxd.controller.cutoff import Cutoff, margin_for
 from mtplxd.engine.batch import ScheduledBatch, ScheduledRequest
 from mtplxd.engine.request import Request, SamplingParams
 from mtplxd.engine.runner.runner import Runner

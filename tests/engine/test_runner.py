@@ -8,7 +8,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mtplxd import cpu
-from mtplxd.controller import Allocator
+from mtplxd.controller.allocator import Allocator
 from mtplxd.drafters.mtp.one_layer import QUEUE_ROWS
 from mtplxd.engine.request import Request, SamplingParams
 from mtplxd.engine.runner.runner import Runner

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from mtplxd import cpu
-from mtplxd.controller import Allocator
+from mtplxd.controller.allocator import Allocator
 from mtplxd.engine import queues, scheduler
 from mtplxd.engine.collector import BlockingCollector
 from mtplxd.engine.planner import Planner

@@ -4,7 +4,7 @@ import time
 import psutil
 from structlog.testing import capture_logs
 
-from mtplxd.host.awake import KeepAwake
+from mtplxd.host.power import KeepAwake
 
 
 def test_one_caffeinate_runs_while_held(home):

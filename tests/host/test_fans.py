@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from mtplxd.host.fans import max_fans
+from mtplxd.host.power import max_fans
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def test_the_fans_are_released_after_an_error(calls):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_the_fans_are_released_after_a_signal(calls, number):
     script = (
-        "import signal\nfrom mtplxd.host.fans import max_fans\n"
+        "import signal\nfrom mtplxd.host.power import max_fans\n"
         f"signal.signal({number}, signal.SIG_DFL)\n"
         f"with max_fans(print): signal.raise_signal({number})"
     )

@@ -58,9 +58,9 @@ CHECKPOINTS = {
 
 
 def commands():
-    for name in COMMANDS:
+    for name, command in COMMANDS.items():
         parser = Parser()
-        importlib.import_module(f"mtplxd.cli.{name.replace('-', '_')}").configure(parser)
+        command.add_flags(parser)
         yield from _flags(f"mtplxd {name}", parser)
     with _parsers_made() as parsers:
         importlib.import_module("mtplx_tui.cli").main(["--version"])

@@ -11,14 +11,14 @@ import pytest
 from mtplx_tui.recording import Recording
 from mtplx_tui.replay import ReplayDashboard
 from mtplxd import cpu
-from mtplxd.cli.terminal.editor import _History
+from mtplxd.cli.chat.editor import _History
 from mtplxd.controller.store import Store
 from mtplxd.host.hardware import detect
 from mtplxd.loader import weight_cache
 from mtplxd.loader.loading import load_model
 from mtplxd.settings import Settings, load_settings
 from mtplxd.training import gathering
-from mtplxd.training.recipe import Recipe
+from mtplxd.training.config import TrainingConfig
 from mtplxd.training.run import train_head
 from tests.released import surface
 from tests.released.surface import HERE, HISTORY, PROMPT, TARGET, TRAINING
@@ -142,7 +142,9 @@ def test_the_chat_history_is_recalled(home):
 def test_unfinished_training_goes_on_from_its_text(tmp_path, monkeypatch):
     out = shutil.copytree(LATEST / "training", tmp_path / "head")
     monkeypatch.setattr(gathering, "write_rows", lambda *_, **__: pytest.fail("it wrote anew"))
-    report = train_head(Settings(model=str(TARGET)), out, Recipe(**TRAINING), None, lambda *_: None)
+    report = train_head(
+        Settings(model=str(TARGET)), out, TrainingConfig(**TRAINING), None, lambda *_: None
+    )
     assert report.steps == TRAINING["steps"]
     assert load_model(Settings(model=str(TARGET), head=str(out))).drafter
 

@@ -16,10 +16,10 @@ from surface import HERE, HISTORY, PROMPT, TARGET, TRAINING
 
 from mtplx_tui.recording import Recorder
 from mtplxd.cli import main
-from mtplxd.cli.terminal.editor import _History
+from mtplxd.cli.chat.editor import _History
 from mtplxd.loader import weight_cache
 from mtplxd.settings import Settings
-from mtplxd.training.recipe import Recipe
+from mtplxd.training.config import TrainingConfig
 from mtplxd.training.run import train_head
 from tests.support.daemon import running_daemon
 
@@ -41,7 +41,11 @@ def write_heads():
 
     with suppress(KeyboardInterrupt):
         train_head(
-            Settings(model=str(TARGET)), Path("training"), Recipe(**TRAINING), None, interrupt
+            Settings(model=str(TARGET)),
+            Path("training"),
+            TrainingConfig(**TRAINING),
+            None,
+            interrupt,
         )
 
 

@@ -4,8 +4,7 @@ import re
 from pathlib import Path
 
 from mtplxd.settings import LIVE_SETTINGS, Settings, load_settings
-from mtplxd.settings.fields import allowed_values
-from mtplxd.settings.model import parse_value
+from mtplxd.settings.model import allowed_values, parse_value
 
 PAGE = (Path(__file__).parents[2] / "docs/settings.md").read_text()
 ROWS = re.findall(r"(?m)^\| `(\w+)` \| (.+) \| (.+) \| (yes|no) \| (.+) \|$", PAGE)

@@ -1,18 +1,17 @@
 """A real daemon on a real socket, on a thread of the test's own process."""
 
-import asyncio
 import http.client
 import json
 import socket
-import threading
 import time
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from mtplxd.api.daemon import Daemon
 from mtplxd.api.listening import listen
-from mtplxd.api.server import serve
+from mtplxd.api.private import serving_on_a_thread
 from mtplxd.client import MTPLXClient
 from mtplxd.loader.engines import create_engine
 from mtplxd.loader.loading import load_model
@@ -35,7 +34,12 @@ class Running:
     daemon: Daemon
     socket: Path
     url: str | None
-    error: Exception | None = None  # what ended the server, if it ended by itself
+    _server: Future
+
+    @property
+    def error(self):
+        """What ended the server, if it ended by itself."""
+        return self._server.exception() if self._server.done() else None
 
     @property
     def client(self):
@@ -82,30 +86,18 @@ def running_daemon(load=load_model, *, wait=True, engine_options=None, **flags):
     """Serve `load`'s model with these settings, by default on MTPLX_HOME's socket."""
     settings, telemetry = load_settings(**flags), Telemetry()
     engine = create_engine(settings, telemetry, load=load, **(engine_options or {}))
-    loop, stop = asyncio.new_event_loop(), asyncio.Event()
-
-    def live():
-        try:
-            loop.run_until_complete(serve(running.daemon, listeners, stop))
-        except Exception as error:
-            running.error = error
-
-    with listen(settings) as listeners:
-        running = Running(Daemon(settings, engine, telemetry), listeners.unix.path, listeners.url)
-        thread = threading.Thread(target=live, daemon=True)
-        thread.start()
-        try:
+    daemon = Daemon(settings, engine, telemetry)
+    try:
+        with listen(settings) as listeners, serving_on_a_thread(daemon, listeners) as server:
+            running = Running(daemon, listeners.unix.path, listeners.url, server)
             if wait:
-                wait_until(lambda: running.daemon.chat or running.error, seconds=240)
+                wait_until(lambda: daemon.chat or running.error, seconds=240)
                 if running.error:
                     raise running.error
             yield running
-        finally:
-            loop.call_soon_threadsafe(stop.set)
-            thread.join()
-            loop.close()
-            running.daemon.models.stop(10)
-            engine.stop()
+    finally:
+        daemon.models.stop(10)
+        engine.stop()
 
 
 class Gate:

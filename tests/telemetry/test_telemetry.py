@@ -3,7 +3,13 @@ from structlog.testing import capture_logs
 
 from mtplxd.schema.model import DepthRange, ModelInfo
 from mtplxd.schema.stats import DepthCost, Stats
-from mtplxd.telemetry import Telemetry, feed, recorder
+from mtplxd.telemetry import (
+    ACCEPTANCE_WINDOW,
+    FEED_CAPACITY,
+    HISTORY,
+    Telemetry,
+    acceptance_by_depth,
+)
 
 MODEL = ModelInfo.model_construct(depths=DepthRange(minimum=1, default=2, maximum=3))
 
@@ -33,8 +39,8 @@ def test_acceptance_is_in_the_unit_of_break_even_and_untried_is_not_zero():
 
 def test_the_recent_window_forgets_and_the_totals_do_not():
     telemetry = Telemetry()
-    run(telemetry, recorder.ACCEPTANCE_WINDOW, "head", 1, 1)
-    run(telemetry, recorder.ACCEPTANCE_WINDOW, "head", 1, 0)
+    run(telemetry, ACCEPTANCE_WINDOW, "head", 1, 1)
+    run(telemetry, ACCEPTANCE_WINDOW, "head", 1, 0)
     acceptance = snapshot(telemetry).acceptance
     assert (acceptance.recent[0].acceptance, acceptance.total[0].acceptance) == (0, 0.5)
 
@@ -75,10 +81,10 @@ def test_a_head_that_is_almost_never_accepted_is_reported_once(accepted_in_20, m
 
 def test_a_reader_that_falls_behind_misses_the_oldest_events():
     telemetry = Telemetry()
-    run(telemetry, 3 * feed.CAPACITY, "head", 1, 1)
+    run(telemetry, 3 * FEED_CAPACITY, "head", 1, 1)
     telemetry.decision(0, "D1 → D0")
     (rounds, decision), position = telemetry.feed.read(0)
-    assert (len(rounds.rounds), decision.reason) == (feed.CAPACITY - 1, "D1 → D0")
+    assert (len(rounds.rounds), decision.reason) == (FEED_CAPACITY - 1, "D1 → D0")
     assert telemetry.feed.read(position) == ([], position)
 
 
@@ -89,7 +95,7 @@ def test_finished_requests_leave_a_bounded_history():
         telemetry.request_finished(str(index), "cancelled")
     stats = snapshot(telemetry)
     assert (stats.running_requests, stats.totals.requests) == ([], {"cancelled": 100})
-    assert (len(stats.recent_requests), stats.recent_requests[-1].id) == (recorder.HISTORY, "99")
+    assert (len(stats.recent_requests), stats.recent_requests[-1].id) == (HISTORY, "99")
 
 
 def test_no_gain_is_shown_beyond_what_acceptance_explains():
@@ -108,3 +114,8 @@ def test_speed_is_that_of_batches_like_the_latest():
         telemetry.round("r", "none", 0, 0, 0.002, batch=8)
     speed = snapshot(telemetry).speed
     assert (speed.decode_tokens_per_second, speed.speedup) == pytest.approx((500, 1))
+
+
+def test_a_position_counts_only_the_drafts_that_were_reached():
+    rows = acceptance_by_depth({(3, 0): 1, (3, 1): 2, (3, 3): 1}, 3)
+    assert [row.position_acceptance for row in rows] == pytest.approx([0.75, 1 / 3, 1])

@@ -6,11 +6,11 @@ import pytest
 from mlx_lm.utils import load_tokenizer
 
 from mtplxd.errors import UsageError
+from mtplxd.training.config import TrainingConfig
 from mtplxd.training.corpus import Corpus
-from mtplxd.training.prompts import GAP, Prompts
-from mtplxd.training.recipe import Recipe
 from mtplxd.training.run import batch_at
 from mtplxd.training.user_text import read_documents, to_rows
+from mtplxd.training.writing import GAP, PromptGrammar
 from tests.support.models import tiny_model
 
 
@@ -21,7 +21,7 @@ def corpus_of(rows):
 
 
 def test_prompts_vary_and_the_sides_share_none():
-    prompts = Prompts(random.Random(0))
+    prompts = PromptGrammar(random.Random(0))
     held, kept = (
         [
             next(m["content"] for m in prompts.conversation(side) if m["role"] == "user")
@@ -50,8 +50,8 @@ def test_the_vocabulary_is_the_frequent_tokens():
 
 
 def test_some_batches_are_thousands_of_tokens_long():
-    corpus, recipe = corpus_of(np.ones((9, 512))), Recipe(batch_size=2)
-    lengths = {batch_at(corpus, recipe, step, 8192).tokens.shape[1] for step in range(32)}
+    corpus, config = corpus_of(np.ones((9, 512))), TrainingConfig(batch_size=2)
+    lengths = {batch_at(corpus, config, step, 8192).tokens.shape[1] for step in range(32)}
     assert min(lengths) == 512
     assert max(lengths) >= 2048
 

@@ -15,17 +15,20 @@ from mtplxd.drafters.discovery import read_checkpoint
 from mtplxd.drafters.mtp.trained import save_head, target_fingerprint
 from mtplxd.errors import ModelError, UsageError
 from mtplxd.loader.loading import load_model
-from mtplxd.training import gathering, pace, run
-from mtplxd.training.learner import Learner, new_head
-from mtplxd.training.recipe import Recipe
-from mtplxd.training.teacher import Teacher, on_gpu
+from mtplxd.models.backend import current_backend
+from mtplxd.training import gathering, run
+from mtplxd.training.config import TrainingConfig
+from mtplxd.training.teacher import Teacher
+from mtplxd.training.trainer import Trainer, new_head
 from mtplxd.training.unroll import unroll
 from mtplxd.training.workspace import Workspace
 from mtplxd.training.writing import write_rows
 from tests.support.driver import forward
 from tests.support.models import GOLDEN, Tiny, tiny_model
 
-SMALL = Recipe(tokens=1536, steps=4, batch_size=1, row_length=192, rows_at_once=4, unrolled=2)
+SMALL = TrainingConfig(
+    tokens=1536, steps=4, batch_size=1, row_length=192, rows_at_once=4, unrolled=2
+)
 
 
 @pytest.fixture(scope="module")
@@ -41,11 +44,13 @@ def teacher(tiny):
 
 @pytest.fixture(scope="module")
 def corpus(teacher):
-    return write_rows(teacher, rows=12, length=192, seed=1, keep_states=True, go_on=lambda _: True)
+    return write_rows(
+        teacher, rows=12, length=192, seed=1, keep_states=True, on_step=lambda _: True
+    )
 
 
-def train(tiny, out, recipe=SMALL, progress=lambda *_: None):
-    return run.train_head(tiny.settings(), out, recipe, None, progress)
+def train(tiny, out, config=SMALL, progress=lambda *_: None):
+    return run.train_head(tiny.settings(), out, config, None, progress)
 
 
 def interrupt_at(stage, call):
@@ -58,7 +63,7 @@ def interrupt_at(stage, call):
     return progress
 
 
-@pytest.mark.skipif(on_gpu(), reason="needs float32")
+@pytest.mark.skipif(current_backend().on_gpu, reason="needs float32")
 def test_written_rows_hold_the_models_own_text_and_states(teacher, corpus):
     states = teacher.states(mx.array(corpus.tokens))
     np.testing.assert_allclose(corpus.states, np.array(states), atol=0.01)
@@ -81,7 +86,9 @@ def test_unrolling_equals_drafting_one_row_at_a_time(teacher):
         cache = KVCache()
         output = head(embeddings[:, 1 : origin + 2], states[:, : origin + 1], "causal", cache)
         for step, unrolled in enumerate(outputs):
-            assert mx.allclose(output[:, -1], unrolled[:, origin], atol=1e-2 if on_gpu() else 1e-4)
+            assert mx.allclose(
+                output[:, -1], unrolled[:, origin], atol=1e-2 if current_backend().on_gpu else 1e-4
+            )
             if step < 3:
                 output = head(embeddings[:, origin + step + 2, None], output[:, -1:], None, cache)
 
@@ -91,20 +98,20 @@ def test_training_raises_acceptance_and_the_saved_head_drafts_as_predicted(
 ):
     mx.random.seed(0)
     vocabulary = corpus.vocabulary(teacher.vocab_size)
-    learner = Learner(teacher, new_head(teacher, wide=False), vocabulary)
+    trainer = Trainer(teacher, new_head(teacher, wide=False), vocabulary)
     training, held_out = corpus[~corpus.held_out], corpus[corpus.held_out]
-    before = learner.acceptance(held_out, 2)
+    before = trainer.acceptance(held_out, 2)
     for step in range(40):
-        learner.step(run.batch_at(training, SMALL, step, 256), 2, 2 - step / 20).item()
-    after = learner.acceptance(held_out, 2)
+        trainer.step(run.batch_at(training, SMALL, step, 256), 2, 2 - step / 20).item()
+    after = trainer.acceptance(held_out, 2)
     assert after[0] > before[0] + 0.25
     assert after[1] > before[1] + 0.1
 
     target = {"id": "tiny", "fingerprint": target_fingerprint(tiny.folder)}
-    save_head(tmp_path, learner.head, vocabulary.tolist(), target, {}, after)
+    save_head(tmp_path, trainer.head, vocabulary.tolist(), target, {}, after)
     model = load_model(Tiny(tiny.folder, tmp_path).settings())
     tokens = mx.array(held_out.tokens[:1])
-    predicted = mx.stack(learner.drafts(tokens, teacher.states(tokens), 3), axis=-1)[0].tolist()
+    predicted = mx.stack(trainer.drafts(tokens, teacher.states(tokens), 3), axis=-1)[0].tolist()
     text, cache, state = tokens[0].tolist(), model.target.new_cache(), model.drafter.new_state()
     drafted = []
 
@@ -116,7 +123,7 @@ def test_training_raises_acceptance_and_the_saved_head_drafts_as_predicted(
     assert np.mean(np.ravel(predicted[:60]) == drafted) > 0.9
 
 
-@pytest.mark.skipif(on_gpu(), reason="needs repeatable arithmetic")
+@pytest.mark.skipif(current_backend().on_gpu, reason="needs repeatable arithmetic")
 def test_an_interrupted_run_resumes_to_the_same_head(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(run, "_CHECKPOINT_SECONDS", 0)
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
@@ -136,8 +143,8 @@ def test_an_interrupted_run_resumes_to_the_same_head(tiny, tmp_path, monkeypatch
 
 
 def test_the_clock_ends_training_and_each_stage_finishes_once(tiny, tmp_path):
-    recipe, heard = replace(SMALL, tokens=700, steps=10**6, train_minutes=0.001), []
-    report = train(tiny, tmp_path, recipe, lambda stage, share, _: heard.append((stage, share)))
+    config, heard = replace(SMALL, tokens=700, steps=10**6, train_minutes=0.001), []
+    report = train(tiny, tmp_path, config, lambda stage, share, _: heard.append((stage, share)))
     assert 0 < report.steps < 1000
     assert [stage for stage, share in heard if share == 1] == ["Writing", "Training", "Measuring"]
 
@@ -152,14 +159,13 @@ def test_writing_ends_on_time_and_first_says_what_a_useful_head_takes(
         return states(tokens, cache)
 
     monkeypatch.setattr(teacher, "states", slow_states)
-    for module in (gathering, pace):
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    recipe = replace(SMALL, tokens=400_000, rows_at_once=128, write_minutes=1)
-    text = gathering.Gathering(teacher, recipe, None, Workspace(tmp_path), lambda *_: None)
+    monkeypatch.setattr(gathering, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    config = replace(SMALL, tokens=400_000, rows_at_once=128, write_minutes=1)
+    text = gathering.TextGatherer(teacher, config, None, Workspace(tmp_path), lambda *_: None)
     with capture_logs() as logs:
         text.run()
     assert 60 <= now[0] < 60.5
-    assert text.parts[0].counted[:, -20:].any()  # The rows were few enough to be finished.
+    assert text._parts[0].counted[:, -20:].any()  # The rows were few enough to be finished.
     assert "400,000, which take 3 hours or more" in logs[0]["event"]
     assert "allows at most 2,000" in logs[0]["event"]
 
@@ -175,10 +181,10 @@ def test_a_signal_keeps_the_text_of_an_unfinished_batch(tiny, teacher, tmp_path,
 
     with pytest.raises(KeyboardInterrupt):
         train(tiny, tmp_path, progress=progress)
-    [(kept, notes)] = Workspace(tmp_path).texts(teacher.vocab_size)
+    [(kept, metadata)] = Workspace(tmp_path).texts(teacher.vocab_size)
     assert kept.counted.sum() > 50
     assert not kept.counted[:, 180:].any()
-    assert notes.tokens == 181 * 4
+    assert metadata.tokens == 181 * 4
     report = train(tiny, tmp_path, replace(SMALL, write_minutes=1e-9))
     assert report.tokens + report.held_out_tokens == kept.counted.sum()
 

@@ -34,11 +34,11 @@ EDIT = "Repeat your whole answer, with the first name in the code changed."
 async def converse(client, code, prose):
     """Prose, then code, then an edit, which the prefix cache and the context's drafts serve."""
     messages = []
-    for question in (prose.content, code.content, EDIT):
+    for question in (prose, code, EDIT):
         messages.append({"role": "user", "content": question})
         reply = await client.chat_completion(messages, max_tokens=300, **SAMPLING)
         answer = {"role": "assistant", "content": reply["choices"][0]["message"]["content"]}
-        messages = [] if question is prose.content else [*messages, answer]
+        messages = [] if question is prose else [*messages, answer]
 
 
 async def run(recorder):

@@ -56,7 +56,7 @@ async def test_t_switches_between_the_window_and_the_totals(playing):
     ("fields", "shown"),
     [
         ({}, ["Nothing decoded yet", "Started at D2,", "from the tuned profile"]),
-        ({"acceptance": ()}, ["No head is loaded", "mtplxd inspect"]),
+        ({"acceptance": ()}, ["No drafter is loaded", "mtplxd inspect"]),
         ({"acceptance": (), "model": None, "status": "loading"}, ["The model is loading"]),
         ({"head_probably_mismatched": True}, ["probably mismatched"]),
         (
@@ -141,7 +141,7 @@ def test_cells_keep_their_width(left, right, width):
     assert text.length(text.spread([(left, "plain")], [(right, "good")], width)) == width
 
 
-def test_history_is_bounded_and_keeps_copies_apart():
+def test_history_is_bounded_and_keeps_ngram_drafts_apart():
     view = View()
     view.add(stats_event())
     for _ in range(1000):

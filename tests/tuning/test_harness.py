@@ -5,10 +5,9 @@ import pytest
 from mtplxd.loader.loading import load_model
 from mtplxd.models.protocols import Footprint
 from mtplxd.settings import Settings
-from mtplxd.tuning import row_costs
-from mtplxd.tuning.harness import HEADLESS, POLICY, Variant, fixed, open_bench
-from mtplxd.tuning.measurement import Measurement
-from mtplxd.tuning.prompts import CODE, Prompt
+from mtplxd.tuning import timing
+from mtplxd.tuning.harness import NO_DRAFTER, POLICY, Variant, fixed, open_bench
+from mtplxd.tuning.prompts import CODE
 from mtplxd.tuning.quality import judge_quality
 from mtplxd.tuning.selftest import self_test
 from tests.support.clock import UNREPEATED, clocked_model
@@ -19,38 +18,36 @@ from tests.support.scripted import ScriptedModel
 GENTLE = (1, 1.2, 1.4, 1.6, 1.8)
 
 
-def test_variants_take_turns_after_a_warm_up_and_leave_nothing_behind(monkeypatch, home):
+def test_variants_are_interleaved_after_a_warm_up_and_leave_nothing_behind(monkeypatch, home):
     model, order = clocked_model(monkeypatch, GENTLE, "again and " * 20), []
-    with open_bench(Settings(draft_block_size=1), model.load) as bench:
-        found = bench.measure(
-            [fixed(0), fixed(3), POLICY],
-            CODE[:1],
-            repeats=2,
-            max_tokens=81,
-            progress=lambda name, done, total: order.append(name),
-        )
-    assert order == ["AR", "D3", "auto", "AR", "D3", "auto", "D3", "auto", "AR"]
-    assert found["AR"].speeds == pytest.approx([100, 100])
-    assert found["D3"].speeds == pytest.approx([250, 250])
-    assert found["auto"].mean_depth > 3
-    usages = [run.completion.outcome.usage for each in found.values() for run in each.runs]
+    with open_bench(Settings(draft_block_size=1), 2, 81, model.load) as bench:
+        run = bench.run
+        bench.run = lambda variant, request: order.append(variant.name) or run(variant, request)
+        plain, deep, auto = found = bench.measure([fixed(0), fixed(3), POLICY], CODE[:1])
+    assert order == ["AR", "D3", "auto", "D3", "auto", "AR", "auto", "AR", "D3"]
+    assert plain.speeds == pytest.approx([100, 100])
+    assert deep.speeds == pytest.approx([250, 250])
+    assert auto.mean_depth > 3
+    usages = [run.completion.outcome.usage for each in found for run in each.runs]
     assert not any(
         u.context_drafts.drafted or u.prompt_tokens_details.cached_tokens for u in usages
     )
     assert list(home.iterdir()) == []
 
 
-def test_the_headless_variant_never_touches_the_head(monkeypatch):
+def test_the_variant_with_no_drafter_never_touches_it(monkeypatch):
     model = ScriptedModel()
-    with open_bench(Settings(), model.load) as bench:
+    with open_bench(Settings(), load=model.load) as bench:
         monkeypatch.setattr("tests.support.scripted._Head.new_state", None)
-        assert bench.run(HEADLESS, bench.request(CODE[0], 5)).tokens == model.encode("Hello")
+        assert bench.run(NO_DRAFTER, bench.request(CODE[0], 5)).completion.tokens == model.encode(
+            "Hello"
+        )
 
 
-def test_a_prompt_is_padded_to_its_length_inside_the_users_turn():
+def test_a_prompt_is_padded_to_its_length_inside_the_users_message():
     model = ScriptedModel()
-    with open_bench(Settings(), model.load) as bench:
-        tokens = bench.request(Prompt("Why?", context_tokens=700), 5).prompt
+    with open_bench(Settings(), load=model.load) as bench:
+        tokens = bench.request("Why?", 5, padded_to=700).prompt
     assert len(tokens) == 700
     text = model.tokenizer.decode(tokens)
     assert text.startswith("<|im_start|>user\n")
@@ -58,16 +55,14 @@ def test_a_prompt_is_padded_to_its_length_inside_the_users_turn():
 
 
 def test_one_seed_gives_one_text_under_the_policy(tmp_path):
-    with open_bench(tiny_model(tmp_path, head=True).settings(temperature=1)) as bench:
-        found = bench.measure(
+    with open_bench(tiny_model(tmp_path, head=True).settings(temperature=1), 1, 60) as bench:
+        plain, default = bench.measure(
             [fixed(0), Variant("default", {"adaptive_ev_base_depth": 2})],
             CODE[:1],
-            repeats=1,
-            max_tokens=60,
             ignore_eos=True,
         )
-        assert len({each.depth for each in found["default"].rounds}) > 1
-        assert judge_quality(bench, found["default"], found["AR"]) == "exact"
+        assert len({each.depth for each in default.rounds}) > 1
+        assert judge_quality(bench, default.runs, plain.runs) == "exact"
 
 
 @pytest.mark.parametrize(("gap", "quality"), [(0.0005, "near tie"), (0.01, "failed")])
@@ -81,13 +76,11 @@ def test_only_a_near_tie_excuses_another_token(gap, quality):
         return logits
 
     model.certain = with_a_runner_up
-    with open_bench(Settings(temperature=0), model.load) as bench:
-        plain = bench.measure([fixed(0)], CODE[:1], repeats=1, max_tokens=20)["AR"]
+    with open_bench(Settings(temperature=0), 1, 20, model.load) as bench:
+        (plain,) = bench.measure([fixed(0)], CODE[:1])
         (run,) = plain.runs
         other = run.completion._replace(tokens=[*UNREPEATED[:10], 7, 8, 9])
-        assert (
-            judge_quality(bench, Measurement([[replace(run, completion=other)]]), plain) == quality
-        )
+        assert judge_quality(bench, [replace(run, completion=other)], [run]) == quality
 
 
 @pytest.mark.parametrize(
@@ -100,7 +93,7 @@ def test_only_a_near_tie_excuses_another_token(gap, quality):
 )
 def test_the_self_test(monkeypatch, head, passed, line):
     model = clocked_model(monkeypatch, GENTLE, head=head)
-    monkeypatch.setattr(row_costs, "perf_counter", lambda: model.now)
+    monkeypatch.setattr(timing, "perf_counter", lambda: model.now)
     report = self_test(Settings(), model.load, 41)
     assert report.passed == report.model_dump(mode="json")["passed"] == passed
     assert line in report.text()

@@ -21,7 +21,7 @@ from mtplxd.tuning.prompts import read_prompts
 )
 def test_prompt_files(tmp_path, name, data, prompts):
     (tmp_path / name).write_bytes(data)
-    assert [prompt.content for prompt in read_prompts(tmp_path / name)] == prompts
+    assert read_prompts(tmp_path / name) == prompts
 
 
 @pytest.mark.parametrize(

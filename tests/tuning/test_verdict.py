@@ -2,12 +2,10 @@ from random import Random
 
 import pytest
 
-from mtplxd.engine.request import Round
 from mtplxd.tuning import selftest
-from mtplxd.tuning.grid import inflection
-from mtplxd.tuning.measurement import acceptance_by_depth, noise_band
-from mtplxd.tuning.tune import Comparison
-from mtplxd.tuning.verdict import Row, decide
+from mtplxd.tuning.benchmarks import inflection
+from mtplxd.tuning.timing import noise_band
+from mtplxd.tuning.tune import Comparison, Row, decide
 
 
 def rows(*speedups, failed=()):
@@ -57,7 +55,7 @@ def test_a_depth_cannot_win_because_plain_decoding_was_slowed(noise, tokens_per_
     ("noise", "status", "words"), [(0.02, "ok", "1.35× at D1"), (0.3, "note", "inconclusive")]
 )
 def test_the_self_test_judges_by_the_same_rule(noise, status, words):
-    *_, speed = selftest._checks(Comparison(rows(1.35), noise, [0.9]))
+    *_, speed = selftest._drafting(Comparison(rows(1.35), noise, [0.9]))
     assert speed.status == status
     assert speed.detail.startswith(words)
 
@@ -81,11 +79,6 @@ def test_equal_variants_differ_by_more_than_the_noise_band_one_time_in_twenty():
         speeds = [[random.lognormvariate(0, 0.02) for _ in range(3)] for _ in range(4)]
         false_alarms += abs(sum(speeds[1]) / sum(speeds[0]) - 1) > noise_band(speeds)
     assert 25 < false_alarms < 75
-
-
-def test_acceptance_by_depth_counts_only_drafts_that_were_reached():
-    rounds = [Round("head", 3, (), accepted, 0.01) for accepted in (0, 1, 1, 3)]
-    assert acceptance_by_depth(rounds) == pytest.approx([0.75, 1 / 3, 1])
 
 
 def test_the_inflection_is_where_one_more_draft_gains_under_five_percent():

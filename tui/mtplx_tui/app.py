@@ -14,8 +14,7 @@ from textual.notifications import SeverityLevel
 from textual.screen import Screen
 from textual.widgets import Footer, Static
 
-from mtplx_tui import themes
-from mtplx_tui.chrome import Help, TopBar
+from mtplx_tui.chrome import DARK, LIGHT, Help, TopBar
 from mtplx_tui.layout import PAGES, Page, Row, arrange
 from mtplx_tui.panels.base import Panel
 from mtplx_tui.text import Line
@@ -25,17 +24,19 @@ from mtplxd.errors import printable
 # A subclass lists these after its own, which puts them last in the footer and the help.
 SHARED_BINDINGS: list[BindingType] = [
     Binding("t", "totals", "totals", tooltip="Show acceptance in total, or lately"),
-    Binding("tab,right", "turn(1)", show=False, key_display="tab →", tooltip="Next page"),
-    Binding("shift+tab,left", "turn(-1)", show=False, key_display="←", tooltip="Previous page"),
+    Binding("tab,right", "page_by(1)", show=False, key_display="tab →", tooltip="Next page"),
+    Binding("shift+tab,left", "page_by(-1)", show=False, key_display="←", tooltip="Previous page"),
     Binding("d", "toggle_theme", show=False, tooltip="Switch between dark and light"),
     Binding("question_mark", "help", "help", key_display="?", tooltip="Show the keys and terms"),
     Binding("q", "quit", "quit", tooltip="Quit"),
     Binding("ctrl+c", "quit", show=False),
 ]
+# The command palette has an entry for each page and each depth instead.
+_LISTED_ONE_BY_ONE = ("page_by(1)", "page_by(-1)", "depth(1)")
 
 
 class Body(Screen[None], inherit_bindings=False):
-    """Without Screen's bindings, tab turns the page instead of moving the focus."""
+    """The main screen. It lacks Screen's bindings, so tab changes the page and not the focus."""
 
     def on_resize(self) -> None:
         assert isinstance(self.app, Dashboard)
@@ -43,6 +44,8 @@ class Body(Screen[None], inherit_bindings=False):
 
 
 class Dashboard(App[None]):
+    """The pages of panels. A subclass supplies the events."""
+
     CSS_PATH = Path(__file__).with_name("dashboard.tcss")
     TITLE = "mtplx-tui"
     ALLOW_SELECT = False
@@ -60,9 +63,9 @@ class Dashboard(App[None]):
         self._shown: tuple[View, tuple[str, ...], list[Row]] | None = None
         self._panels: list[Panel] = []
         self._drawing = asyncio.Lock()
-        self.register_theme(themes.DARK)
-        self.register_theme(themes.LIGHT)
-        self.theme = (themes.LIGHT if light else themes.DARK).name
+        self.register_theme(DARK)
+        self.register_theme(LIGHT)
+        self.theme = (LIGHT if light else DARK).name
 
     async def follow(self) -> None:
         """Add events to `view` and redraw, for as long as the app runs."""
@@ -102,11 +105,11 @@ class Dashboard(App[None]):
 
     def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
         for page in PAGES:
-            yield SystemCommand(f"Page: {page}", "", partial(self._open, page))
-        for binding in self.BINDINGS:
-            if isinstance(binding, Binding) and binding.tooltip and "(" not in binding.action:
+            yield SystemCommand(f"Page: {page}", "", partial(self.action_open, page))
+        for key, binding in self._described_keys().items():
+            if binding.action not in _LISTED_ONE_BY_ONE:
                 run = partial(self.run_action, binding.action)
-                yield SystemCommand(binding.tooltip, f"Key: {self._first_key(binding)}", run)
+                yield SystemCommand(binding.tooltip, f"Key: {key}", run)
         for command in super().get_system_commands(screen):
             if command.title in ("Theme", "Screenshot"):
                 yield command
@@ -115,27 +118,22 @@ class Dashboard(App[None]):
         self.view.show_totals = not self.view.show_totals
         await self.redraw()
 
-    async def action_turn(self, step: int) -> None:
-        await self._open(PAGES[(PAGES.index(self.page) + step) % len(PAGES)])
+    async def action_page_by(self, step: int) -> None:
+        await self.action_open(PAGES[(PAGES.index(self.page) + step) % len(PAGES)])
 
     def action_toggle_theme(self) -> None:
-        self.theme = (themes.LIGHT if self.current_theme.dark else themes.DARK).name
+        self.theme = (LIGHT if self.current_theme.dark else DARK).name
 
     def action_help(self) -> None:
-        keys = {
-            self._first_key(binding): binding.tooltip
-            for binding in self.BINDINGS
-            if isinstance(binding, Binding) and binding.tooltip
-        }
+        keys = {key: binding.tooltip for key, binding in self._described_keys().items()}
         self.push_screen(Help({**keys, "ctrl+p": "Open the command palette"}))
 
-    async def on_top_bar_picked(self, message: TopBar.Picked) -> None:
-        await self._open(message.page)
+    def _described_keys(self) -> dict[str, Binding]:
+        """The bindings that have a tooltip, by their first key."""
+        firsts = (next(iter(Binding.make_bindings([binding]))) for binding in self.BINDINGS)
+        return {self.get_key_display(binding): binding for binding in firsts if binding.tooltip}
 
-    def _first_key(self, binding: Binding) -> str:
-        return self.get_key_display(next(iter(Binding.make_bindings([binding]))))
-
-    async def _open(self, page: Page) -> None:
+    async def action_open(self, page: Page) -> None:
         self.page = page
         await self.redraw()
 

@@ -1,4 +1,4 @@
-"""What surrounds the panels: the top bar and the help."""
+"""What surrounds the panels: the colours, the top bar and the help."""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -8,13 +8,13 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.events import Click
-from textual.message import Message
 from textual.screen import ModalScreen
+from textual.theme import Theme
 from textual.widgets import Static
 
 from mtplx_tui.layout import PAGES, Page
 from mtplx_tui.panels.base import Lines
-from mtplx_tui.text import Line, length, spread
+from mtplx_tui.text import Line, length, spread, tabs
 
 _NAME = "mtplx  "
 _TERMS = {
@@ -23,38 +23,63 @@ _TERMS = {
     "Past the ┃ mark it pays; □ is what it lacks; » means over 100%.",
     "position": "How often that one draft is accepted when all before it were.",
     "samples": "Drafts made at that position.",
-    "copy": "Drafts copied from the context, counted apart from the head's.",
+    "copy": "N-gram drafts from the context, counted apart from the drafter's.",
     "≈": "An estimate, not a timing.",
 }
 
 
-class TopBar(Lines):
-    """The pages, and the state of the daemon or the replay."""
+DARK = Theme(
+    name="mtplx-dark",
+    dark=True,
+    background="#11141b",
+    surface="#181c26",
+    panel="#202634",
+    foreground="#d3d9e6",
+    primary="#6cb2ff",
+    secondary="#b99cff",
+    accent="#6cb2ff",
+    success="#62d196",
+    warning="#e8bd68",
+    error="#f2707c",
+)
 
-    class Picked(Message):
-        def __init__(self, page: Page) -> None:
-            super().__init__()
-            self.page = page
+LIGHT = Theme(
+    name="mtplx-light",
+    dark=False,
+    background="#fbfaf7",
+    surface="#f1efe9",
+    panel="#e7e5de",
+    foreground="#20252e",
+    primary="#1663c7",
+    secondary="#7443c9",
+    accent="#1663c7",
+    success="#12804a",
+    warning="#9c6200",
+    error="#c62a3a",
+)
+
+
+class TopBar(Lines):
+    """The line that shows the pages, and the state of the daemon or the replay."""
 
     def show(self, page: Page, status: Line) -> None:
-        tabs: Line = [
-            (f"[{name}]", "chosen") if name == page else (f" {name} ", "muted") for name in PAGES
-        ]
-        left: Line = [(_NAME, "strong"), *tabs, ("  ← →", "muted")]
+        left: Line = [(_NAME, "strong"), *tabs(PAGES, page), ("  ← →", "muted")]
         width = self.app.size.width - self.styles.gutter.width
         if length(left) + length(status) >= width:
             left.pop()
         self.set_lines([spread(left, status, width)])
 
-    def on_click(self, event: Click) -> None:
+    async def on_click(self, event: Click) -> None:
         x = event.x - self.styles.gutter.left - len(_NAME)
         for page in PAGES:
             if 0 <= x < len(page) + 2:
-                self.post_message(self.Picked(page))
+                await self.app.run_action(f"open({page!r})")
             x -= len(page) + 2
 
 
 class Help(ModalScreen[None]):
+    """The box that explains the keys and the terms."""
+
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,q", "dismiss")]
 
     def __init__(self, keys: Mapping[str, str]) -> None:

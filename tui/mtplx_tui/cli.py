@@ -5,11 +5,12 @@ import gc
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mtplxd import __version__
-from mtplxd.cli.connection import add_connection_flags
+from mtplxd.cli.flags import add_connection_flags
 from mtplxd.cli.parser import Parser
 from mtplxd.errors import MtplxError, UsageError, printable
 
@@ -42,12 +43,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"mtplx-tui {__version__}")
     add_connection_flags(parser)
     files = parser.add_mutually_exclusive_group()
-    files.add_argument(
-        "--record", metavar="FILE", type=Path, help="Also save the events to a new file."
-    )
-    files.add_argument(
-        "--replay", metavar="FILE", type=Path, help="Play a recording, with no daemon."
-    )
+    add_file = partial(files.add_argument, metavar="FILE", type=Path)
+    add_file("--record", help="Also save the events to a new file.")
+    add_file("--replay", help="Play a recording, with no daemon.")
     parser.add_argument("--light", action="store_true", help="Start in the light theme.")
     args = parser.parse_args(argv)
     if args.replay and (args.socket or args.url):
@@ -56,7 +54,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _dashboard(args: argparse.Namespace, files: ExitStack) -> "Dashboard":
-    # Imports make no garbage, and looking for it is a sixth of the time to open.
+    # Imports make no garbage, and looking for garbage is a sixth of the time to open.
     gc.disable()
     try:
         from mtplx_tui.recording import Recorder, Recording

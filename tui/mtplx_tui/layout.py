@@ -2,11 +2,10 @@
 
 from typing import Literal, NamedTuple, get_args
 
-from mtplx_tui.panels.activity import DecisionsPanel, RequestsPanel, RoundsPanel
+from mtplx_tui.panels.activity import DecisionsPanel, ModelsPanel, RequestsPanel, RoundsPanel
 from mtplx_tui.panels.base import Panel
 from mtplx_tui.panels.charts import AcceptanceChart, DepthChart, SpeedChart
 from mtplx_tui.panels.depths import AcceptancePanel, CostsPanel
-from mtplx_tui.panels.models import ModelsPanel
 from mtplx_tui.panels.tiles import ControllerPanel, DaemonPanel, DecodePanel, PrefillPanel
 
 Page = Literal["Overview", "Charts", "Costs", "Log"]
@@ -26,12 +25,12 @@ class Row(NamedTuple):
 
 
 def arrange(page: Page, width: int, height: int, max_depth: int, models: int = 1) -> list[Row]:
-    """Rows that do not fit are scrolled to."""
-    # Borders, a heading, and a row more than the depths: the copies, or depth 0.
+    """The rows of a page. Those that do not fit are reached by scrolling."""
+    # Borders, a heading, and a row more than the depths: the n-gram drafts, or depth 0.
     table_height = max(1, max_depth) + 4
     listing = [Row({ModelsPanel: 1}, min(models, MOST_MODELS) + 3)] if models > 1 else []
     if page == "Overview":
-        return _overview(width, height, table_height, listing, has_head=max_depth > 0)
+        return _overview(width, height, table_height, listing, has_drafter=max_depth > 0)
     if page == "Charts" and not max_depth:
         return [Row({SpeedChart: 1}, 8, True)]
     if page == "Charts":
@@ -42,7 +41,7 @@ def arrange(page: Page, width: int, height: int, max_depth: int, models: int = 1
 
 
 def _overview(
-    width: int, height: int, table_height: int, listing: list[Row], *, has_head: bool
+    width: int, height: int, table_height: int, listing: list[Row], *, has_drafter: bool
 ) -> list[Row]:
     tiles = (DecodePanel, ControllerPanel, PrefillPanel, DaemonPanel)
     across = next(n for n in (4, 2, 1) if n == 1 or width >= n * TILE_WIDTH)
@@ -56,11 +55,11 @@ def _overview(
     )
     rows.insert(1, Row(tables, table_height))
 
-    charts = (SpeedChart, AcceptanceChart, DepthChart)[: max(1, width // 40) if has_head else 1]
+    charts = (SpeedChart, AcceptanceChart, DepthChart)[: max(1, width // 40) if has_drafter else 1]
     logs: dict[type[Panel], int] = (
         {RequestsPanel: 5, DecisionsPanel: 4} if wide else {RequestsPanel: 1}
     )
-    # The most telling first, each with the place that it takes.
+    # Further rows, the most useful first, each with its place in the list.
     below = len(rows)
     if sum(row.height for row in (*listing, *rows)) > height:
         listing = []

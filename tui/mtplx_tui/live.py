@@ -35,15 +35,15 @@ _STATUSES: dict[Status, Span] = {
 
 
 class LiveDashboard(Dashboard):
+    """A dashboard that follows a daemon's events, and changes its live settings."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("1", "depth(1)", "depth", key_display="1-9", tooltip="Fix the depth"),
         *(Binding(str(depth), f"depth({depth})", show=False) for depth in range(2, 10)),
-        Binding("a", "auto", "auto", tooltip="Let the controller choose the depth"),
-        Binding("0", "off", "off", tooltip="Turn speculation off"),
-        Binding("minus", "lower_top_p", "lower", group=_TOP_P, tooltip="Lower draft_top_p"),
-        Binding(
-            "plus,equals_sign", "raise_top_p", "raise", group=_TOP_P, tooltip="Raise draft_top_p"
-        ),
+        Binding("a", "depth('auto')", "auto", tooltip="Let the controller choose the depth"),
+        Binding("0", "depth(0)", "off", tooltip="Turn speculation off"),
+        Binding("minus", "top_p(-1)", "lower", group=_TOP_P, tooltip="Lower draft_top_p"),
+        Binding("plus,equals_sign", "top_p(1)", "raise", group=_TOP_P, tooltip="Raise draft_top_p"),
         Binding("m", "next_model", "model", tooltip="Show the next model"),
         *SHARED_BINDINGS,
     ]
@@ -55,7 +55,7 @@ class LiveDashboard(Dashboard):
         self._client = client
         self._recorder = recorder
         self._model: str | None = None  # the default, whichever that is
-        self._painted_at = 0.0
+        self._drawn_at = 0.0
         self._changing = asyncio.Lock()
         self.notice = ("Connecting…", client.address)
 
@@ -96,23 +96,14 @@ class LiveDashboard(Dashboard):
         place = next((i for i, model in enumerate(models) if model.id == self._model), 0)
         following = models[(place + 1) % len(models)] if models else None
         self._model = None if following is None or following.default else following.id
-        self._painted_at = 0.0
+        self._drawn_at = 0.0
         self.run_worker(self.follow(), group="events", exclusive=True)
 
-    def action_depth(self, depth: int) -> None:
+    def action_depth(self, depth: int | str) -> None:
         self._change(depth=depth)
 
-    def action_auto(self) -> None:
-        self._change(depth="auto")
-
-    def action_off(self) -> None:
-        self._change(depth=0)
-
-    def action_lower_top_p(self) -> None:
-        self._change(top_p_step=-TOP_P_STEP)
-
-    def action_raise_top_p(self) -> None:
-        self._change(top_p_step=TOP_P_STEP)
+    def action_top_p(self, sign: int) -> None:
+        self._change(top_p_step=sign * TOP_P_STEP)
 
     async def _take(self, event: Event) -> None:
         if self._recorder:
@@ -126,10 +117,10 @@ class LiveDashboard(Dashboard):
         if isinstance(event, StatsEvent):
             if len(event.stats.models) != models:
                 self.refresh_bindings()
-            # Painting takes time by the cell, and on a CPU the daemon needs that time.
-            due = abs(event.time - self._painted_at) >= self.size.area / CELLS_PER_SECOND
+            # Drawing takes time by the cell, and on a CPU the daemon needs that time.
+            due = abs(event.time - self._drawn_at) >= self.size.area / CELLS_PER_SECOND
             if due or self.notice or not any(m.active_requests for m in event.stats.models):
-                self.notice, self._painted_at = (), event.time
+                self.notice, self._drawn_at = (), event.time
                 await asyncio.shield(self.redraw())  # A change of model cancels this.
 
     @work(group="settings")
@@ -147,15 +138,10 @@ class LiveDashboard(Dashboard):
                 stats = await self._client.stats(self._model)
                 self.view.add(StatsEvent(time=stats.time, stats=stats))
                 if depth is not None:
-                    self.tell(
-                        _describe_depth(depth, stats.depth if stats.policy == "fixed" else depth)
-                    )
+                    value = stats.depth if stats.policy == "fixed" else depth
+                    remark = ": speculation is off" if value == 0 else ""
+                    remark = remark if value == depth else ", this model's maximum"
+                    self.tell(f"Applied draft_block_size = {value}{remark}")
             except MtplxError as error:
                 self.tell(str(error), "error")
         await self.redraw()
-
-
-def _describe_depth(asked: int | str, value: int | str) -> str:
-    if value == asked:
-        return f"Applied draft_block_size = {value}{': speculation is off' if value == 0 else ''}"
-    return f"Applied draft_block_size = {value}, this model's maximum"

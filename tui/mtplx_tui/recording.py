@@ -1,14 +1,13 @@
 """Recordings: JSON Lines, with a header and then the daemon's events in order."""
 
-import codecs
 import io
 import json
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Self
 
+import webencodings
 from pydantic_core import from_json
 
 from mtplxd import __version__
@@ -21,8 +20,8 @@ FORMAT_VERSION = 1
 MAX_LINE_CHARACTERS = 2**22
 
 
-class Recorder:
-    """Appends whole lines, so whatever ends the process, all that came before can be played."""
+class Recorder(AbstractContextManager["Recorder"]):
+    """Writes a recording, in whole lines, so that a crash loses nothing that came before."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -33,9 +32,6 @@ class Recorder:
         except OSError as error:
             raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
         self._append(json.dumps({"format": FORMAT, "version": FORMAT_VERSION, "by": __version__}))
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         with suppress(OSError):  # A full disk, which `write` has reported.
@@ -52,8 +48,8 @@ class Recorder:
             raise MtplxError(f"Cannot write {self.path}: {error.strerror}.") from error
 
 
-class Recording:
-    """Reads a line at a time, so a recording of any length opens at once."""
+class Recording(AbstractContextManager["Recording"]):
+    """Reads a recording, a line at a time, so that one of any length opens at once."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -63,16 +59,13 @@ class Recording:
         except OSError as error:
             raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
         # A recording may have been through an editor, or PowerShell.
-        wide = self._bytes.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        self._text = io.TextIOWrapper(self._bytes, "utf-16" if wide else "utf-8-sig", "replace")
+        _, encoding = webencodings.decode(self._bytes.peek(), "utf-8")
+        self._text = io.TextIOWrapper(self._bytes, encoding.name, "replace")
         try:
             self._check_header()
         except UsageError:
             self._text.close()
             raise
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._text.close()
@@ -83,7 +76,7 @@ class Recording:
         return self._bytes.tell() / max(1, os.fstat(self._bytes.fileno()).st_size)
 
     def events(self) -> Iterator[Event]:
-        """From the start. Damaged lines are skipped, and noted unless the file ends in one."""
+        """The events from the start. Damaged lines are skipped, and noted unless they come last."""
         self.damaged_lines = []
         lines = self._lines()
         next(lines, None)
@@ -96,7 +89,7 @@ class Recording:
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         self._text.seek(0)
-        lines = iter(lambda: self._text.readline(MAX_LINE_CHARACTERS), "")
+        lines = iter(lambda: self._text.readline(MAX_LINE_CHARACTERS).lstrip("\ufeff"), "")
         return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
 
     def _check_header(self) -> None:

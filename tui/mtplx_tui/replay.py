@@ -21,10 +21,14 @@ _SPEED = Binding.Group("speed", compact=True)
 
 
 class ReplayDashboard(Dashboard):
+    """A dashboard that plays a recording."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("space", "pause", "pause", tooltip="Pause or resume"),
-        Binding("minus", "slower", "slower", group=_SPEED, tooltip="Play at half the speed"),
-        Binding("plus,equals_sign", "faster", "faster", group=_SPEED, tooltip="Play twice as fast"),
+        Binding("minus", "speed(0.5)", "slower", group=_SPEED, tooltip="Play at half the speed"),
+        Binding(
+            "plus,equals_sign", "speed(2)", "faster", group=_SPEED, tooltip="Play twice as fast"
+        ),
         Binding("r", "restart", "again", tooltip="Play from the start"),
         Binding("e", "skip", "end", tooltip="Skip to the end"),
         *SHARED_BINDINGS,
@@ -70,12 +74,8 @@ class ReplayDashboard(Dashboard):
         self.paused = not self.paused
         await self._changed()
 
-    async def action_slower(self) -> None:
-        self.speed = max(SLOWEST, self.speed / 2)
-        await self._changed()
-
-    async def action_faster(self) -> None:
-        self.speed = min(FASTEST, self.speed * 2)
+    async def action_speed(self, factor: float) -> None:
+        self.speed = min(max(self.speed * factor, SLOWEST), FASTEST)
         await self._changed()
 
     async def action_skip(self) -> None:

@@ -5,21 +5,23 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from rich.cells import cell_len, set_cell_size
+from rich.filesize import decimal
 
 from mtplxd.errors import printable
 
 Role = Literal[
-    "plain", "strong", "muted", "faint", "good", "bad", "warn", "accent", "copy", "chosen"
+    "plain", "strong", "muted", "faint", "good", "bad", "warn", "accent", "ngram", "chosen"
 ]
 Span = tuple[str, Role]
 Line = list[Span]
+Cell = Line | Span | str  # Bare text is plain.
 
 NOTHING = "–"
 COLUMN_GAP = 2
 
 
 class Column(NamedTuple):
-    """A width of 0 takes the room that is left. A column goes when the table is under `needs`."""
+    """A table's column. Width 0 takes what is left. Hidden in a table narrower than `needs`."""
 
     title: str
     width: int
@@ -28,6 +30,8 @@ class Column(NamedTuple):
 
 
 class Table:
+    """Lays cells out in columns of fixed widths, one line at a time."""
+
     def __init__(self, columns: Sequence[Column], width: int) -> None:
         self._columns = columns
         self._width = width
@@ -35,18 +39,23 @@ class Table:
         self.spare = max(0, width - sum(shown) - COLUMN_GAP * (len(shown) - 1))
 
     def heading(self) -> Line:
-        titles: list[Line] = [[(column.title, "muted")] for column in self._columns]
-        return self.row(*titles)
+        return self.row(*((column.title, "muted") for column in self._columns))
 
-    def row(self, *cells: Line) -> Line:
+    def row(self, *cells: Cell) -> Line:
         """Cells that are left off the end are empty."""
         line: Line = []
-        for column, cell in zip(self._columns, cells, strict=False):
+        for column, cell in zip(self._columns, map(_as_line, cells), strict=False):
             if self._width >= column.needs:
                 width = column.width or self.spare
                 sides = (cell, []) if column.align == "left" else ([], cell)
                 line += [*spread(*sides, width), (" " * COLUMN_GAP, "plain")]
         return line[:-1]
+
+
+def _as_line(cell: Cell) -> Line:
+    if isinstance(cell, str):
+        return [(cell, "plain")]
+    return cell if isinstance(cell, list) else [cell]
 
 
 def length(line: Line) -> int:
@@ -74,6 +83,10 @@ def spread(left: Line, right: Line, width: int) -> Line:
     return [*left, (" " * (width - length(left) - length(right)), "plain"), *right]
 
 
+def tabs(names: Sequence[str], chosen: str) -> Line:
+    return [(f"[{name}]", "chosen") if name == chosen else (f" {name} ", "muted") for name in names]
+
+
 def meter(share: float, width: int, role: Role) -> Line:
     filled = cells(share, width)
     return [("■" * filled, role), ("·" * (width - filled), "faint")]
@@ -89,7 +102,7 @@ def cells(share: float, width: int) -> int:
 
 
 def model_name(name: str, width: int) -> str:
-    """Without its publisher or parent folders, if the whole does not fit."""
+    """The name, without its publisher or parent folders if the whole does not fit."""
     return name if cell_len(name) <= width else name.rstrip("/").rpartition("/")[2]
 
 
@@ -123,7 +136,7 @@ def elapsed(seconds: float) -> str:
 
 
 def size(byte_count: int) -> str:
-    return f"{byte_count / 1e9:.1f} GB" if byte_count >= 1e9 else f"{byte_count / 1e6:.0f} MB"
+    return decimal(byte_count, precision=1 if byte_count >= 1e9 else 0)
 
 
 def clock(epoch_seconds: float) -> str:

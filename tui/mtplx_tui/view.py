@@ -1,4 +1,4 @@
-"""All that the panels draw. It depends on the events alone, so a replay gives the same picture."""
+"""What the panels draw. It depends on the events alone, so a replay gives the same picture."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Sample:
     seconds: float = 0.0
     tokens: int = 0
     plain_speed: float | None = None
-    # The rest leave out the rounds that copied from the context.
+    # The rest leave out the rounds of n-gram drafts.
     rounds: int = 0
     drafted: int = 0
     accepted: int = 0
@@ -36,6 +36,8 @@ class Sample:
 
 
 class View:
+    """The latest stats, and the history of rounds that the panels draw."""
+
     def __init__(self) -> None:
         self.stats = Stats(version="", status="loading", time=0.0, uptime_seconds=0.0)
         self.rounds: deque[RoundRecord] = deque(maxlen=KEPT_ROUNDS)
@@ -50,7 +52,7 @@ class View:
 
     @property
     def place(self) -> int:
-        """That of the model that is shown, among all."""
+        """The index of the model that is shown, among the daemon's models."""
         return next((i for i, m in enumerate(self.stats.models) if m.id == self.stats.about), 0)
 
     def add(self, event: Event) -> None:

@@ -29,6 +29,8 @@ _URL_WITH_PASSWORD = re.compile(r"^(\w+://)?[^/]*@")
 
 @dataclass
 class Launch:
+    """The command and the variables that a service's file holds."""
+
     # Not resolved: following the interpreter's link would leave its virtual environment.
     program: str = field(default_factory=lambda: sys.executable)
     flags: list[str] = field(default_factory=list)
@@ -72,13 +74,13 @@ def key_file() -> Path:
     return paths.state_dir() / "service-api-key"
 
 
-def plan_launch(settings: Settings, flags: Mapping[str, str]) -> Launch:
-    """Raises UsageError now for what would otherwise fail at every start of the service."""
+def make_launch(settings: Settings, flags: Mapping[str, str]) -> Launch:
+    """The launch for these settings. Raises UsageError for what would fail at every start."""
     settings.check_listening()
     socket = paths.socket_path(settings)
     launch = Launch()
     _keep_settings(launch, settings, {**read_variables(), **flags})
-    _keep_surroundings(launch)
+    _keep_environment(launch)
     for name, value in [*launch.variables.items(), *(("A flag", word) for word in launch.command)]:
         if re.search("[\0-\x1f\x7f\ud800-\udfff]", value):
             raise UsageError(f"{name} holds a character that a service file cannot: {value!r}.")
@@ -126,7 +128,7 @@ def _checkpoint(name: str, value: str, in_file: bool) -> Path | str:
 
 
 def _check_listed(names: Iterable[str]) -> None:
-    """Requests name these as they are written, so none can be rewritten for the service."""
+    """Refuse relative paths in `models`: requests name them as written, so they cannot change."""
     for name in names:
         folder = _checkpoint("models", os.path.expanduser(name), in_file=False)  # noqa: PTH111
         if isinstance(folder, Path) and not name.startswith(("/", "~")):
@@ -135,7 +137,7 @@ def _check_listed(names: Iterable[str]) -> None:
             )
 
 
-def _keep_surroundings(launch: Launch) -> None:
+def _keep_environment(launch: Launch) -> None:
     launch.variables["HOME"] = str(Path.home())
     for name in _XDG_FOLDERS:
         if folder := paths.xdg_dir(name):

@@ -2,11 +2,11 @@
 
 import os
 import plistlib
-import time
 from pathlib import Path
 
 from mtplxd import paths
 from mtplxd.errors import MtplxError
+from mtplxd.host.commands import wait_until
 from mtplxd.host.service.launch import Launch
 from mtplxd.host.service.manager import Manager, call
 
@@ -18,15 +18,14 @@ _POLL_SECONDS = 0.25
 
 
 class Launchd(Manager):
+    """The service manager of macOS."""
+
     name = "launchd"
 
     def __init__(self) -> None:
         self._domain = f"gui/{os.getuid()}"
         self._job = f"{self._domain}/{LABEL}"
-
-    @property
-    def file(self) -> Path:
-        return Path.home() / "Library/LaunchAgents" / f"{LABEL}.plist"
+        self.file = Path.home() / "Library/LaunchAgents" / f"{LABEL}.plist"
 
     def render(self, launch: Launch) -> str:
         job = plistlib.loads(self._template().encode())
@@ -51,8 +50,8 @@ class Launchd(Manager):
             )
 
     def is_active(self) -> bool:
-        # A job that keeps crashing stays loaded. Only a running one takes a signal, and this one
-        # does nothing to it.
+        # A job that keeps crashing stays loaded. Only a running job takes a signal, and SIGCONT
+        # does it no harm.
         return call("launchctl", "kill", "SIGCONT", self._job, check=False)
 
     def start(self) -> None:
@@ -63,17 +62,13 @@ class Launchd(Manager):
         self._log_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
         call("launchctl", "enable", self._job)
         bootstrap = ("launchctl", "bootstrap", self._domain, str(self.file))
-        deadline = time.monotonic() + _UNLOAD_SECONDS
-        while not call(*bootstrap, check=time.monotonic() > deadline):
-            time.sleep(_POLL_SECONDS)
+        if not wait_until(lambda: call(*bootstrap, check=False), _UNLOAD_SECONDS, _POLL_SECONDS):
+            call(*bootstrap)
 
     def stop(self) -> None:
         call("launchctl", "bootout", self._job, check=False)  # It fails if nothing is loaded.
-        deadline = time.monotonic() + _UNLOAD_SECONDS
-        while self._is_loaded():
-            if time.monotonic() > deadline:
-                raise MtplxError(f"launchd has not stopped {self._job}. See `mtplxd service logs`.")
-            time.sleep(_POLL_SECONDS)
+        if not wait_until(lambda: not self._is_loaded(), _UNLOAD_SECONDS, _POLL_SECONDS):
+            raise MtplxError(f"launchd has not stopped {self._job}. See `mtplxd service logs`.")
 
     def restart(self) -> None:
         # `kickstart -k` would be one step, but does not read the plist again.
@@ -91,15 +86,14 @@ class Launchd(Manager):
         return call("launchctl", "print", self._job, check=False)
 
     def _log_dir(self) -> Path:
-        """The installed service's, as it may have another MTPLX_HOME than this shell."""
-        log = (
-            self.installed().variables.get(paths.LOG_FILE_VARIABLE) if self.file.exists() else None
-        )
+        """The installed service's log folder. It may have another MTPLX_HOME than this shell."""
+        log = self.file.exists() and self.installed().variables.get(paths.LOG_FILE_VARIABLE)
         return Path(log).parent if log else paths.log_dir()
 
-    def _register(self) -> None:
+    def install(self, launch: Launch) -> None:
+        super().install(launch)
         self.restart()
 
-    def _unregister(self) -> None:
+    def uninstall(self) -> None:
         self.stop()
-        self.file.unlink(missing_ok=True)
+        super().uninstall()

@@ -1,6 +1,5 @@
 """What launchd and systemd have in common."""
 
-import subprocess
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import ClassVar
@@ -9,18 +8,17 @@ from xml.parsers.expat import ExpatError
 import mtplxd
 from mtplxd import paths
 from mtplxd.errors import MtplxError
+from mtplxd.host.commands import failure_of
 from mtplxd.host.service.launch import Launch, key_file
 
 _COMMAND_TIMEOUT_SECONDS = 120
 
 
 class Manager(ABC):
-    name: ClassVar[str]
+    """The program that starts the daemon at login, and restarts it after a crash."""
 
-    @property
-    @abstractmethod
-    def file(self) -> Path:
-        """Where the manager looks for the service's file."""
+    name: ClassVar[str]
+    file: Path  # where the manager looks for the service's file
 
     @abstractmethod
     def render(self, launch: Launch) -> str: ...
@@ -48,14 +46,6 @@ class Manager(ABC):
     @abstractmethod
     def logs_command(self, lines: int, follow: bool) -> list[str]: ...
 
-    @abstractmethod
-    def _register(self) -> None:
-        """Read the new file, start at login from now on, and start now."""
-
-    @abstractmethod
-    def _unregister(self) -> None:
-        """Stop, and remove the file."""
-
     def installed(self) -> Launch:
         """What the installed file runs, which need not match this shell's settings."""
         try:
@@ -65,15 +55,15 @@ class Manager(ABC):
             raise MtplxError(f"{self.file} is damaged. Run `mtplxd service install`.") from error
 
     def install(self, launch: Launch) -> None:
+        """Write the file. Each manager then registers it, and starts the service."""
         content = self.render(launch)
         if launch.api_key:
             paths.write_atomically(key_file(), launch.api_key.get_secret_value() + "\n")
         paths.write_atomically(self.file, content, mode=0o644)
-        self._register()
 
     def uninstall(self) -> None:
-        """Config, state, logs and models stay."""
-        self._unregister()
+        """Remove the files of a stopped service. Config, state, logs and models stay."""
+        self.file.unlink(missing_ok=True)
         key_file().unlink(missing_ok=True)
 
     def _template(self) -> str:
@@ -85,22 +75,9 @@ class Manager(ABC):
 
 def call(*command: str, check: bool = True) -> bool:
     """Whether a manager's command succeeded. With `check`, a failure is an MtplxError."""
-    try:
-        result = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_COMMAND_TIMEOUT_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        cause = str(error)
-    else:
-        if result.returncode == 0:
-            return True
-        cause = result.stderr.strip() or f"status {result.returncode}"
-    if check:
+    cause = failure_of(*command, seconds=_COMMAND_TIMEOUT_SECONDS)
+    if cause and check:
         raise MtplxError(
             f"`{' '.join(command)}` failed: {cause.rstrip('.')}. See `mtplxd service logs`."
         )
-    return False
+    return cause is None

@@ -14,11 +14,13 @@ _THROUGH_SH = ["/bin/sh", "-c", 'exec "$@"', "sh"]
 
 
 class Systemd(Manager):
+    """The user's own service manager on Linux."""
+
     name = "systemd"
 
-    @property
-    def file(self) -> Path:
-        return (paths.xdg_dir("XDG_CONFIG_HOME") or Path.home() / ".config") / "systemd/user" / UNIT
+    def __init__(self) -> None:
+        config = paths.xdg_dir("XDG_CONFIG_HOME") or Path.home() / ".config"
+        self.file = config / "systemd/user" / UNIT
 
     def render(self, launch: Launch) -> str:
         command = launch.command
@@ -63,14 +65,15 @@ class Systemd(Manager):
         command = ["journalctl", f"--user-unit={UNIT}", "--no-pager", "--output=cat"]
         return [*command, f"--lines={lines}", *(["--follow"] if follow else [])]
 
-    def _register(self) -> None:
+    def install(self, launch: Launch) -> None:
+        super().install(launch)
         _systemctl("daemon-reload")
         _systemctl("enable", UNIT)
         self.restart()
 
-    def _unregister(self) -> None:
+    def uninstall(self) -> None:
         _systemctl("disable", "--now", UNIT)
-        self.file.unlink(missing_ok=True)
+        super().uninstall()
         _systemctl("daemon-reload")
         self._forget_failures()
 

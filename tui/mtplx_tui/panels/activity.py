@@ -1,13 +1,19 @@
-"""What has just happened: rounds, requests and the controller's decisions."""
+"""The lists of what has just happened: rounds, requests, decisions and models."""
 
 from itertools import groupby
 
 from mtplx_tui import text
 from mtplx_tui.panels.base import Panel
-from mtplx_tui.panels.tiles import depth_name
-from mtplx_tui.text import Column, Line, Role, Span, Table
+from mtplx_tui.panels.tiles import depth_name, speedup
+from mtplx_tui.text import Cell, Column, Line, Span, Table
 from mtplxd.schema.events import RoundRecord
-from mtplxd.schema.stats import DepthReason, FinishedRequest, RunningRequest
+from mtplxd.schema.stats import (
+    DepthReason,
+    FinishedRequest,
+    ModelStats,
+    ModelStatus,
+    RunningRequest,
+)
 
 _REQUESTS = (
     Column("ended", 8, "left", needs=64),
@@ -31,6 +37,26 @@ _REASONS: dict[DepthReason, str] = {
     "drafter behind": "drafter behind",
     "nothing to draft": "no drafts",
 }
+_MODELS = (
+    Column("", 1, "left"),
+    Column("model", 0, "left"),
+    Column("state", 10, "left"),
+    Column("weights", 7, needs=80),
+    Column("cache", 7, needs=100),
+    Column("active", 6, needs=50),
+    Column("queued", 6, needs=90),
+    Column("served", 6, needs=110),
+    Column("depth", 5, needs=120),
+    Column("t/s", 5),
+    Column("vs plain", 8, needs=70),
+)
+_STATES: dict[ModelStatus, Span] = {
+    "ready": ("● loaded", "good"),
+    "loading": ("◌ loading", "warn"),
+    "waiting": ("◌ waiting", "warn"),
+    "unloaded": ("○ unloaded", "muted"),
+    "failed": ("! failed", "bad"),
+}
 _AXIS_WIDTH = 3
 
 
@@ -38,10 +64,11 @@ class RoundsPanel(Panel):
     """A column for each round, newest on the right, with its drafts stacked from the bottom."""
 
     TITLE = "Rounds"
+    CAPTION = "■ accepted  ◆ copied  × rejected  _ plain  + more"
 
     def lines(self, width: int, height: int) -> list[Line]:
-        room = width - _AXIS_WIDTH
-        rounds = list(self.view.rounds)[-room:] if room > 0 else []
+        columns = width - _AXIS_WIDTH
+        rounds = list(self.view.rounds)[-columns:] if columns > 0 else []
         if not rounds:
             return [[("No rounds yet.", "muted")]]
         lines = []
@@ -51,22 +78,22 @@ class RoundsPanel(Panel):
             lines.append([axis, *((glyph * len(list(run)), role) for (glyph, role), run in marks)])
         return lines
 
-    def caption(self) -> str:
-        return "■ accepted  ◆ copied  × rejected  _ plain  + more"
-
 
 class RequestsPanel(Panel):
+    """The running requests, and then the latest finished ones."""
+
     TITLE = "Requests"
 
     def lines(self, width: int, height: int) -> list[Line]:
         stats = self.view.stats
         table = Table(_REQUESTS, width)
-        room = height - 1
-        rows = [_running(request) for request in stats.running_requests[:room]]
-        rows += [_finished(request) for request in stats.recent_requests[::-1][: room - len(rows)]]
+        rows = [_running(request) for request in stats.running_requests[: height - 1]]
+        rows += [
+            _finished(request) for request in stats.recent_requests[::-1][: height - 1 - len(rows)]
+        ]
         if not rows:
             return [[("No requests yet.", "muted")]]
-        return [table.heading(), *(table.row(*([cell] for cell in row)) for row in rows)]
+        return [table.heading(), *(table.row(*row) for row in rows)]
 
     def caption(self) -> str:
         batch = self.view.stats.batch
@@ -78,6 +105,8 @@ class RequestsPanel(Panel):
 
 
 class DecisionsPanel(Panel):
+    """The controller's latest changes of depth."""
+
     TITLE = "Decisions"
 
     def lines(self, width: int, height: int) -> list[Line]:
@@ -88,54 +117,85 @@ class DecisionsPanel(Panel):
         return lines or [[("The controller has not changed the depth yet.", "muted")]]
 
 
+class ModelsPanel(Panel):
+    """A row for each model of a daemon that has several."""
+
+    TITLE = "Models"
+    CAPTION = "▶ is in the other panels"
+
+    def lines(self, width: int, height: int) -> list[Line]:
+        stats, table, most = self.view.stats, Table(_MODELS, width), max(1, height - 1)
+        rows = [_model(model, model.id == stats.about, table.spare) for model in stats.models]
+        first = max(0, self.view.place + 1 - most)
+        return [table.heading(), *(table.row(*row) for row in rows[first : first + most])]
+
+
 def _mark(round: RoundRecord, position: int, top: bool) -> Span:
     if position > round.depth:
         return ("_", "muted") if position == 1 else (" ", "plain")
     if position > round.accepted:
         return ("×", "bad")
     glyph = "+" if top and round.accepted > position else "◆" if round.source == "context" else "■"
-    return (glyph, "copy" if round.source == "context" else "good")
+    return (glyph, "ngram" if round.source == "context" else "good")
 
 
-def _running(request: RunningRequest) -> list[Span]:
+def _running(request: RunningRequest) -> list[Cell]:
     state: Span = (request.phase, "warn" if request.phase == "queued" else "accent")
     if request.phase == "prefill":
         share = request.prefilled_tokens / max(1, request.prompt_tokens)
-        state = (f"read {text.percent(share)}", "accent")
+        state = (f"prefill {text.percent(share)}", "accent")
     elif request.depth_reason:
         state = (_REASONS[request.depth_reason], "accent")
-    blank: Span = ("", "plain")
     return [
         ("▶", state[1]),
         state,
-        (text.count(request.prompt_tokens), "plain"),
-        _cached(request.cached_tokens),
-        (text.count(request.completion_tokens), "plain"),
-        blank if request.depth is None else (depth_name(request.depth), "strong"),
-        *[blank] * 4,
+        *_counts(request.prompt_tokens, request.cached_tokens, request.completion_tokens),
+        "" if request.depth is None else (depth_name(request.depth), "strong"),
+        *[""] * 4,
         (request.id, "muted"),
     ]
 
 
-def _finished(request: FinishedRequest) -> list[Span]:
+def _finished(request: FinishedRequest) -> list[Cell]:
     usage, timings = request.usage, request.timings
-    accepted, copies = usage.accepted_draft_tokens, usage.context_drafts
+    accepted, ngrams = usage.accepted_draft_tokens, usage.context_drafts
     drafted = accepted + usage.rejected_draft_tokens
-    role: Role = "bad" if request.finish_reason == "error" else "plain"
+    cached = usage.prompt_tokens_details.cached_tokens
     return [
         (text.clock(request.time), "muted"),
-        (request.finish_reason, role),
-        (text.count(usage.prompt_tokens), "plain"),
-        _cached(usage.prompt_tokens_details.cached_tokens),
-        (text.count(usage.completion_tokens), "plain"),
-        ("", "plain"),
-        (text.duration(timings.time_to_first_token_seconds), "plain"),
+        (request.finish_reason, "bad" if request.finish_reason == "error" else "plain"),
+        *_counts(usage.prompt_tokens, cached, usage.completion_tokens),
+        "",
+        text.duration(timings.time_to_first_token_seconds),
         (text.rate(timings.decode_tokens_per_second), "strong"),
-        (text.percent(accepted / drafted if drafted else None), "plain"),
-        (text.percent(copies.accepted / copies.drafted if copies.drafted else None), "copy"),
+        text.percent(accepted / drafted if drafted else None),
+        (text.percent(ngrams.accepted / ngrams.drafted if ngrams.drafted else None), "ngram"),
         (request.id, "muted"),
     ]
 
 
-def _cached(tokens: int) -> Span:
-    return (text.count(tokens), "plain" if tokens else "muted")
+def _counts(prompt: int, cached: int, reply: int) -> list[Cell]:
+    return [
+        text.count(prompt),
+        (text.count(cached), "plain" if cached else "muted"),
+        text.count(reply),
+    ]
+
+
+def _model(model: ModelStats, is_shown: bool, name_width: int) -> list[Cell]:
+    role = " default" if model.default else ""
+    name = text.model_name(model.id, name_width - len(role))
+    speed, loaded, active = model.speed, model.status == "ready", model.active_requests
+    return [
+        ("▶" if is_shown else "", "chosen"),
+        [(name, "strong" if is_shown else "plain"), (role, "muted")],
+        _STATES[model.status],
+        text.size(model.weight_bytes) if loaded else text.NOTHING,
+        text.size(model.prefix_cache_bytes) if loaded else text.NOTHING,
+        (str(active), "accent" if active else "muted"),
+        (str(model.queued_requests), "warn" if model.queued_requests else "muted"),
+        text.count(sum(model.totals.requests.values())),
+        depth_name(model.depth) if model.loads else text.NOTHING,
+        (text.rate(speed.decode_tokens_per_second), "strong" if active else "muted"),
+        speedup(speed.speedup) if speed.speedup else text.NOTHING,
+    ]

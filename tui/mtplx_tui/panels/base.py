@@ -1,10 +1,9 @@
-"""A widget that draws lines of text, and repaints only those that have changed."""
+"""The base classes of the panels."""
 
 from itertools import zip_longest
 from typing import ClassVar, get_args
 
 from rich.segment import Segment
-from rich.style import Style
 from textual.content import Content
 from textual.geometry import Region
 from textual.strip import Strip
@@ -16,13 +15,14 @@ from mtplxd.errors import printable
 
 
 class Lines(Widget):
+    """A widget that draws lines of text, and repaints only those that have changed."""
+
     COMPONENT_CLASSES: ClassVar[set[str]] = set(get_args(Role))
     ALLOW_SELECT = False
 
-    def __init__(self, id: str | None = None) -> None:
-        super().__init__(id=id)
+    def __init__(self) -> None:
+        super().__init__()
         self._lines: list[Line] = []
-        self._role_styles: dict[Role, Style] = {}
 
     def set_lines(self, lines: list[Line]) -> None:
         old, self._lines = self._lines, lines
@@ -31,26 +31,18 @@ class Lines(Widget):
         if changed:
             self.refresh(*(Region(0, y, width, 1) for y in changed))
 
-    def notify_style_update(self) -> None:
-        super().notify_style_update()
-        self._role_styles = {}
-
-    def style_of(self, role: Role) -> Style:
-        if role not in self._role_styles:
-            self._role_styles[role] = self.get_component_rich_style(role)
-        return self._role_styles[role]
-
     def render_line(self, y: int) -> Strip:
         line = self._lines[y] if y < len(self._lines) else []
         width = self.size.width
-        segments = [Segment(text, self.style_of(role)) for text, role in clip(line, width) if text]
-        return Strip(segments).adjust_cell_length(width, self.style_of("plain"))
+        style_of = self.get_component_rich_style
+        segments = [Segment(text, style_of(role)) for text, role in clip(line, width) if text]
+        return Strip(segments).adjust_cell_length(width, style_of("plain"))
 
 
 class Panel(Lines):
     """A titled box. A subclass says what its lines are."""
 
-    TITLE = ""
+    TITLE = CAPTION = ""
 
     def __init__(self, view: View) -> None:
         super().__init__()
@@ -63,7 +55,7 @@ class Panel(Lines):
 
     def caption(self) -> str:
         """A note for the lower border."""
-        return ""
+        return self.CAPTION
 
     def redraw(self) -> None:
         if self.size.area:

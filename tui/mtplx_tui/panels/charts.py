@@ -17,14 +17,17 @@ SAMPLES_PER_DRAWING = 3
 
 
 class Series(NamedTuple):
+    """One line of a chart."""
+
     value: Callable[[Sample], float | None]
     role: Role
     dotted: bool = False
 
 
 class Chart(Panel):
+    """A panel that plots the view's samples."""
+
     SERIES: Sequence[Series] = ()
-    LEGEND = ""
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
@@ -39,9 +42,6 @@ class Chart(Panel):
         if self._plot:
             return []
         return [*[[]] * (height // 2), [("Waiting for decoding.".center(width), "muted")]]
-
-    def caption(self) -> str:
-        return self.LEGEND
 
     def redraw(self) -> None:
         samples = list(self.view.samples)
@@ -87,7 +87,7 @@ class Chart(Panel):
         plot.set_yticks(ticks)
         for series, run in runs:
             x, y = [x for x, _ in run], [min(max(y, 0), ticks[-1]) for _, y in run]
-            style = str(self.style_of(series.role))
+            style = str(self.get_component_rich_style(series.role))
             if series.dotted or len(run) == 1:
                 plot.scatter(x, y, marker_style=style, hires_mode=HiResMode.BRAILLE)
             else:
@@ -95,8 +95,10 @@ class Chart(Panel):
 
 
 class SpeedChart(Chart):
+    """Decode speed beside that of plain decoding."""
+
     TITLE = "Speed, t/s"
-    LEGEND = "··· plain   seconds of decoding"
+    CAPTION = "··· plain   seconds of decoding"
     SERIES = (
         Series(lambda sample: sample.plain_speed, "plain", dotted=True),
         Series(lambda sample: sample.tokens / sample.seconds, "accent"),
@@ -109,6 +111,8 @@ class SpeedChart(Chart):
 
 
 class DepthChart(Chart):
+    """The mean depth of the drafter's rounds."""
+
     TITLE = "Mean depth"
     SERIES = (
         Series(lambda sample: sample.drafted / sample.rounds if sample.rounds else None, "warn"),
@@ -120,8 +124,10 @@ class DepthChart(Chart):
 
 
 class AcceptanceChart(Chart):
+    """The share of the drafter's drafts that was accepted, beside break-even."""
+
     TITLE = "Head's drafts accepted, %"
-    LEGEND = "··· break-even"
+    CAPTION = "··· break-even"
     SERIES = (
         Series(lambda sample: _of_drafted(sample.needed, sample), "plain", dotted=True),
         Series(lambda sample: _of_drafted(sample.accepted, sample), "good"),

@@ -5,9 +5,9 @@ from itertools import groupby
 from mtplx_tui import text
 from mtplx_tui.panels.base import Panel
 from mtplx_tui.panels.tiles import depth_name, speedup
-from mtplx_tui.text import Column, Line, Role, Span, Table
+from mtplx_tui.text import Cell, Column, Line, Role, Span, Table
 from mtplx_tui.view import break_even
-from mtplxd.schema.stats import DepthAcceptance
+from mtplxd.schema.stats import DepthAcceptance, DepthCost
 
 _ACCEPTANCE = (
     Column("", 4, "left"),
@@ -29,6 +29,8 @@ _COSTS = (
 
 
 class AcceptancePanel(Panel):
+    """Each depth's share of accepted drafts, against its break-even."""
+
     TITLE = "Acceptance by depth"
 
     def lines(self, width: int, height: int) -> list[Line]:
@@ -37,88 +39,71 @@ class AcceptancePanel(Panel):
         rows = stats.acceptance.total if self.view.show_totals else stats.acceptance.recent
         lines = [table.heading(), *(self._row(table, row) for row in rows)]
         if not rows:
-            advice = "No head is loaded. `mtplxd inspect MODEL` says why, and what to do."
+            advice = "No drafter is loaded. `mtplxd inspect MODEL` says why, and what to do."
             lines.append([(advice if stats.model else "The model has not loaded yet.", "plain")])
-        return [*lines, self._copy_row(table)]
+        return [*lines, self._ngram_row(table)]
 
     def caption(self) -> str:
         stats = self.view.stats
         if stats.head_probably_mismatched:
-            return "! The head is probably mismatched: run `mtplxd inspect`"
+            return "! The drafter is probably mismatched: run `mtplxd inspect`"
         if self.view.show_totals:
             return "totals since the start"
-        return (
-            f"the head's last {stats.acceptance.window_rounds} rounds"
-            if self.view.max_depth
-            else ""
-        )
+        window = f"the head's last {stats.acceptance.window_rounds} rounds"
+        return window if self.view.max_depth else ""
 
     def _row(self, table: Table, row: DepthAcceptance) -> Line:
         stats = self.view.stats
         label = _label(row.depth, stats.depth)
         needed = break_even(stats, row.depth)
         about = "≈" if needed is not None and not stats.costs[row.depth].measured else ""
-        threshold: Line = [(about + text.percent(needed), "plain")]
+        threshold = about + text.percent(needed)
         if row.acceptance is None:
-            bar = _bar(None, needed, table.spare, "faint")
-            return table.row(label, bar, _UNTRIED, threshold)
+            return table.row(label, _bar(None, needed, table.spare, "faint"), _UNTRIED, threshold)
         verdict: Span = ("", "accent")
         if needed is not None:
             verdict = ("▲ pays", "good") if row.acceptance >= needed else ("▼ loses", "bad")
-        return table.row(
-            label,
-            _bar(row.acceptance, needed, table.spare, verdict[1]),
-            [(f"{row.acceptance:4.0%} ", "strong"), verdict],
-            threshold,
-            [(text.percent(row.position_acceptance), "plain")],
-            [(text.count(row.drafted), "muted")],
-        )
+        bar = _bar(row.acceptance, needed, table.spare, verdict[1])
+        accepted: Line = [(f"{row.acceptance:4.0%} ", "strong"), verdict]
+        position, samples = text.percent(row.position_acceptance), text.count(row.drafted)
+        return table.row(label, bar, accepted, threshold, position, (samples, "muted"))
 
-    def _copy_row(self, table: Table) -> Line:
-        copies = self.view.stats.totals.context_drafts
-        label: Line = [("copy", "copy")]
-        if not copies.drafted:
-            return table.row(label, text.meter(0, table.spare, "copy"), _UNTRIED)
-        share = copies.accepted / copies.drafted
-        return table.row(
-            label,
-            text.meter(share, table.spare, "copy"),
-            [(f"{share:4.0%} ", "strong"), ("context", "copy")],
-            [("(in total)", "muted")],
-            [],
-            [(text.count(copies.drafted), "muted")],
-        )
+    def _ngram_row(self, table: Table) -> Line:
+        ngrams = self.view.stats.totals.context_drafts
+        share = ngrams.accepted / max(1, ngrams.drafted)
+        cells: list[Cell] = [("copy", "ngram"), text.meter(share, table.spare, "ngram")]
+        if not ngrams.drafted:
+            return table.row(*cells, _UNTRIED)
+        cells += [[(f"{share:4.0%} ", "strong"), ("context", "ngram")], ("(in total)", "muted")]
+        return table.row(*cells, "", (text.count(ngrams.drafted), "muted"))
 
 
 class CostsPanel(Panel):
+    """The time of a round at each depth, and the speed that the controller expects."""
+
     TITLE = "Cost and expected speed"
+    CAPTION = "▶ in use  ≈ not timed yet"
 
     def lines(self, width: int, height: int) -> list[Line]:
         stats = self.view.stats
         table = Table(_COSTS, width)
-        lines = [table.heading()]
         fastest = max((cost.expected_tokens_per_second or 0.0 for cost in stats.costs), default=0.0)
-        for cost in stats.costs:
-            plain, label = stats.costs[0], _label(cost.depth, stats.depth)
+
+        def cells(cost: DepthCost, plain: DepthCost) -> list[Cell]:
             seconds, speed = cost.round_seconds, cost.expected_tokens_per_second
             if not (seconds and speed and plain.round_seconds and plain.expected_tokens_per_second):
-                lines.append(table.row(label, [("untried", "muted")]))
-                continue
+                return [("untried", "muted")]
             role: Role = "accent" if cost.depth == stats.depth else "muted"
-            lines.append(
-                table.row(
-                    label,
-                    [(("" if cost.measured else "≈") + text.duration(seconds), "plain")],
-                    [(f"{seconds / plain.round_seconds:.2f}×", "muted")],
-                    text.meter(speed / fastest, table.spare, role),
-                    [(text.rate(speed), "strong")],
-                    speedup(speed / plain.expected_tokens_per_second) if cost.depth else [],
-                )
-            )
-        return lines
+            return [
+                ("" if cost.measured else "≈") + text.duration(seconds),
+                (f"{seconds / plain.round_seconds:.2f}×", "muted"),
+                text.meter(speed / fastest, table.spare, role),
+                (text.rate(speed), "strong"),
+                speedup(speed / plain.expected_tokens_per_second) if cost.depth else "",
+            ]
 
-    def caption(self) -> str:
-        return "▶ in use  ≈ not timed yet"
+        rows = ([_label(c.depth, stats.depth), *cells(c, stats.costs[0])] for c in stats.costs)
+        return [table.heading(), *(table.row(*row) for row in rows)]
 
 
 def _label(depth: int, chosen: int) -> Line:

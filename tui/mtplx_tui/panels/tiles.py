@@ -20,6 +20,8 @@ _POLICIES = {"expected_value": "auto: expected_value", "none": "auto: no policy"
 
 
 class DecodePanel(Panel):
+    """The decode speed, and its ratio to plain decoding."""
+
     TITLE = "Decode"
 
     def lines(self, width: int, height: int) -> list[Line]:
@@ -55,18 +57,16 @@ class DecodePanel(Panel):
 
 
 class ControllerPanel(Panel):
+    """The depth in use, the policy, and the controller's latest reason."""
+
     TITLE = "Depth"
 
     def lines(self, width: int, height: int) -> list[Line]:
         stats = self.view.stats
-        choices: Line = []
-        for depth in range(self.view.max_depth + 1):
-            name = depth_name(depth)
-            choices.append(
-                (f"[{name}]", "chosen") if depth == stats.depth else (f" {name} ", "muted")
-            )
+        names = [depth_name(depth) for depth in range(self.view.max_depth + 1)]
+        choices = text.tabs(names, depth_name(stats.depth))
         if not self.view.max_depth:
-            choices = [("no head" if stats.model else "", "muted")]
+            choices = [("no drafter" if stats.model else "", "muted")]
         elif text.length(choices) > width:
             choices = [(f"[{depth_name(stats.depth)}]", "chosen")]
         policy: Line = [(_POLICIES[stats.policy], "warn" if stats.policy == "fixed" else "strong")]
@@ -82,18 +82,20 @@ class ControllerPanel(Panel):
 
 
 class PrefillPanel(Panel):
+    """The prefill speed, the prefix cache's share, and the progress of a prefill."""
+
     TITLE = "Prefill"
 
     def lines(self, width: int, height: int) -> list[Line]:
         stats = self.view.stats
         speed, totals = stats.speed, stats.totals
-        reading = speed.prefill_tokens_per_second
+        prefill = speed.prefill_tokens_per_second
         cached = text.NOTHING
         if totals.prompt_tokens:
             share = text.percent(totals.cached_tokens / totals.prompt_tokens)
             cached = f"{text.count(totals.cached_tokens)} · {share}"
         return [
-            _pair("speed", f"{text.rate(reading)} t/s" if reading else text.NOTHING, width),
+            _pair("speed", f"{text.rate(prefill)} t/s" if prefill else text.NOTHING, width),
             _pair("first token", text.duration(speed.time_to_first_token_seconds), width),
             _pair("cached tokens", cached, width),
             self._progress(width),
@@ -106,23 +108,18 @@ class PrefillPanel(Panel):
                 done, whole = request.prefilled_tokens, request.prompt_tokens
                 label = f" {done:,}/{whole:,}"
                 bar = text.meter(done / max(1, whole), max(0, width - 8 - len(label)), "accent")
-                return [("reading ", "muted"), *bar, (label, "strong")]
-        prompts = [
-            *(
-                (r.usage.prompt_tokens, r.usage.prompt_tokens_details.cached_tokens)
-                for r in stats.recent_requests
-            ),
-            *(
-                (r.prompt_tokens, r.cached_tokens)
-                for r in stats.running_requests
-                if r.phase == "decode"
-            ),
-        ]
+                return [("prefill ", "muted"), *bar, (label, "strong")]
+        usages = [each.usage for each in stats.recent_requests]
+        decoding = [each for each in stats.running_requests if each.phase == "decode"]
+        prompts = [(u.prompt_tokens, u.prompt_tokens_details.cached_tokens) for u in usages]
+        prompts += [(each.prompt_tokens, each.cached_tokens) for each in decoding]
         last = "{:,} · {:,} cached".format(*prompts[-1]) if prompts else text.NOTHING
         return _pair("last prompt", last, width)
 
 
 class DaemonPanel(Panel):
+    """The model, its back end, the memory and the requests."""
+
     TITLE = "Daemon"
 
     def lines(self, width: int, height: int) -> list[Line]:
@@ -190,17 +187,16 @@ def _reason(stats: Stats) -> str:
 
 
 def _wrap(sentence: str, width: int) -> tuple[str, str]:
-    """Two lines, broken after a comma if that will do."""
-    head, comma, tail = sentence.partition(", ")
-    if len(sentence) > width and comma and max(len(head) + 1, len(tail)) <= width:
-        return f"{head},", tail
+    """A sentence on two lines, broken after a comma if both parts fit."""
+    first, comma, rest = sentence.partition(", ")
+    if len(sentence) > width and comma and max(len(first) + 1, len(rest)) <= width:
+        return f"{first},", rest
     lines = textwrap.wrap(sentence, max(1, width), break_on_hyphens=False)
     return "".join(lines[:1]), " ".join(lines[1:])
 
 
 def _pair(label: str, value: str, width: int) -> Line:
-    room = width - len(label) - 1
-    return [(f"{label} ", "muted"), *spread([], [(value, "plain")], room)]
+    return [(f"{label} ", "muted"), *spread([], [(value, "plain")], width - len(label) - 1)]
 
 
 def _large(number: str) -> list[str]:

@@ -1,0 +1,1 @@
+"""`mtplxd chat`: the conversation, the line editor, and replies drawn as they come."""

@@ -1,0 +1,1 @@
+"""The commands that start, stop, examine and set up the daemon."""

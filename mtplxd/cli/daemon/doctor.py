@@ -1,0 +1,178 @@
+"""`mtplxd doctor`: check the installation, and say how to fix what is wrong."""
+
+import json
+import os
+import platform
+from argparse import Namespace
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Literal
+
+from mtplxd import __version__, paths
+from mtplxd.cli.daemon.status import HEALTHY
+from mtplxd.cli.flags import settings_from
+from mtplxd.client import MTPLXClient, NotRunningError
+from mtplxd.errors import MtplxError, missing_backend_advice
+from mtplxd.host.service import service_manager
+from mtplxd.host.socket import is_claimed, is_listening
+from mtplxd.host.terminal import say
+from mtplxd.settings import Settings
+from mtplxd.settings.model import as_typed
+
+Finding = tuple[Literal["ok", "warning", "failed"], str]
+
+
+def run(args: Namespace) -> int:
+    checks: list[dict[str, str]] = []
+
+    def check(name: str, probe: Callable[[], Finding]) -> bool:
+        try:
+            status, detail = probe()
+        except (MtplxError, OSError) as error:
+            status, detail = "failed", str(error)
+        checks.append({"name": name, "status": status, "detail": detail})
+        if not args.json:
+            say(f"{status:8}{name:10}{detail}")
+        return status != "failed"
+
+    # The other checks still have something to say when the settings are wrong.
+    settings = Settings()
+
+    def config() -> Finding:
+        nonlocal settings
+        settings = settings_from(args)
+        return _config(settings)
+
+    check("system", _system)
+    can_run = check("backend", _backend) and check("kernels", _kernels)
+    can_run &= check("config", config)
+    if can_run:
+        check("model", lambda: _model(settings))
+        if settings.models:
+            check("models", lambda: _listed_models(settings))
+    check("paths", lambda: _paths(settings))
+    check("service", _service)
+    check("daemon", lambda: _daemon(settings))
+
+    passed = all(each["status"] != "failed" for each in checks)
+    report = None
+    if args.self_test and can_run:
+        from mtplxd.tuning.selftest import self_test
+
+        report = self_test(settings)
+        passed &= report.passed
+    if args.json:
+        measured = report and report.model_dump(mode="json")
+        print(json.dumps({"ok": passed, "checks": checks, "self_test": measured}, indent=2))
+    elif args.self_test:
+        print("\n" + (report.text() if report else "The self-test needs those failures fixed."))
+    return 0 if passed else 1
+
+
+def _system() -> Finding:
+    return "ok", f"mtplxd {__version__}, Python {platform.python_version()}, {platform.platform()}"
+
+
+def _backend() -> Finding:
+    try:
+        from mtplxd.models.backend import current_backend
+    except ImportError as error:
+        return "failed", missing_backend_advice(error) or f"MLX does not load: {error}"
+    libraries = f"mlx {version('mlx')} and mlx-lm {version('mlx-lm')}"
+    return "ok", f"{current_backend().name}, with {libraries}"
+
+
+def _kernels() -> Finding:
+    from mtplxd import cpu
+    from mtplxd.models.backend import current_backend
+
+    if current_backend().on_gpu:
+        return "ok", "A GPU uses MLX's own kernels."
+    if reason := cpu.unavailable_reason():
+        return "warning", reason
+    return "ok", f"Native: {cpu.describe()}"
+
+
+def _config(settings: Settings) -> Finding:
+    settings.check_listening()
+    file = paths.config_file()
+    if settings.api_key and settings.source("api_key") == "file":
+        holder = settings.api_key_file or file
+        if holder.exists() and holder.stat().st_mode & 0o077:
+            return "warning", f"Other users can read the API key in {holder}. Give it mode 600."
+    chosen = [
+        f"{name}={as_typed(name, value)} ({settings.source(name)})"
+        for name, value in settings.shown().items()
+        if settings.source(name) != "default"
+    ]
+    where = str(file) if file.exists() else f"{file} (absent)"
+    return "ok", f"{where}; {', '.join(chosen) or 'every setting has its default'}"
+
+
+def _model(settings: Settings) -> Finding:
+    from mtplxd.checkpoints import hub
+    from mtplxd.loader.inspection import inspect
+    from mtplxd.models import adapters
+    from mtplxd.models.backend import default_model
+
+    name = settings.model or default_model()
+    try:
+        hub.locate(name, with_code=settings.trust_remote_code, download=False)
+        left = inspect(name, settings.model_copy(update={"head": "none"})).left_to_mlx
+    except hub.NotDownloadedError:
+        return "ok", f"{name} will be downloaded at the first start."
+    except MtplxError as error:
+        return "warning", str(error)
+    return ("warning", f"{name}: {adapters.slow_parts_notice(left)}.") if left else ("ok", name)
+
+
+def _listed_models(settings: Settings) -> Finding:
+    from mtplxd.loader import library
+
+    names = settings.models or ()
+    troubles = [library.missing(library.settings_of(name, settings)) for name in names]
+    if any(troubles):
+        return "warning", " ".join(filter(None, troubles))
+    return "ok", ", ".join(names)
+
+
+def _paths(settings: Settings) -> Finding:
+    state, socket = paths.state_dir(), paths.socket_path(settings)
+    for folder in (state, socket.parent, paths.log_dir()):
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+            return "failed", f"{nearest} is not a folder you can write. Fix it, or set MTPLX_HOME."
+    return "ok", f"state in {state}, socket at {socket}"
+
+
+def _service() -> Finding:
+    manager = service_manager()
+    if not manager.file.exists():
+        return "ok", "Not installed. `mtplxd service install` keeps the daemon running."
+    manager.installed().check()
+    if not manager.is_active():
+        advice = "See `mtplxd service logs`, and `service start`."
+        return "warning", f"Installed but not active. {advice}"
+    return "ok", f"Active, from {manager.file}"
+
+
+def _daemon(settings: Settings) -> Finding:
+    socket = paths.socket_path(settings)
+    client = MTPLXClient(socket, timeout=5)
+    try:
+        health = client.health()
+    except NotRunningError as error:
+        # Having no daemon is fine, unlike having one that holds the socket and does not answer.
+        if is_listening(socket):
+            return "failed", str(error)
+        if is_claimed(socket):
+            return "failed", f"A daemon runs, but not on {socket}. See its log, and restart it."
+        return "ok", str(error)
+    if health.version != __version__:
+        return "warning", (
+            f"The daemon is version {health.version}, and this is {__version__}. "
+            "Restart it: `mtplxd service restart`, or stop it and run `mtplxd serve` again."
+        )
+    if health.status not in HEALTHY:
+        return "failed", f"Its status is {health.status}. See its log, and restart it."
+    return "ok", f"Version {health.version}, {health.status}, at {client.address}"

@@ -1,1 +1,0 @@
-"""`mtplxd chat` on a terminal: typing, waiting, and replies as they come."""

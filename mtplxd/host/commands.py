@@ -1,0 +1,30 @@
+"""Running the system's programs, and waiting for their effects."""
+
+import subprocess
+import time
+from collections.abc import Callable
+
+
+def failure_of(*command: str, seconds: float) -> str | None:
+    """Run a command with no input. Returns why it failed, or None if it succeeded."""
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=seconds,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return str(error)
+    return (done.stderr.strip() or f"exit status {done.returncode}") if done.returncode else None
+
+
+def wait_until(condition: Callable[[], bool], seconds: float, interval: float = 0.02) -> bool:
+    """Poll a condition. Returns whether it came true in time."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(interval)
+    return True

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import structlog
 from pydantic import BaseModel, Field
 
-from mtplxd.chat import Chat, Delta, collect
+from mtplxd.chat.output.deltas import Delta, collect
+from mtplxd.chat.processor import ChatProcessor
 from mtplxd.engine.request import Round, Token
 from mtplxd.host.logs import configure_logging
 from mtplxd.loader.engines import create_engine
@@ -74,7 +75,7 @@ def generate(
         take(prepared.parser.feed(tokens))
 
     with create_engine(in_force) as engine:
-        chat = Chat(engine.tokenizer, engine.info, engine.eos_tokens, engine.generation_config)
+        chat = ChatProcessor.load(engine)
         prepared = chat.prepare(body, in_force, "generate")
         tokens, rounds, outcome = engine.run(prepared.request, parse)
     take(prepared.parser.finish(outcome))

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from mlx_lm import tokenizer_utils
 
-from mtplxd.chat.calls.families import Library
-from mtplxd.chat.calls.minimax import MiniMax3
+from mtplxd.chat.tool_calls.detection import MlxLmFormat
+from mtplxd.chat.tool_calls.xml_formats import MiniMax3
 from mtplxd.errors import RequestError
 from tests.support.chat import TOOLS, Bench, decoded, tool
 from tests.support.scripted import ScriptedModel
@@ -26,7 +26,7 @@ MARKER = re.compile(
     rf"<[|{BAR}][\w▁:\"]+[|{BAR}]?>|<\w+\|>|</?(?:\w+:)?(?:think|tool_call|tool_response)>"
     rf"|\[/?[A-Z_]{{4,}}\]|<\w+_of_\w+>|\]~b\]|\[e~\[|\]<\]minimax\[>\[|{BAR}DSML{BAR}"
 )
-UNFORCED = (Library, MiniMax3)
+UNFORCED = (MlxLmFormat, MiniMax3)
 ARGUMENTS = {"content": 'say "hi"\n  twice', "path": "7"}
 
 
@@ -118,14 +118,14 @@ def histories(bench, markers):
 
 
 def quoting(bench, markers):
-    def controls(text):
+    def special_tokens(text):
         messages = [say("user", text), calls("a", text=text), result("a", text)]
         return [
             token for token in bench.prepare(messages, tools=TOOLS).request.prompt if token > 255
         ]
 
-    if controls("a " + " ".join(markers)) != controls("a"):
-        yield "a quoted control token is read as one"
+    if special_tokens("a " + " ".join(markers)) != special_tokens("a"):
+        yield "a quoted special token is read as one"
 
 
 def schemas(bench, markers):
@@ -142,14 +142,15 @@ def round_trip(bench, markers):
     fields = {"tools": TOOLS, "reasoning_effort": "none"}
     history = [ASK, say("assistant", "", tool_calls=[call]), result("abcdefghi", "Z2")]
     written = bench.prompt(history, **fields).partition("Z1")[2].partition("Z2")[0]
-    template = bench.chat._speech(None).template
-    start = min((at for o in template.syntax.openers if (at := written.find(o)) >= 0), default=0)
+    template, _ = bench.chat.template(None)
+    openers = template.call_format.openers
+    start = min((at for o in openers if (at := written.find(o)) >= 0), default=0)
     thinking = template._thinking_after(bench.prompt(**fields))
     opened = thinking.closer if thinking and thinking.state == "open" else ""
     reply, _ = bench.parse(opened + written[start:].partition("<|im_end|>")[0], **fields)
     if decoded(reply)[:1] != [("write_file", ARGUMENTS)]:
         yield f"its own call is read as {reply.calls or reply.content!r}"
-    with suppress(RequestError) if type(template.syntax) in UNFORCED else nullcontext():
+    with suppress(RequestError) if type(template.call_format) in UNFORCED else nullcontext():
         bench.prepare(**fields, tool_choice="required").request.grammar.close()
 
 
@@ -166,8 +167,8 @@ def main():
                 faults += check(bench, markers)
             except (RequestError, ValueError) as error:
                 faults.append(f"{check.__name__}: {error}")
-        syntax = type(bench.chat._speech(None).template.syntax).__name__
-        print(f"{file.stem}: {syntax}, {'FAILED' if faults else 'ok'}", *faults, sep="\n    ")
+        name = type(bench.chat.template(None)[0].call_format).__name__
+        print(f"{file.stem}: {name}, {'FAILED' if faults else 'ok'}", *faults, sep="\n    ")
         failed = failed or bool(faults)
     return int(failed)
 

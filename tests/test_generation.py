@@ -1,7 +1,7 @@
 import pytest
 import structlog
 
-from mtplxd.chat import collect
+from mtplxd.chat.output.deltas import collect
 from mtplxd.errors import ModelError, RequestError, UsageError
 from mtplxd.generation import generate
 from tests.support.models import golden, golden_case

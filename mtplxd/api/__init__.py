@@ -1,1 +1,1 @@
-"""The daemon's HTTP side: routes, streams, guards, and its life from listening to exit."""
+"""The HTTP server. `routes/generation.py` has the path of a request to the engine."""

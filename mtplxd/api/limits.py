@@ -1,4 +1,4 @@
-"""What one client may ask of the daemon. docs/limits.md states each figure."""
+"""The limits on what one client may ask of the daemon. docs/limits.md states each figure."""
 
 BODY_BYTES = 8 * 2**20
 NESTING = 64
@@ -7,7 +7,7 @@ JSON_MARKS = 500_000
 # Completions from their first byte to their last, however slowly they are sent or read.
 OPEN_COMPLETIONS = 128
 EVENT_STREAMS = 32
-# For a body to arrive, and for a reader to make room for the next write.
+# For a body to arrive, and for a client to take the next write.
 CLIENT_SECONDS = 60.0
 KEEP_ALIVE_SECONDS = 2.0
 # For the model to load. Clients give up their retries in seconds, and the SDK waits for 30.

@@ -8,8 +8,8 @@ from contextlib import closing, contextmanager
 from math import inf
 from pathlib import Path
 
-from mtplxd.api.daemon import Daemon
-from mtplxd.api.listening import Listeners, listen
+from mtplxd.api.daemon.state import Daemon
+from mtplxd.api.http.listening import Listeners, listen
 from mtplxd.api.server import serve
 from mtplxd.engine.engine import Engine
 from mtplxd.host.commands import wait_until

@@ -1,27 +1,30 @@
-"""The daemon's life: listen, load, watch the engine, and end every reply on the way out."""
+"""The server's life: listen, load the model, watch the engines, and end every reply at the exit."""
 
 import asyncio
+import os
+import signal
+import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 import structlog
 from aiohttp import web
 
 from mtplxd import __version__
-from mtplxd.api.app import make_app
-from mtplxd.api.connections import Connections
-from mtplxd.api.daemon import Daemon
-from mtplxd.api.listening import Listeners
-from mtplxd.engine.engine import Engine
+from mtplxd.api.daemon.state import Daemon
+from mtplxd.api.http.connections import Connections
+from mtplxd.api.http.listening import Listeners
+from mtplxd.api.routes.app import make_app
 from mtplxd.errors import MtplxError
 from mtplxd.host.notify import notify, watchdog_interval
 from mtplxd.loader import library
 
 LOAD_POLL_SECONDS = 0.02
 WATCH_SECONDS = 1.0
-# aiohttp may wait twice this long for handlers to send their last words.
+# aiohttp may wait twice this long for handlers to send their last events.
 HANDLER_GRACE_SECONDS = 0.5
+# Under the 5 s after which a service manager may send SIGKILL.
+EXIT_DEADLINE_SECONDS = 3.5
 
 log = structlog.get_logger()
 
@@ -29,63 +32,33 @@ log = structlog.get_logger()
 async def serve(daemon: Daemon, listeners: Listeners, stop: asyncio.Event) -> None:
     """Start the engine and serve until `stop` is set. The caller stops the models.
 
-    Raises if the model does not load, or if the engine dies or sticks.
+    Raises if the model does not load, or if an engine dies or sticks.
     """
     daemon.port = listeners.tcp.getsockname()[1] if listeners.tcp else None
-    app, connections = make_app(daemon), Connections()
+    app, connections = make_app(daemon), Connections(listeners)
     app.middlewares.insert(0, connections.track)
     runner = web.AppRunner(
-        app,
-        handler_cancellation=True,
-        shutdown_timeout=HANDLER_GRACE_SECONDS,
-        access_log=None,
+        app, handler_cancellation=True, shutdown_timeout=HANDLER_GRACE_SECONDS, access_log=None
     )
     await runner.setup()
     assert runner.server
-    doorkeeper = _Doorkeeper(listeners, connections, runner.server)
     try:
-        doorkeeper.tend()
+        connections.start(runner.server)
         tcp = {"url": listeners.url} if listeners.url else {}
         log.info("listening", socket=str(listeners.unix.path), **tcp, version=__version__)
         # A download can take longer than systemd allows for starting, so ready means listening.
         notify("READY=1")
         notify("STATUS=Loading the model")
         daemon.engine.start()
-        await _supervise(daemon, doorkeeper.tend, stop)
+        await _supervise(daemon, connections, stop)
     finally:
-        connections.accept_on([], runner.server)
+        connections.accept_on([])
         notify("STOPPING=1")
         daemon.end_replies()
         await runner.cleanup()
 
 
-class _Doorkeeper:
-    """Keeps the daemon within reach, as cleaners and users delete its files over the weeks."""
-
-    def __init__(self, listeners: Listeners, connections: Connections, server: web.Server) -> None:
-        self._listeners = listeners
-        self._connections = connections
-        self._server = server
-        self._accepting: list[object] = []
-        self._trouble = ""
-
-    def tend(self) -> None:
-        self._connections.sweep()
-        try:
-            if self._listeners.unix.renew():
-                log.warning("the socket was gone, so the daemon listens again")
-            if self._accepting != (sockets := self._listeners.sockets):
-                self._connections.accept_on(sockets, self._server)
-                self._accepting = [*sockets]
-        except (MtplxError, OSError) as error:
-            if str(error) != self._trouble:
-                log.error("the daemon has lost its socket, and keeps trying", reason=str(error))
-            self._trouble = str(error)
-        else:
-            self._trouble = ""
-
-
-async def _supervise(daemon: Daemon, tend: Callable[[], None], stop: asyncio.Event) -> None:
+async def _supervise(daemon: Daemon, connections: Connections, stop: asyncio.Event) -> None:
     watchdog = watchdog_interval()
     pause = min(WATCH_SECONDS, watchdog or WATCH_SECONDS)
     pinged = 0.0
@@ -93,23 +66,19 @@ async def _supervise(daemon: Daemon, tend: Callable[[], None], stop: asyncio.Eve
         if daemon.leader and daemon.leader.failure:
             raise MtplxError(daemon.leader.failure)
         if daemon.chat:
-            for model in daemon.models:
-                _check(model.engine)
+            for engine in (model.engine for model in daemon.models):
+                if engine.stuck():
+                    raise MtplxError("The engine is stuck, so the daemon exits to be restarted.")
+                if engine.status in ("failed", "stopped"):
+                    raise MtplxError(f"The engine has died, so the daemon exits: {engine.error}")
         elif daemon.engine.status != "loading":
             await _open_for_requests(daemon)
-        tend()
+        connections.maintain()
         if watchdog and time.monotonic() - pinged + pause >= watchdog:
             pinged = time.monotonic()
             notify("WATCHDOG=1")
         with suppress(TimeoutError):
             await asyncio.wait_for(stop.wait(), pause if daemon.chat else LOAD_POLL_SECONDS)
-
-
-def _check(engine: Engine) -> None:
-    if engine.stuck():
-        raise MtplxError("The engine is stuck, so the daemon exits to be restarted.")
-    if engine.status in ("failed", "stopped"):
-        raise MtplxError(f"The engine has died, so the daemon exits: {engine.error}")
 
 
 async def _open_for_requests(daemon: Daemon) -> None:
@@ -121,3 +90,44 @@ async def _open_for_requests(daemon: Daemon) -> None:
     for model in daemon.models.offered()[1:]:
         if trouble := await asyncio.to_thread(library.missing, model.engine.settings):
             log.warning("requests for a listed model will fail", model=model.id, reason=trouble)
+
+
+def run_until_signalled(daemon: Daemon, listeners: Listeners) -> None:
+    """Serve until SIGTERM or SIGINT, then stop the engines. Raises as `serve` does."""
+    failure: Exception | None = None
+
+    def exit_now() -> None:
+        # A pass or a download cannot be interrupted, and a normal exit would abort inside it.
+        if failure:
+            log.error(str(failure))
+        log.warning("exiting without waiting for the engine")
+        listeners.unix.remove()
+        os._exit(1 if failure else 0)
+
+    deadline = threading.Timer(EXIT_DEADLINE_SECONDS, exit_now)
+    stop = asyncio.Event()
+
+    def begin_stopping() -> None:
+        if not stop.is_set():
+            stop.set()
+            deadline.start()
+
+    async def main() -> None:
+        nonlocal failure
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, begin_stopping)
+        try:
+            await serve(daemon, listeners, stop)
+        except Exception as error:
+            failure = error
+            raise
+        finally:
+            begin_stopping()
+            if not daemon.models.stop(EXIT_DEADLINE_SECONDS):
+                exit_now()
+
+    try:
+        asyncio.run(main())
+    finally:
+        deadline.cancel()
+    log.info("stopped")

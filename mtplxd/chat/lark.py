@@ -1,4 +1,4 @@
-"""Builds grammars in llguidance's dialect of Lark."""
+"""A builder of grammars in llguidance's dialect of Lark."""
 
 import json
 import re
@@ -25,7 +25,7 @@ def _without(marker: str) -> str:
 
 
 class Lark:
-    """Each method adds a rule and returns its name, for use in other rules."""
+    """The rules of one grammar. Each method adds a rule and returns its name."""
 
     def __init__(self) -> None:
         self._rules: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""Each sampling value: the request's, else the settings', else the model's, else OpenAI's."""
+"""Sampling parameters: the request's, else the settings', else the model's, else OpenAI's."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -31,7 +31,7 @@ def model_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
             defaults[name] = value
     if generation_config.get("do_sample") is False:
         defaults["temperature"] = 0.0
-    # A card's penalty goes with its sampling. Temperature 0 still gives the likeliest tokens.
+    # A model card's penalty is meant for sampling. Temperature 0 still gives the likeliest tokens.
     if generation_config.get("penalize_only_sampling") is True:
         defaults["when_greedy"] = {"presence_penalty": 0.0}
     return defaults

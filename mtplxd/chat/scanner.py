@@ -1,29 +1,41 @@
 """A cursor over text that is still arriving.
 
-Its steps are generators that yield until enough has arrived to be sure. Code that uses them with
-`yield from` reads as if it had the whole text, and cannot tell how the text was cut up.
+The scanner's methods are generators that yield until enough text has arrived to be sure. A parser
+that calls them with `yield from` is written as if it had the whole text, however that is cut up.
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
-from mtplxd.chat.text import unfinished_marker
-
 T = TypeVar("T")
-Step = Generator[None, None, T]
+Scan = Generator[None, None, T]
 Emit = Callable[[str], object]
 
 
+def unfinished_marker(text: str, markers: Iterable[str], after: int = 0) -> int:
+    """Where the longest end of `text` that could grow into a marker starts, else `len(text)`."""
+    earliest = len(text)
+    for marker in markers:
+        start = text.find(marker[0], max(after, len(text) - len(marker) + 1), earliest)
+        while start >= 0 and not marker.startswith(text[start:]):
+            start = text.find(marker[0], start + 1, earliest)
+        if start >= 0:
+            earliest = start
+    return earliest
+
+
 class Scanner:
+    """The text so far, and a position in it."""
+
     def __init__(self) -> None:
         self.text = ""
         self.at = 0
         self.ended = False
-        self.cut_short = False  # It was not the model that ended the text.
+        self.cut_short = False  # A limit or a stop string ended the text, and not the model.
         self.in_call = False
 
-    def peek(self, *literals: str) -> Step[str | None]:
+    def peek(self, *literals: str) -> Scan[str | None]:
         """The literal that comes next, if any does. None may be the start of another."""
         while True:
             for literal in literals:
@@ -39,13 +51,13 @@ class Scanner:
                 return None
             yield
 
-    def take(self, *literals: str) -> Step[str | None]:
+    def take(self, *literals: str) -> Scan[str | None]:
         """Like `peek`, and move past the literal."""
         literal = yield from self.peek(*literals)
         self.at += len(literal or "")
         return literal
 
-    def take_spaced(self, *literals: str) -> Step[str | None]:
+    def take_spaced(self, *literals: str) -> Scan[str | None]:
         """Move past whitespace and a literal, or past nothing."""
         start = self.at
         yield from self.run(r"\s")
@@ -56,14 +68,19 @@ class Scanner:
             self.at = start
         return literal
 
-    def peek_spaced(self, *literals: str) -> Step[str | None]:
+    def peek_spaced(self, *literals: str) -> Scan[str | None]:
         """The literal that comes after any whitespace, if one does."""
         start = self.at
         literal = yield from self.take_spaced(*literals)
         self.at = start
         return literal
 
-    def run(self, character: str) -> Step[str]:
+    def skip(self, *literals: str) -> Scan[None]:
+        """Move past each of these literals that comes next, in their order."""
+        for literal in literals:
+            yield from self.take_spaced(literal)
+
+    def run(self, character: str) -> Scan[str]:
         """Take as many characters as match this regular expression."""
         start, pattern = self.at, re.compile(f"{character}*")
         while True:
@@ -73,7 +90,7 @@ class Scanner:
                 return self.text[start : self.at]
             yield
 
-    def until(self, emit: Emit, *markers: str, trim: bool = False) -> Step[str | None]:
+    def until(self, emit: Emit, *markers: str, trim: bool = False) -> Scan[str | None]:
         """Pass text on as it arrives, and stop before a marker. None means the text ended.
 
         With `trim`, stop before the whitespace that leads up to the marker.
@@ -83,7 +100,7 @@ class Scanner:
             certain = unfinished_marker(self.text, markers, self.at)
             match = pattern.search(self.text, self.at)
             if match and match.start() > certain and (not self.ended or self._in_cut_call):
-                match = None  # It may be the inside of a longer marker.
+                match = None  # The match may lie inside a longer marker.
             if match:
                 piece = self.text[self.at : match.start()]
             else:
@@ -98,11 +115,17 @@ class Scanner:
                 return match[0] if match else None
             yield
 
-    def through(self, emit: Emit, *markers: str) -> Step[str | None]:
+    def through(self, emit: Emit, *markers: str) -> Scan[str | None]:
         """Like `until`, and move past the marker, which is not passed on."""
         marker = yield from self.until(emit, *markers)
         self.at += len(marker or "")
         return marker
+
+    def gather(self, *markers: str) -> Scan[tuple[str, str | None]]:
+        """Like `through`, but wait for the whole text, and return it with the marker."""
+        pieces: list[str] = []
+        marker = yield from self.through(pieces.append, *markers)
+        return "".join(pieces), marker
 
     @property
     def exhausted(self) -> bool:

@@ -1,4 +1,4 @@
-"""Text to tokens, and each token's exact bytes."""
+"""A tokenizer's vocabulary: text to tokens, and each token's exact bytes."""
 
 import re
 from collections.abc import Collection
@@ -6,26 +6,23 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-# A noncharacter: Unicode keeps these for a program's own use.
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+# Marks a place in a text that no token may span. Unicode keeps this code for programs' own use.
 CUT = "\ufdd0"
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SLICE = 32_768  # characters
 _TOKENS_ADDED_BY_A_SLICE = 32  # at most
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level vocabularies spell a visible byte as itself, and the others from U+0100 up."""
-    visible = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
-    hidden = sorted(set(range(256)) - visible)
-    return {chr(b): b for b in visible} | {chr(0x100 + i): b for i, b in enumerate(hidden)}
+# The letters in which byte-level vocabularies write bytes.
+_BYTE_ALPHABET = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
 class Vocabulary:
-    """Safe to share between threads."""
+    """An index of one tokenizer's tokens. Several threads may use it at once."""
 
     def __init__(self, tokenizer: Any, eos_tokens: Collection[int]) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer, self.eos_tokens = tokenizer, eos_tokens
         self._pieces = {token: piece for piece, token in tokenizer.get_vocab().items()}
         self.added: dict[str, int] = dict(tokenizer.get_added_vocab())
         special = {*tokenizer.all_special_ids, *eos_tokens}
@@ -33,12 +30,12 @@ class Vocabulary:
             special |= {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.special = {text for text, token in self.added.items() if token in special}
         join = tokenizer.convert_tokens_to_string
-        self._alphabet = _byte_level_alphabet() if join(["a", "Ġ", "b"]) == "a b" else None
-        # Gemma 2 and 3 add their runs of spaces as tokens, in SentencePiece's spelling.
+        self._is_byte_level = join(["a", "Ġ", "b"]) == "a b"
+        # Gemma 2 and 3 add their runs of spaces as tokens, with SentencePiece's ▁.
         self._bytes = {
             token: text.encode()
             for text, token in self.added.items()
-            if self._alphabet or text.strip("▁")
+            if self._is_byte_level or text.strip("▁")
         }
         self._bytes |= dict.fromkeys(eos_tokens, b"")
         # SentencePiece models open a text with a space that is no part of it.
@@ -47,54 +44,51 @@ class Vocabulary:
         self._newline = self.encode("\n")
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        """No token spans a `CUT`, and the cut itself is left out."""
+        """The tokens of a text, in which each `CUT` ends a token and is itself left out."""
         first, *rest = text.split(CUT)
         tokens = self._encode(first, add_special_tokens)
         known = {piece: self._encode_midway(piece) for piece in set(rest)}
         tokens += chain.from_iterable(known[piece] for piece in rest)
-        opening = self._tokenizer.bos_token_id
+        opening = self.tokenizer.bos_token_id
         # The text brought the token that the tokenizer adds.
         return tokens[1:] if add_special_tokens and tokens[:2] == [opening] * 2 else tokens
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return list(
-            self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+            self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         )
 
     def _encode_midway(self, text: str) -> list[int]:
-        """Without the space that SentencePiece puts before a text."""
-        if self._alphabet is None:
+        """Encode a part of a text, without the space that SentencePiece puts before a whole one."""
+        if not self._is_byte_level:
             tokens = self._encode("\n" + text)
             if tokens[: len(self._newline)] == self._newline:
                 return tokens[len(self._newline) :]
         return self._encode(text)
 
-    def encode_within(self, text: str, limit: int, *, add_special_tokens: bool) -> list[int] | int:
-        """The tokens or, of a text that is surely over `limit`, an estimate of their number.
-
-        Not much more than `limit` tokens are ever encoded.
-        """
+    def estimate_if_over(self, text: str, limit: int) -> int | None:
+        """The rough length of a text that is surely over `limit` tokens, judged by its start."""
         if len(text) >= max(_SLICE, 5 * limit):
             count = 0
             for slices, end in enumerate(range(_SLICE, len(text) + _SLICE, _SLICE), 1):
                 count += len(self.encode(text[end - _SLICE : end]))
                 if count - slices * _TOKENS_ADDED_BY_A_SLICE > limit:
                     return count * len(text) // min(end, len(text))
-        return self.encode(text, add_special_tokens=add_special_tokens)
+        return None
 
     def name_of(self, token: int) -> str:
         return str(self._pieces.get(token, ""))
 
     def bytes_of(self, token: int) -> bytes:
-        """Empty for an end token, and for the rows that pad a model's vocabulary."""
+        """A token's bytes: none for an end token, or for a row that pads the vocabulary."""
         if token not in self._bytes:
-            self._bytes[token] = self._spell(self._pieces.get(token, ""))
+            self._bytes[token] = self._decode(self._pieces.get(token, ""))
         return self._bytes[token]
 
-    def _spell(self, piece: str) -> bytes:
-        if self._alphabet is not None:
-            if all(letter in self._alphabet for letter in piece):
-                return bytes(self._alphabet[letter] for letter in piece)
+    def _decode(self, piece: str) -> bytes:
+        if self._is_byte_level:
+            if all(letter in _BYTE_ALPHABET for letter in piece):
+                return bytes(_BYTE_ALPHABET[letter] for letter in piece)
             return piece.encode()
         if match := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(match[1])

@@ -29,7 +29,7 @@ def run(args: Namespace) -> None:
     if args.trace:
         _write_trace(args.trace, "", mode="a")  # fails now rather than after the reply
 
-    from mtplxd.chat import Content, Delta, Reasoning
+    from mtplxd.chat.output.deltas import Content, Delta, Reasoning
     from mtplxd.generation import generate
 
     printer = ReplyPrinter(exact=not sys.stdout.isatty())

@@ -1,0 +1,1 @@
+"""The types on the wire: requests, replies, stats and events."""

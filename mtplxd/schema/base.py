@@ -1,16 +1,16 @@
-"""The fields that requests share in every dialect, and their bounds."""
-
-# Pydantic copies mutable defaults.
-# ruff: noqa: RUF012
+"""What the requests of every API are built from: shared fields, content parts and tools."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
+    AliasChoices,
+    BaseModel,
     BeforeValidator,
+    ConfigDict,
     Field,
     StrictBool,
     StrictFloat,
@@ -20,18 +20,20 @@ from pydantic import (
     WrapValidator,
     model_validator,
 )
+from pydantic_core import PydanticSerializationError, to_json
 
 from mtplxd.errors import RequestError
-from mtplxd.schema import conversation as neutral
-from mtplxd.schema.conversation import Answer, Conversation, Effort, Turn
-from mtplxd.schema.shapes import (
-    Items,
-    Shape,
-    Thinking,
-    encodable,
-    explain,
+from mtplxd.schema.aliases import as_given, resolve_aliases
+from mtplxd.schema.conversation import (
+    FREEFORM_KEY,
+    Answer,
+    Attachment,
+    Conversation,
+    Effort,
+    ThinkingMode,
+    Tool,
+    Turn,
 )
-from mtplxd.schema.spellings import respell
 
 MAX_MESSAGES = 4096
 MAX_STOP_STRINGS = 32
@@ -41,8 +43,155 @@ MAX_CHOICES = 128
 MAX_BIASES = 300_000  # more than any vocabulary
 
 
+# Only the first fault is reported, and listing them all can hold the GIL for seconds.
+_Item = TypeVar("_Item")
+Items = Annotated[list[_Item], Field(fail_fast=True)]
+
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+Role = Literal["system", "developer", "user", "assistant", "tool", "function"]
+
+_TEXT = ("text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text")
+_THOUGHT = ("thinking", "reasoning", "redacted_thinking")
+
+
+class RequestObject(BaseModel):
+    """A JSON object in a request. Unknown fields are ignored, and null means left out."""
+
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False, populate_by_name=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None}
+
+
+def as_parts(value: object) -> object:
+    parts = [value] if isinstance(value, str | dict) else value
+    if not isinstance(parts, list):
+        raise ValueError("give a string or a list of parts")
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+
+
+def _joined(value: object) -> object:
+    """Text that is itself a list of parts, as Mistral's thinking is."""
+    if not isinstance(value, list):
+        return value
+    return "".join(str(part.get("text", "")) for part in value if isinstance(part, dict))
+
+
+class ContentPart(RequestObject):
+    """Text, thinking, or an attachment, of which only the type is kept."""
+
+    type: str = "text"
+    text: Annotated[str, BeforeValidator(_joined)] = Field(
+        "", validation_alias=AliasChoices("text", "refusal", "thinking")
+    )
+
+
+Content = Annotated[
+    Items[ContentPart],
+    BeforeValidator(as_parts, json_schema_input_type=str | list[ContentPart] | None),
+]
+
+
+def turn_of(role: Role, parts: Iterable[tuple[int, ContentPart]], param: str) -> Turn:
+    """A message's turn. `parts` come with their indices in the list that `param` names."""
+    texts, thoughts, attachment = [], [], None
+    for index, part in parts:
+        if part.type in _TEXT:
+            texts.append(part.text)
+        elif part.type in _THOUGHT:
+            thoughts.append(part.text)
+        else:
+            kind = part.type[:40]
+            attachment = attachment or Attachment(kind, f"{param}[{index}]")
+            noun = kind.removeprefix("input_").removesuffix("_url")
+            texts.append(f"[{noun} left out: this model reads only text]")
+    text = "\n".join(texts)
+    if role == "assistant":
+        return Turn(role, text, "\n".join(filter(None, thoughts)))
+    if role == "user":
+        return Turn(role, text, attachment=attachment)
+    return Turn("tool" if role in ("tool", "function") else "system", text)
+
+
+class Function(RequestObject):
+    """A tool that takes JSON arguments."""
+
+    name: ToolName
+    description: str = ""
+    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+    strict: StrictBool = False
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict)
+
+
+def freeform_tool(name: str, description: str, format: dict[str, Any]) -> Tool:
+    """A custom tool. Its grammar, if it has one, is shown to the model and not enforced."""
+    grammar = format.get("grammar", format)  # Chat completions wrap it once more.
+    about = "The tool's whole input, as plain text."
+    if isinstance(grammar, dict) and (definition := grammar.get("definition")):
+        about += f" It must match this {grammar.get('syntax', 'lark')} grammar:\n{definition}"
+    properties = {FREEFORM_KEY: {"type": "string", "description": about}}
+    parameters = {"type": "object", "properties": properties, "required": [FREEFORM_KEY]}
+    return Tool(name, description, parameters, freeform=True)
+
+
+def only_allowed(tools: Sequence[Tool], names: Iterable[str]) -> list[Tool]:
+    """The tools that `tool_choice` allows, each of which must be in `tools`."""
+    allowed = set(names)
+    if unknown := sorted(allowed - {tool.name for tool in tools}):
+        raise RequestError(f"tool_choice: {unknown[0]} is not in tools.", param="tool_choice")
+    return [tool for tool in tools if tool.name in allowed]
+
+
+class Thinking(RequestObject):
+    """Anthropic's switch for thinking."""
+
+    type: Literal["enabled", "disabled", "adaptive"] = "enabled"
+
+    @property
+    def mode(self) -> ThinkingMode:
+        return "on" if self.type == "enabled" else "off" if self.type == "disabled" else self.type
+
+
+class Reasoning(RequestObject):
+    """OpenAI's options for thinking."""
+
+    effort: Effort | None = None
+    summary: str | None = None
+
+
+def replace_lone_surrogates(text: str) -> str:
+    """Replace the half emoji that JavaScript leaves in a cut string, which no tokenizer takes."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _encodable(data: dict[str, Any]) -> dict[str, Any]:
+    try:
+        to_json(data, fallback=str)  # Many times faster than json.dumps, which holds the GIL.
+    except PydanticSerializationError:
+        text = json.dumps(data, ensure_ascii=False, default=str)
+        return dict(json.loads(replace_lone_surrogates(text)))
+    return data
+
+
+def _explain(error: ValidationError, given: dict[str, Any], unions: dict[str, str]) -> RequestError:
+    """The first fault, as a 400. `unions` has the messages for fields that take several types."""
+    problem = error.errors(include_input=False, include_url=False)[0]
+    path, message = problem["loc"], problem["msg"].removeprefix("Value error, ")
+    if path[0] in unions:
+        path, message = path[:1], unions[str(path[0])]
+    path = (as_given(str(path[0]), given), *path[1:])
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in path)[1:]
+    return RequestError(f"{param}: {message}.", param=param, code="invalid_value")
+
+
 def refuse_long_history(messages: int, param: str) -> None:
-    """Some templates take quadratic time. The error's code makes an agent shorten its history."""
+    """Refuse too many messages, as some templates take quadratic time. Agents act on the code."""
     if messages > MAX_MESSAGES:
         raise RequestError(
             f"{param}: send at most {MAX_MESSAGES} messages; shorten the history.",
@@ -57,7 +206,7 @@ def _stop_list(value: object) -> object:
 
 
 def _in_slices(value: object, validate: ValidatorFunctionWrapHandler) -> object:
-    """A dict has no `fail_fast`, and validating a large one whole would hold the GIL."""
+    """Validate a dict in slices. It has no `fail_fast`, and a large one would hold the GIL."""
     if not isinstance(value, dict):
         return validate(value)
     if len(value) > MAX_BIASES:
@@ -70,18 +219,22 @@ def _in_slices(value: object, validate: ValidatorFunctionWrapHandler) -> object:
 
 
 def _decoded(value: object) -> object:
-    """vLLM also takes a schema as JSON text."""
+    """Decode a schema that is given as JSON text, which vLLM allows."""
     with suppress(ValueError):
         return json.loads(value) if isinstance(value, str) else value
     return value
 
 
-class JsonSchema(Shape):
+class JsonSchema(RequestObject):
+    """The schema that a reply must follow."""
+
     definition: Annotated[dict[str, Any], BeforeValidator(_decoded)] = Field(alias="schema")
     strict: StrictBool = False
 
 
-class ResponseFormat(Shape):
+class ResponseFormat(RequestObject):
+    """The form of a reply: text, any JSON object, or JSON that follows a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -92,15 +245,17 @@ class ResponseFormat(Shape):
         return self
 
 
-class StreamOptions(Shape):
+class StreamOptions(RequestObject):
+    """The options of a streamed completion."""
+
     include_usage: StrictBool = False
 
 
-class GenerationRequest(Shape):
-    """What every kind of request shares."""
+class GenerationRequest(RequestObject):
+    """The fields that every request for text has."""
 
-    refused: ClassVar[tuple[str, ...]] = ()
-    unions: ClassVar[dict[str, str]] = {}
+    refused: ClassVar[tuple[str, ...]] = ()  # fields of other routes
+    unions: ClassVar[dict[str, str]] = {}  # the error's message, for each field of several types
 
     model: str | None = Field(None, description="One of `models`; any other name gets the default.")
     max_tokens: StrictInt | None = Field(None, ge=1, description="Or max_output_tokens.")
@@ -140,9 +295,9 @@ class GenerationRequest(Shape):
         if not isinstance(data, dict):
             raise RequestError("The request body must be a JSON object.")
         try:
-            return cls.model_validate(respell(encodable(data), cls.refused))
+            return cls.model_validate(resolve_aliases(_encodable(data), cls.refused))
         except ValidationError as error:
-            raise explain(error, data, cls.unions) from None
+            raise _explain(error, data, cls.unions) from None
         except RecursionError:
             raise RequestError("The request body is nested too deeply.") from None
 
@@ -154,13 +309,13 @@ class GenerationRequest(Shape):
             return Answer(format.json_schema.definition, format.json_schema.strict)
         return Answer({"type": "object"})
 
-    def rivals(self) -> int | None:
-        """How many alternatives each log probability lists. None: none are wanted at all."""
+    def num_top_logprobs(self) -> int | None:
+        """The alternatives to list for each token, or None for no log probabilities at all."""
         return None
 
 
 class ConversationRequest(GenerationRequest):
-    """A request in one of the three dialects."""
+    """A request that holds a conversation: chat completions, Messages or Responses."""
 
     refused: ClassVar[tuple[str, ...]] = ("echo", "suffix")
 
@@ -181,10 +336,12 @@ class ConversationRequest(GenerationRequest):
         raise NotImplementedError
 
     def _conversation(self, turns: Sequence[Turn], **fields: Any) -> Conversation:
-        effort = self.reasoning_effort
+        effort, thinking = self.reasoning_effort, self.thinking.mode if self.thinking else None
+        if effort and not thinking:
+            thinking = "off" if effort in ("none", "minimal") else "on"
         shared: dict[str, Any] = {
             "answer": self.answer(),
-            "thinking": self.thinking.mode if self.thinking else neutral.thinking_at(effort),
+            "thinking": thinking,
             "effort": effort,
             "variables": self.chat_template_kwargs,
         }

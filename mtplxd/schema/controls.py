@@ -1,4 +1,4 @@
-"""The shapes of the routes that steer the daemon."""
+"""The bodies of the routes that change the daemon's settings and its default model."""
 
 from typing import Literal
 
@@ -27,14 +27,20 @@ class DraftControl(BaseModel):
 
 
 class ModelControls(BaseModel):
+    """The reply of /v1/model-controls."""
+
     draft_control: DraftControl
 
 
 class DefaultModelChange(BaseModel):
+    """A request to make another model the default."""
+
     model: str = Field(description="A hub id or a folder. It must have been downloaded.")
 
 
 class DefaultModel(BaseModel):
+    """The new default model, and the id of the one before it."""
+
     model: ModelInfo
     previous: str
     sources: dict[str, str] = Field(description="Where a start reads the model's settings from.")

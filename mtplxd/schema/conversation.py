@@ -1,4 +1,4 @@
-"""A conversation in no API's words. Each dialect's request translates to this."""
+"""A conversation, independent of any API. Each API's request translates to this."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,8 @@ FREEFORM_KEY = "input"
 
 @dataclass(frozen=True)
 class PastCall:
+    """A tool call in an earlier reply."""
+
     id: str
     name: str
     arguments: Mapping[str, Any]
@@ -31,6 +33,8 @@ class Attachment:
 
 @dataclass(frozen=True)
 class Turn:
+    """One message of a conversation."""
+
     role: Literal["system", "user", "assistant", "tool"]
     text: str = ""  # with a note in the place of each attachment
     reasoning: str = ""
@@ -41,6 +45,8 @@ class Turn:
 
 @dataclass(frozen=True)
 class Tool:
+    """A tool that the model may call. A `freeform` one takes text, and not JSON."""
+
     name: str
     description: str
     parameters: Mapping[str, Any]
@@ -59,6 +65,8 @@ class Answer:
 
 @dataclass(frozen=True)
 class Conversation:
+    """The turns so far, and what the reply to them may hold."""
+
     turns: Sequence[Turn]
     tools: Sequence[Tool] = ()
     tool_mode: Literal["auto", "none", "required"] = "auto"
@@ -70,11 +78,6 @@ class Conversation:
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     continues: bool | None = None  # None: if the last turn is an assistant's text
     param: str = "messages"  # the field that held the turns
-
-
-def thinking_at(effort: Effort | None) -> ThinkingMode | None:
-    """What one of OpenAI's efforts says about thinking at all."""
-    return None if effort is None else "off" if effort in ("none", "minimal") else "on"
 
 
 def call_arguments(written: object) -> dict[str, Any]:

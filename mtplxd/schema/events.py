@@ -18,6 +18,8 @@ class StatsEvent(BaseModel):
 
 
 class RoundRecord(BaseModel):
+    """One round of one request."""
+
     request_id: str
     source: RoundSource
     depth: int
@@ -35,6 +37,8 @@ class RoundsEvent(BaseModel):
 
 
 class RequestStartedEvent(BaseModel):
+    """The start of a request's prefill."""
+
     type: Literal["request_started"] = "request_started"
     time: float
     id: str
@@ -43,10 +47,14 @@ class RequestStartedEvent(BaseModel):
 
 
 class RequestFinishedEvent(FinishedRequest):
+    """The end of a request."""
+
     type: Literal["request_finished"] = "request_finished"
 
 
 class DecisionEvent(DepthDecision):
+    """A change of depth by the controller."""
+
     type: Literal["decision"] = "decision"
 
 

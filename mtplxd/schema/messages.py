@@ -1,7 +1,4 @@
-"""Anthropic's Messages API: its request, as a conversation, and the shape of its reply."""
-
-# Pydantic copies mutable defaults.
-# ruff: noqa: RUF012
+"""Anthropic's Messages API: its request, as a conversation, and the type of its reply."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,10 +9,17 @@ from typing_extensions import TypedDict
 
 from mtplxd.errors import RequestError
 from mtplxd.schema import conversation as neutral
-from mtplxd.schema.base import ConversationRequest
+from mtplxd.schema.base import (
+    ContentPart,
+    ConversationRequest,
+    Items,
+    RequestObject,
+    ToolName,
+    as_parts,
+    turn_of,
+)
 from mtplxd.schema.conversation import Answer, Conversation, Effort, PastCall, Turn
 from mtplxd.schema.replies import TimingsObject
-from mtplxd.schema.shapes import ContentPart, Items, Shape, ToolName, as_parts, turn_of
 
 # Claude Code opens its system prompt with a line that differs in every conversation.
 _BILLING = "x-anthropic-billing-header:"
@@ -26,7 +30,13 @@ def _blocks(value: object) -> object:
     return as_parts(value) if isinstance(value, str | dict | list) else []
 
 
+def _if_text(source: object) -> object:
+    return source if isinstance(source, dict) and source.get("type") == "text" else None
+
+
 class Block(ContentPart):
+    """A content block of any type."""
+
     id: str = ""
     name: str = ""
     input: Any = None
@@ -34,9 +44,7 @@ class Block(ContentPart):
     content: Annotated[Items["Block"], BeforeValidator(_blocks)] = []
     is_error: StrictBool = False
     tool_name: str = ""
-    source: Annotated[
-        Any, BeforeValidator(lambda s: s if isinstance(s, dict) and _is_text(s) else None)
-    ] = None
+    source: Annotated[Any, BeforeValidator(_if_text)] = None
 
     def part(self) -> ContentPart:
         """The block as text, where it is text in all but name."""
@@ -50,16 +58,14 @@ class Block(ContentPart):
         return self
 
 
-def _is_text(source: dict[str, Any]) -> bool:
-    return source.get("type") == "text"
-
-
 Blocks = Annotated[
     Items[Block], BeforeValidator(as_parts, json_schema_input_type=str | list[Block] | None)
 ]
 
 
-class InputMessage(Shape):
+class InputMessage(RequestObject):
+    """One message, whose tool results each become a turn."""
+
     role: Literal["system", "user", "assistant"]
     content: Blocks = []
 
@@ -85,7 +91,9 @@ def _result(block: Block) -> Turn:
     return Turn("tool", text, call_id=block.tool_use_id)
 
 
-class MessagesTool(Shape):
+class MessagesTool(RequestObject):
+    """A tool's definition."""
+
     type: str = Field("custom", description="Tools of any other type are skipped.")
     name: ToolName = "unnamed"
     description: str = ""
@@ -94,23 +102,31 @@ class MessagesTool(Shape):
     eager_input_streaming: StrictBool = False
 
 
-class MessagesToolChoice(Shape):
+class MessagesToolChoice(RequestObject):
+    """Whether the reply must call a tool, and which."""
+
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: StrictBool = False
 
 
-class OutputFormat(Shape):
+class OutputFormat(RequestObject):
+    """The schema that the reply must follow."""
+
     type: Literal["json_schema"] = "json_schema"
     definition: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(Shape):
+class OutputConfig(RequestObject):
+    """The reply's thinking effort and format."""
+
     effort: Effort | None = None
     format: OutputFormat | None = None
 
 
 class MessagesRequest(ConversationRequest):
+    """The body of /v1/messages, and of its count_tokens."""
+
     n: Literal[1] = 1
     system: Blocks = []
     messages: Items[InputMessage] = Field(min_length=1)
@@ -148,6 +164,8 @@ def _without_billing(text: str) -> str:
 
 
 class OutputBlock(TypedDict, total=False):
+    """A content block of the reply."""
+
     type: Literal["text", "thinking", "tool_use"]
     text: str
     thinking: str
@@ -158,6 +176,8 @@ class OutputBlock(TypedDict, total=False):
 
 
 class MessageReply(TypedDict):
+    """The reply of /v1/messages."""
+
     id: str
     type: Literal["message"]
     role: Literal["assistant"]
@@ -170,4 +190,6 @@ class MessageReply(TypedDict):
 
 
 class TokenCount(TypedDict):
+    """The reply of /v1/messages/count_tokens."""
+
     input_tokens: int

@@ -6,13 +6,12 @@ from pydantic import BaseModel, ConfigDict
 
 Backend = Literal["metal", "cuda", "cpu-native", "cpu-stock"]
 
-
 MAX_DRAFTS = 15  # in one round, from any drafter
 MAX_ROUND_TOKENS = MAX_DRAFTS + 1
 
 
 class DepthRange(BaseModel):
-    """The depths that a head supports. All are 0 for a model without a head."""
+    """The depths that a drafter supports. All are 0 for a model without one."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -22,6 +21,8 @@ class DepthRange(BaseModel):
 
 
 class ModelInfo(BaseModel):
+    """A description of a loaded model. `head` names its drafter."""
+
     model_config = ConfigDict(frozen=True)
 
     id: str
@@ -29,7 +30,7 @@ class ModelInfo(BaseModel):
     backend: Backend
     quantization: str
     head: str | None
-    # Changes whenever the target's or head's weights, or the quantization of either, change.
+    # Changes whenever the target's or drafter's weights, or the quantization of either, change.
     fingerprint: str
     depths: DepthRange
     context_length: int

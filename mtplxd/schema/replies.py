@@ -15,6 +15,8 @@ TimingsObject = Annotated[dict[str, Any], GetPydanticSchema(lambda _, schema: sc
 
 
 class ErrorDetail(TypedDict):
+    """OpenAI's error object."""
+
     message: str
     type: str
     param: str | None
@@ -22,24 +24,34 @@ class ErrorDetail(TypedDict):
 
 
 class ErrorReply(TypedDict):
+    """The body of a failed request."""
+
     error: ErrorDetail
 
 
 class TopLogprob(TypedDict):
+    """A token and its log probability."""
+
     token: str
     logprob: float
     bytes: list[int]
 
 
 class TokenLogprob(TopLogprob):
+    """An output token, with the likeliest tokens at its position."""
+
     top_logprobs: list[TopLogprob]
 
 
 class ChatLogprobs(TypedDict):
+    """The log probabilities of a chat completion."""
+
     content: list[TokenLogprob]
 
 
 class TextLogprobs(TypedDict):
+    """The log probabilities of a text completion, as parallel lists."""
+
     tokens: list[str]
     token_logprobs: list[float | None]  # An echoed prompt's first token has none.
     top_logprobs: list[dict[str, float] | None]
@@ -47,11 +59,15 @@ class TextLogprobs(TypedDict):
 
 
 class Function(TypedDict):
+    """A call of a tool that takes JSON."""
+
     name: NotRequired[str]
     arguments: str
 
 
 class Custom(TypedDict):
+    """A call of a tool that takes free text."""
+
     name: str
     input: str
 
@@ -76,6 +92,8 @@ class ReplyMessage(TypedDict, total=False):
 
 
 class ChatChoice(TypedDict):
+    """One choice of a whole chat completion."""
+
     index: int
     message: ReplyMessage
     logprobs: ChatLogprobs | None
@@ -83,6 +101,8 @@ class ChatChoice(TypedDict):
 
 
 class ChunkChoice(TypedDict):
+    """The next part of one choice of a chat completion."""
+
     index: int
     delta: ReplyMessage
     logprobs: ChatLogprobs | None
@@ -90,6 +110,8 @@ class ChunkChoice(TypedDict):
 
 
 class TextChoice(TypedDict):
+    """One choice of a text completion, or its next part."""
+
     index: int
     text: str
     logprobs: TextLogprobs | None
@@ -97,6 +119,8 @@ class TextChoice(TypedDict):
 
 
 class Envelope(TypedDict):
+    """The fields of every completion and chunk."""
+
     id: str
     object: str
     created: int
@@ -104,12 +128,16 @@ class Envelope(TypedDict):
 
 
 class ChatCompletion(Envelope):
+    """A whole chat completion."""
+
     choices: list[ChatChoice]
     usage: UsageObject
     timings: TimingsObject
 
 
 class ChatChunk(Envelope):
+    """One chunk of a streamed chat completion."""
+
     choices: list[ChunkChoice]
     usage: NotRequired[UsageObject]
     timings: NotRequired[TimingsObject]
@@ -124,6 +152,8 @@ class Completion(Envelope):
 
 
 class ModelCard(TypedDict):
+    """One model of /v1/models."""
+
     id: str
     object: Literal["model"]
     created: int
@@ -139,6 +169,8 @@ class ModelCard(TypedDict):
 
 
 class ModelList(TypedDict):
+    """The reply of /v1/models."""
+
     object: Literal["list"]
     data: list[ModelCard]
 

@@ -1,8 +1,5 @@
 """The bodies of OpenAI's chat completion and completion requests."""
 
-# Pydantic copies mutable defaults.
-# ruff: noqa: RUF012
-
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -18,33 +15,42 @@ from pydantic import (
 
 from mtplxd.errors import RequestError
 from mtplxd.schema import conversation as neutral
-from mtplxd.schema.base import MAX_CHOICES, MAX_TOP_LOGPROBS, ConversationRequest, GenerationRequest
-from mtplxd.schema.conversation import Conversation, PastCall, Turn
-from mtplxd.schema.shapes import (
+from mtplxd.schema.base import (
+    MAX_CHOICES,
+    MAX_TOP_LOGPROBS,
     Content,
     ContentPart,
+    ConversationRequest,
     Function,
+    GenerationRequest,
     Items,
+    RequestObject,
     Role,
-    Shape,
     ToolName,
     freeform_tool,
     only_allowed,
     turn_of,
 )
+from mtplxd.schema.conversation import Conversation, PastCall, Turn
 
 
-class FunctionCall(Shape):
+class FunctionCall(RequestObject):
+    """An earlier call of a tool that takes JSON."""
+
     name: str = ""
     arguments: Any = Field("", description="A JSON object, or a string that holds one.")
 
 
-class CustomCall(Shape):
+class CustomCall(RequestObject):
+    """An earlier call of a tool that takes free text."""
+
     name: str = ""
     input: str = ""
 
 
-class ToolCall(Shape):
+class ToolCall(RequestObject):
+    """A call in an earlier reply."""
+
     id: str = ""
     function: FunctionCall = FunctionCall()
     custom: CustomCall | None = None
@@ -57,7 +63,9 @@ class ToolCall(Shape):
         )
 
 
-class Message(Shape):
+class Message(RequestObject):
+    """One message of a chat."""
+
     role: Role
     content: Content = []
     name: str = ""
@@ -77,13 +85,17 @@ class Message(Shape):
         return replace(turn, reasoning=self.reasoning_content or turn.reasoning, calls=calls)
 
 
-class Custom(Shape):
+class Custom(RequestObject):
+    """A tool that takes free text."""
+
     name: ToolName
     description: str = ""
     format: dict[str, Any] = {}
 
 
-class Tool(Shape):
+class Tool(RequestObject):
+    """A tool of either kind. In `tool_choice`, the tool to call."""
+
     type: Literal["function", "custom"] = "function"
     function: Function | None = None
     custom: Custom | None = None
@@ -101,17 +113,23 @@ class Tool(Shape):
         return self.function.tool()
 
 
-class AllowedTools(Shape):
+class AllowedTools(RequestObject):
+    """The tools that this reply may call."""
+
     mode: Literal["auto", "required"] = "auto"
     tools: Items[Tool]
 
 
-class AllowedToolChoice(Shape):
+class AllowedToolChoice(RequestObject):
+    """A `tool_choice` that allows only some tools."""
+
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
 
 class ChatRequest(ConversationRequest):
+    """The body of /v1/chat/completions."""
+
     unions: ClassVar = {
         "tool_choice": 'give "auto", "none", "required", {"type": "function", "function": '
         '{"name": …}}, or {"type": "allowed_tools", "allowed_tools": {"mode": …, "tools": […]}}'
@@ -129,7 +147,7 @@ class ChatRequest(ConversationRequest):
     add_generation_prompt: StrictBool | None = None
     include_reasoning: StrictBool = True
 
-    def rivals(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
     def conversation(self) -> Conversation:
@@ -172,6 +190,8 @@ def _is_batch(prompt: object) -> bool:
 
 
 class CompletionRequest(GenerationRequest):
+    """The body of /v1/completions."""
+
     unions: ClassVar = {
         "prompt": f"give a string, a list of token ids, or a list of up to {MAX_CHOICES} of either"
     }
@@ -186,7 +206,7 @@ class CompletionRequest(GenerationRequest):
     echo: StrictBool = Field(False, description="Start with the prompt, and its log probabilities.")
     suffix: str = Field("", description="The text after the gap that the reply fills.")
 
-    def rivals(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return self.logprobs
 
     def prompts(self) -> list[Prompt]:

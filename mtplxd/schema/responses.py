@@ -1,7 +1,4 @@
-"""OpenAI's Responses API: its request, as a conversation, and the shape of its reply."""
-
-# Pydantic copies mutable defaults.
-# ruff: noqa: RUF012
+"""OpenAI's Responses API: its request, as a conversation, and the type of its reply."""
 
 import base64
 from collections.abc import Iterator
@@ -13,24 +10,26 @@ from pydantic import BeforeValidator, Field, StrictBool, StrictInt, model_valida
 from typing_extensions import TypedDict
 
 from mtplxd.schema import conversation as neutral
-from mtplxd.schema.base import MAX_TOP_LOGPROBS, ConversationRequest
-from mtplxd.schema.conversation import Answer, Conversation, PastCall, Turn
-from mtplxd.schema.replies import TimingsObject
-from mtplxd.schema.shapes import (
+from mtplxd.schema.base import (
+    MAX_TOP_LOGPROBS,
     Content,
     ContentPart,
+    ConversationRequest,
     Items,
     Reasoning,
+    RequestObject,
     Role,
-    Shape,
     ToolName,
     freeform_tool,
     only_allowed,
     turn_of,
 )
+from mtplxd.schema.conversation import Answer, Conversation, PastCall, Turn
+from mtplxd.schema.replies import TimingsObject
 
 _SEALED = "mtplxd:"
 _CALLS = ("function_call", "custom_tool_call")
+_KNOWN = ("message", "reasoning", "item_reference", *_CALLS, *(f"{c}_output" for c in _CALLS))
 
 
 def seal(reasoning: str) -> str:
@@ -46,11 +45,11 @@ def _unseal(sealed: str) -> str:
 
 
 def flat_name(namespace: str, name: str) -> str:
-    """Models know no namespaces, so a tool's goes into its name."""
+    """A tool's name for the model, which knows no namespaces."""
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
-class Item(Shape):
+class Item(RequestObject):
     """An item of the input. Those of hosted tools, which never ran here, are skipped."""
 
     type: str = "message"
@@ -72,14 +71,7 @@ class Item(Shape):
         if not isinstance(data, dict):
             return data
         kind = data.get("type") or ("item_reference" if data.keys() == {"id"} else "message")
-        known = (
-            "message",
-            "reasoning",
-            "item_reference",
-            *_CALLS,
-            *(f"{c}_output" for c in _CALLS),
-        )
-        return {**data, "type": kind} if kind in known else {"type": kind}
+        return {**data, "type": kind} if kind in _KNOWN else {"type": kind}
 
     def turn(self, param: str) -> Turn | None:
         if self.type == "message":
@@ -102,7 +94,9 @@ def _text(parts: list[ContentPart]) -> str:
     return "\n".join(part.text for part in parts)
 
 
-class ResponsesTool(Shape):
+class ResponsesTool(RequestObject):
+    """A tool's definition, or a namespace of them."""
+
     type: str = Field("function", description="function, custom or namespace; others are skipped.")
     name: ToolName = ""
     description: str = ""
@@ -122,13 +116,13 @@ class ResponsesTool(Shape):
         return {"name": "", **data} if isinstance(data, dict) else data
 
     def shown(self) -> dict[str, Any]:
-        """With every field that the API's type for it requires."""
+        """The tool as the response lists it, with every field that its type requires."""
         if self.type == "namespace":
             inner = [tool.shown() for tool in self.tools if tool.name]
             return self.model_dump(include={"type", "name", "description"}) | {"tools": inner}
-        fields = (
-            ("parameters", "strict") if self.type == "function" else ["format"] * bool(self.format)
-        )
+        fields = ["format"] if self.format else []
+        if self.type == "function":
+            fields = ["parameters", "strict"]
         return self.model_dump(include={"type", "name", "description", *fields})
 
     def offered(self, namespace: str = "") -> Iterator[tuple[str, str, neutral.Tool]]:
@@ -144,7 +138,9 @@ class ResponsesTool(Shape):
             yield namespace, self.name, offered
 
 
-class ResponsesToolChoice(Shape):
+class ResponsesToolChoice(RequestObject):
+    """The tool that the reply must call, or those that it may."""
+
     type: Literal["function", "custom", "allowed_tools"]
     name: str = ""
     namespace: str = ""
@@ -152,14 +148,18 @@ class ResponsesToolChoice(Shape):
     tools: Items[ResponsesTool] = []
 
 
-class TextFormat(Shape):
+class TextFormat(RequestObject):
+    """The form of the reply: text, any JSON object, or JSON that follows a schema."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "answer"
     definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
     strict: StrictBool = False
 
 
-class TextOptions(Shape):
+class TextOptions(RequestObject):
+    """The options for the reply's text."""
+
     format: TextFormat = TextFormat()
 
 
@@ -168,6 +168,8 @@ def _as_items(value: object) -> object:
 
 
 class ResponsesRequest(ConversationRequest):
+    """The body of /v1/responses."""
+
     refused = (*ConversationRequest.refused, "prompt")
     unions: ClassVar = {
         "tool_choice": 'give "auto", "none", "required", {"type": "function", "name": …}, '
@@ -190,7 +192,7 @@ class ResponsesRequest(ConversationRequest):
     top_logprobs: StrictInt = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     metadata: dict[str, str] = Field({}, max_length=16)
 
-    def rivals(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         wanted = self.top_logprobs or "message.output_text.logprobs" in self.include
         return self.top_logprobs if wanted else None
 
@@ -223,6 +225,8 @@ class ResponsesRequest(ConversationRequest):
 
 
 class OutputItem(TypedDict, total=False):
+    """A message, a piece of reasoning or a call in the reply."""
+
     type: Literal["message", "reasoning", "function_call", "custom_tool_call"]
     id: str
     status: str
@@ -238,6 +242,8 @@ class OutputItem(TypedDict, total=False):
 
 
 class Response(TypedDict):
+    """The reply of /v1/responses."""
+
     id: str
     object: Literal["response"]
     created_at: int

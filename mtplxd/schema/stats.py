@@ -17,6 +17,8 @@ FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
 class Health(BaseModel):
+    """The reply of /health."""
+
     status: Status
     version: str
     model: str | None = None
@@ -25,7 +27,7 @@ class Health(BaseModel):
 
 
 class DepthAcceptance(BaseModel):
-    """How the head's drafts fared at one depth. The shares are null while it is untried."""
+    """The drafter's acceptance at one depth. The shares are null while it is untried."""
 
     depth: int
     drafted: int = Field(0, description="Drafts made at this position.")
@@ -40,7 +42,7 @@ class DepthAcceptance(BaseModel):
 
 
 class Acceptance(BaseModel):
-    """Entry i of a list is depth i + 1."""
+    """Acceptance by depth. Entry i of a list is depth i + 1."""
 
     recent: list[DepthAcceptance] = []
     total: list[DepthAcceptance] = []
@@ -60,7 +62,7 @@ class DepthCost(BaseModel):
 
 
 class Speed(BaseModel):
-    """Decode speeds cover the latest rounds, and prefill the latest request. Null: none yet."""
+    """Speeds: of decode over the latest rounds, and of the latest prefill. Null if none yet."""
 
     decode_tokens_per_second: float | None = None
     plain_tokens_per_second: float | None = None
@@ -71,6 +73,8 @@ class Speed(BaseModel):
 
 
 class Memory(BaseModel):
+    """The memory in use."""
+
     process_bytes: int = Field(0, description="The daemon's resident memory.")
     mlx_bytes: int = Field(0, description="MLX's arrays: weights and caches.")
     prefix_cache_bytes: int = 0
@@ -91,19 +95,21 @@ class Totals(BaseModel):
 
 
 class RunningRequest(BaseModel):
+    """A request that is queued, in prefill or decoding."""
+
     id: str
     phase: Literal["queued", "prefill", "decode"] = "queued"
     prompt_tokens: int
     cached_tokens: int = 0
-    prefilled_tokens: int = Field(0, description="Prompt tokens read so far, cached ones included.")
+    prefilled_tokens: int = Field(0, description="Tokens prefilled so far, cached ones included.")
     completion_tokens: int = 0
     priority: int = 0
     depth: int | None = Field(None, description="The drafts that its latest round verified.")
-    depth_reason: DepthReason | None = Field(None, description="Why it had those.")
+    depth_reason: DepthReason | None = Field(None, description="Why that round had that depth.")
 
 
 class Batch(BaseModel):
-    """The latest pass of the target. All are 0 while no request runs."""
+    """The target's latest forward batch. All are 0 while no request runs."""
 
     requests: int = 0
     rows: int = Field(0, description="One for each decoding request, and those below.")
@@ -112,6 +118,8 @@ class Batch(BaseModel):
 
 
 class FinishedRequest(BaseModel):
+    """A request that has ended."""
+
     id: str
     time: float
     finish_reason: FinishReason
@@ -120,17 +128,19 @@ class FinishedRequest(BaseModel):
 
 
 class DepthDecision(BaseModel):
+    """A depth that the controller chose, and why."""
+
     time: float
     depth: int
     reason: str
 
 
 class ModelStats(BaseModel):
-    """The gist of one model's stats."""
+    """A summary of one model's stats."""
 
     id: str
     default: bool
-    status: ModelStatus = Field(description="`waiting` is for other models to make room.")
+    status: ModelStatus = Field(description="`waiting` is for other models to free memory.")
     failure: str | None = Field(None, description="Why its latest load failed.")
     loads: int = 0
     head: str | None = None
@@ -144,7 +154,7 @@ class ModelStats(BaseModel):
 
 
 class Stats(BaseModel):
-    """Apart from `models` and the process's memory, all is about one model."""
+    """A snapshot of the daemon. All but `models` and the process's memory is of one model."""
 
     version: str
     status: Status

@@ -4,18 +4,20 @@ from pydantic import BaseModel, Field
 
 
 class PromptTokensDetails(BaseModel):
+    """The part of a prompt that the prefix cache had."""
+
     cached_tokens: int = 0
 
 
 class ContextDrafts(BaseModel):
-    """Drafts copied from the context, counted apart from the head's."""
+    """N-gram drafts from the context, counted apart from the drafter's."""
 
     drafted: int = 0
     accepted: int = 0
 
 
 class Usage(BaseModel):
-    """Entry i of a list counts the head's drafts at depth i + 1."""
+    """A request's token counts. Entry i of a list counts the drafter's drafts at depth i + 1."""
 
     prompt_tokens: int = 0
     completion_tokens: int = 0
@@ -44,7 +46,7 @@ class Usage(BaseModel):
 
 
 class Timings(BaseModel):
-    """Speeds leave out loading and warm-up."""
+    """A request's speeds, which leave out loading and warm-up."""
 
     prefill_tokens_per_second: float = 0.0
     decode_tokens_per_second: float = 0.0

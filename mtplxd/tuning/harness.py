@@ -15,7 +15,7 @@ from statistics import fmean, median, stdev
 import mlx.core as mx
 import numpy as np
 
-from mtplxd.chat import Chat
+from mtplxd.chat.processor import ChatProcessor
 from mtplxd.controller import DepthController
 from mtplxd.controller.startup import new_controller
 from mtplxd.controller.store import Store
@@ -149,7 +149,7 @@ class Bench:
         self.model = model = load(self._settings)
         self.info = model.info
         self.memory_plan = prepare(model, memory.usable(model.backend.capacity()))
-        self._chat = Chat(model.tokenizer, model.info, model.eos_tokens, model.generation_config)
+        self._chat = ChatProcessor.load(model)
         self._input_queue = InputQueue(Telemetry())
         self._schedulers: dict[str, Scheduler] = {}
 

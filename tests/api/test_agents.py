@@ -10,9 +10,9 @@ import pytest
 from mtplxd.loader.loading import load_model
 from tests.support.chat import FAMILIES, QUESTION, TOOLS
 from tests.support.daemon import running_daemon
-from tests.support.habits import GEMMA
 from tests.support.models import edit_json, golden_copy
 from tests.support.scripted import ScriptedModel
+from tests.support.templates import GEMMA
 
 streamed_or_not = pytest.mark.parametrize("stream", [False, True])
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from mtplxd.api import limits
-from mtplxd.api.listening import listen
+from mtplxd.api.http.listening import listen
 from mtplxd.client import MTPLXClient
 from mtplxd.errors import MtplxError, UsageError
 from mtplxd.host.logs import configure_logging

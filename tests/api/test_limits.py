@@ -10,9 +10,10 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from mtplxd.api import limits, preparing
-from mtplxd.chat import masks
-from mtplxd.sandbox import process
+from mtplxd.api import limits
+from mtplxd.api.daemon import workers
+from mtplxd.api.http.bodies import parse_object
+from mtplxd.chat.grammar import masks, sandbox
 from mtplxd.schema.routes import CHAT
 from tests.support.daemon import HELLO, Gate, running_daemon, wait_until
 from tests.support.hostile import chain_of_references, following, optional_letters
@@ -27,7 +28,7 @@ def zygotes():
     found = []
     for child in psutil.Process().children():
         with suppress(psutil.Error):
-            found += [child] * ("mtplxd.sandbox.matcher" in child.cmdline())
+            found += [child] * ("mtplxd.chat.grammar.zygote" in child.cmdline())
     return found
 
 
@@ -35,8 +36,8 @@ def sandboxes():
     return [sandbox for zygote in zygotes() for sandbox in zygote.children()]
 
 
-def preparing_threads():
-    return [thread for thread in threading.enumerate() if thread.name == "mtplxd-prepare"]
+def worker_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "mtplxd-worker"]
 
 
 def answer(daemon, **fields):
@@ -69,7 +70,7 @@ def test_a_long_chain_of_references_gets_a_reply_or_a_400(daemon):
 
 
 def test_a_pattern_that_takes_much_memory_is_refused(daemon, unhurried, monkeypatch):
-    monkeypatch.setattr(process, "MEMORY_BYTES", 20 * 2**20)
+    monkeypatch.setattr(sandbox, "MEMORY_BYTES", 20 * 2**20)
     status, code, message = refusal(daemon, **following(optional_letters(60_000)))
     assert (status, code, "over 20 MiB" in message) == (400, "invalid_schema", True)
     assert answer(daemon, **BOOLEAN) in ("true", "false")
@@ -92,19 +93,19 @@ def test_all_of_a_requests_sandboxes_share_its_time(daemon, monkeypatch):
 def test_slow_schemas_take_one_core_hold_up_nobody_and_stop_with_their_clients(
     daemon, unhurried, monkeypatch
 ):
-    monkeypatch.setattr(process, "MEMORY_BYTES", 2**30)
+    monkeypatch.setattr(sandbox, "MEMORY_BYTES", 2**30)
     body = {"messages": HELLO, **following(optional_letters(60_000))}
     connections = [daemon.send("POST", CHAT, body) for _ in range(6)]
     wait_until(lambda: [each.status() for each in sandboxes()].count("stopped") == 5)
     assert answer(daemon, **BOOLEAN) in ("true", "false")
     for connection in connections:
         connection.close()
-    wait_until(lambda: not sandboxes() and not preparing_threads())
+    wait_until(lambda: not sandboxes() and not worker_threads())
     assert answer(daemon) == TEXT
 
 
 def test_masks_that_take_long_fail_their_reply_alone(daemon, model, monkeypatch):
-    monkeypatch.setattr(process, "STALLED_SECONDS", 0.3)
+    monkeypatch.setattr(sandbox, "STALLED_SECONDS", 0.3)
     answer(daemon, **BOOLEAN)
     wait_until(lambda: not sandboxes())
     model.before_pass = lambda tokens: [each.suspend() for each in sandboxes()]
@@ -136,7 +137,7 @@ def test_a_crash_in_a_reply_fails_that_reply_alone(daemon, model, victims):
 
 @pytest.mark.parametrize(("limit", "value"), [("MOST_AT_ONCE", 0), ("MEMORY_BYTES_IN_ALL", -1)])
 def test_all_sandboxes_together_are_bounded(daemon, monkeypatch, limit, value):
-    monkeypatch.setattr(process, limit, value)
+    monkeypatch.setattr(sandbox, limit, value)
     assert refusal(daemon, **BOOLEAN)[:2] == (429, "queue_full")
     assert answer(daemon) == TEXT
 
@@ -158,7 +159,7 @@ def test_a_template_that_runs_on_is_stopped(monkeypatch):
             400,
             "request_too_complex",
         )
-        wait_until(lambda: not preparing_threads())
+        wait_until(lambda: not worker_threads())
         assert answer(daemon) == TEXT
 
 
@@ -167,11 +168,11 @@ def test_endless_work_holds_up_no_small_request_and_stops_with_its_client(unhurr
     large = body | {"padding": "x" * limits.LARGE_BODY_BYTES}
     with running_daemon(ScriptedModel(template=ENDLESS).load) as daemon:
         connections = [daemon.send("POST", CHAT, each) for each in (body, *[large] * 4)]
-        wait_until(lambda: len(preparing_threads()) == 1 + limits.LARGE_BODIES_AT_ONCE)
+        wait_until(lambda: len(worker_threads()) == 1 + limits.LARGE_BODIES_AT_ONCE)
         assert answer(daemon) == TEXT
         for connection in connections:
             connection.close()
-        wait_until(lambda: not preparing_threads())
+        wait_until(lambda: not worker_threads())
 
 
 def test_other_threads_run_while_a_huge_logit_bias_is_parsed():
@@ -179,7 +180,7 @@ def test_other_threads_run_while_a_huge_logit_bias_is_parsed():
     inside, done = [], threading.Event()
 
     def parse():
-        assert len(preparing.loads(body)["logit_bias"]) == 300_000
+        assert len(parse_object(body)["logit_bias"]) == 300_000
         done.set()
 
     thread = threading.Thread(target=parse)
@@ -198,8 +199,8 @@ def test_a_bias_on_every_token_is_served_and_one_on_more_is_refused(daemon, mode
 
 def test_memory_is_given_back_after_large_bodies_and_not_after_small_ones(daemon, monkeypatch):
     calls = []
-    monkeypatch.setattr(preparing, "_SWEEP_SECONDS", 0.01)
-    monkeypatch.setattr(preparing.heap, "_call", lambda name, *values: calls.append((name, values)))
+    monkeypatch.setattr(workers, "_TRIM_DELAY_SECONDS", 0.01)
+    monkeypatch.setattr(workers.heap, "_call", lambda name, *values: calls.append((name, values)))
     assert daemon.fetch("POST", CHAT, {"messages": 1}).status == 400
     assert not [call for call in calls if call[0] == "mallopt"]
     assert daemon.fetch("POST", CHAT, {"messages": "x" * 2**21}).status == 400

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from mtplxd.api import limits, store
+from mtplxd.api import limits
+from mtplxd.api.dialects import store
 from tests.support.models import tiny_model
 
 MANUAL = (Path(__file__).parents[2] / "docs/api.md").read_text()

@@ -6,7 +6,8 @@ import anthropic
 import pydantic
 import pytest
 
-from mtplxd.api import limits, relay
+from mtplxd.api import limits
+from mtplxd.api.routes import generation
 from mtplxd.schema.routes import MESSAGES
 from tests.support.chat import FAMILIES, QUESTION, TOOLS
 from tests.support.daemon import Gate, running_daemon, wait_until
@@ -202,7 +203,7 @@ def test_the_key_may_come_in_either_header(model):
 
 def test_a_silence_is_filled_with_pings_and_a_hang_up_cancels(daemon, model, monkeypatch):
     monkeypatch.setattr(limits, "KEEP_ALIVE_SECONDS", 0.01)
-    monkeypatch.setattr(relay, "WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(generation, "WAIT_SECONDS", 0.01)
     model.before_pass = gate = Gate()
     connection = daemon.send("POST", MESSAGES, {**BASE, "messages": QUESTION, "stream": True})
     reply = connection.getresponse()
@@ -210,6 +211,6 @@ def test_a_silence_is_filled_with_pings_and_a_hang_up_cancels(daemon, model, mon
     assert names == [b"event: message_start\n", *[b"event: ping\n"] * 2]
     reply.close()
     connection.close()
-    wait_until(lambda: not daemon.daemon._relays)
+    wait_until(lambda: not daemon.daemon.collectors)
     gate.open()
     assert wait_until(lambda: daemon.client.stats().totals.requests) == {"cancelled": 1}

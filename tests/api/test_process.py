@@ -18,7 +18,7 @@ from tests.support.models import tiny_model
 
 HANGING_DAEMON = """
 import sys, time
-from mtplxd.api import process, server
+from mtplxd.api import server
 from mtplxd.cli import main
 from mtplxd.loader import engines
 from tests.support.scripted import ScriptedModel
@@ -27,7 +27,7 @@ model, create = ScriptedModel(), engines.create_engine
 model.before_pass = lambda tokens: time.sleep(600)
 options = {"load": model.load, "stuck_seconds": float(sys.argv[1])}
 engines.create_engine = lambda *args, load: create(*args, **options)
-process.EXIT_DEADLINE_SECONDS, server.WATCH_SECONDS = 0.7, 0.05
+server.EXIT_DEADLINE_SECONDS, server.WATCH_SECONDS = 0.7, 0.05
 sys.exit(main(["serve"]))
 """
 

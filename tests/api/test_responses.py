@@ -7,7 +7,9 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from mtplxd.api import limits, relay, store
+from mtplxd.api import limits
+from mtplxd.api.dialects import store
+from mtplxd.api.routes import generation
 from mtplxd.schema.routes import RESPONSES
 from tests.support.chat import FAMILIES, TOOLS
 from tests.support.daemon import Gate
@@ -166,8 +168,12 @@ def test_a_reply_that_is_cut_is_incomplete(daemon):
     assert events_of(daemon, max_output_tokens=2)[-1]["type"] == "response.incomplete"
 
 
-def test_the_store_is_bounded_and_says_when_a_response_is_gone(daemon, model, monkeypatch):
+@pytest.fixture
+def small_store(monkeypatch):
     monkeypatch.setattr(store, "STORE_BYTES", 25_000)
+
+
+def test_the_store_is_bounded_and_says_when_a_response_is_gone(small_store, daemon, model):
     api = daemon.openai().responses
     used, unused = (ask(daemon, False, letter * 10_000).id for letter in "ab")
     assert api.retrieve(used).output_text == "Hello."
@@ -197,7 +203,7 @@ def test_failures_in_a_stream_are_events_that_codex_knows(daemon, model):
 
 def test_a_silence_is_filled_with_events(daemon, model, monkeypatch):
     monkeypatch.setattr(limits, "KEEP_ALIVE_SECONDS", 0.01)
-    monkeypatch.setattr(relay, "WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(generation, "WAIT_SECONDS", 0.01)
     model.before_pass = gate = Gate()
     with daemon.openai().responses.stream(model="any", input="Go.") as events:
         assert [next(events).type for _ in range(5)][1:] == ["response.in_progress"] * 4

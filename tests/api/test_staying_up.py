@@ -8,7 +8,9 @@ from http.client import IncompleteRead
 import openai
 import pytest
 
-from mtplxd.api import limits, relay, server
+from mtplxd.api import limits, server
+from mtplxd.api.daemon.collector import OutputCollector
+from mtplxd.api.routes import generation
 from mtplxd.client import APIError
 from mtplxd.engine.request import Request
 from mtplxd.errors import ModelError
@@ -37,7 +39,7 @@ def test_a_hang_up_stops_the_work_within_one_pass(daemon, model, stream, prompt)
     assert [r.phase for r in running] == ["prefill" if len(prompt) > 1 else "decode"]
     assert 0 < running[0].prefilled_tokens < 20000
     connection.close()
-    wait_until(lambda: not daemon.daemon._relays)
+    wait_until(lambda: not daemon.daemon.collectors)
     gate.open()
     assert wait_until(lambda: ended(daemon)) == {"cancelled": 1}
     assert len(gate.passes) == 3
@@ -46,9 +48,9 @@ def test_a_hang_up_stops_the_work_within_one_pass(daemon, model, stream, prompt)
 
 
 def test_a_long_prefill_gets_headers_at_once_and_then_keep_alives(daemon, model, monkeypatch):
-    assert limits.KEEP_ALIVE_SECONDS + relay.WAIT_SECONDS < 5
+    assert limits.KEEP_ALIVE_SECONDS + generation.WAIT_SECONDS < 5
     monkeypatch.setattr(limits, "KEEP_ALIVE_SECONDS", 0.02)
-    monkeypatch.setattr(relay, "WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(generation, "WAIT_SECONDS", 0.01)
     model.before_pass = gate = Gate()
     chunks = daemon.openai().chat.completions.create(model="x", messages=HELLO, stream=True)
     raw = daemon.send("POST", COMPLETIONS, {"prompt": "a", "stream": True}).getresponse()
@@ -59,8 +61,8 @@ def test_a_long_prefill_gets_headers_at_once_and_then_keep_alives(daemon, model,
 
 
 def test_the_first_token_and_the_end_do_not_wait_for_the_timer(daemon, model, monkeypatch):
-    monkeypatch.setattr(relay, "WAIT_SECONDS", 3600)
-    monkeypatch.setattr("mtplxd.api.completions.STREAM_INTERVAL_SECONDS", 3600)
+    monkeypatch.setattr(generation, "WAIT_SECONDS", 3600)
+    monkeypatch.setattr(generation, "STREAM_INTERVAL_SECONDS", 3600)
     model.before_pass = gate = Gate()
     chunks = daemon.client.stream_chat_completion(HELLO, draft_block_size=1)
     next(chunks)
@@ -214,7 +216,7 @@ def test_a_dead_engine_ends_the_server_with_an_error(model, monkeypatch):
 def test_requests_leave_nothing_behind_however_they_end(daemon, model):
     def alive():
         gc.collect()
-        return sum(type(thing) in (relay.Relay, Request) for thing in gc.get_objects())
+        return sum(type(thing) in (OutputCollector, Request) for thing in gc.get_objects())
 
     before = alive()
     model.reply, model.delay = "x" * 30000, 0.001

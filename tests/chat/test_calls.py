@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlx_lm.tool_parsers import gemma4, glm47, json_tools, minimax_m2, qwen3_coder
 
-from mtplxd.chat import collect
+from mtplxd.chat.output.deltas import collect
 from mtplxd.engine.request import Token
 from mtplxd.errors import RequestError
 from tests.support.chat import (

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.chat.test_calls import BLOCKS, summary
 from tests.chat.test_grammar import allows
 from tests.support.chat import FAMILIES, QUESTION, TOOLS, decoded, family_bench, template_bench
-from tests.support.habits import DSML, M3, TEMPLATES, habit_bench
+from tests.support.templates import DSML, M3, TEMPLATES, quirk_bench
 
 READ, NOW = ("read_file", {"lines": [1, {"a": "b"}], "number": 7, "path": "7"}), ("now", {})
 JSON = json.dumps(READ[1])
@@ -70,9 +70,9 @@ CASES = pytest.mark.parametrize(("name", "text"), WRITTEN, ids=[name for name, _
 @CASES
 @pytest.mark.parametrize("block", [1, 3, 10_000])
 def test_calls_are_read_in_each_familys_syntax(name, text, block):
-    reply, reason = habit_bench(name).parse(text, [block], tools=TOOLS)
+    reply, reason = quirk_bench(name).parse(text, [block], tools=TOOLS)
     assert (decoded(reply), reply.content, reason) == ([READ, NOW], "", "tool_calls")
-    reply, _ = habit_bench(name).parse(text, [block], tools=TOOLS, parallel_tool_calls=False)
+    reply, _ = quirk_bench(name).parse(text, [block], tools=TOOLS, parallel_tool_calls=False)
     assert (decoded(reply), reply.content) == ([READ], "")
 
 
@@ -84,7 +84,7 @@ def test_damaged_calls_parse_alike_wherever_blocks_end(name, text, data, blocks,
     scrap = data.draw(st.sampled_from(["", *TEMPLATES[name][1].split(), *'\n "{}<']))
     text = text[:at] + scrap + text[at + data.draw(st.integers(0, 30)) :]
     text = text[: len(text) - data.draw(st.integers(0, len(text)))]
-    whole, pieces = (habit_bench(name).parse(text, b, end, tools=TOOLS) for b in ([9999], blocks))
+    whole, pieces = (quirk_bench(name).parse(text, b, end, tools=TOOLS) for b in ([9999], blocks))
     assert summary(whole) == summary(pieces)
 
 
@@ -92,8 +92,8 @@ def test_damaged_calls_parse_alike_wherever_blocks_end(name, text, data, blocks,
 def test_these_families_calls_can_be_forced(name):
     text = next(text for family, text in WRITTEN if family == name)
     fields = {"tools": TOOLS, "tool_choice": "required"}
-    assert allows(habit_bench(name), text, **fields)
-    assert not allows(habit_bench(name), text.replace("path", "road"), **fields)
+    assert allows(quirk_bench(name), text, **fields)
+    assert not allows(quirk_bench(name), text.replace("path", "road"), **fields)
 
 
 @pytest.mark.parametrize(
@@ -106,11 +106,11 @@ def test_these_families_calls_can_be_forced(name):
     ],
 )
 def test_thinking_comes_apart_from_the_answer(name, text):
-    assert summary(habit_bench(name).parse(text)) == ("Yes.", "Hm.", [], "stop")
+    assert summary(quirk_bench(name).parse(text)) == ("Yes.", "Hm.", [], "stop")
 
 
 def test_gpt_oss_calls_after_a_preamble_and_takes_its_reply_back():
-    bench = habit_bench("harmony")
+    bench = quirk_bench("harmony")
     preamble = f"<|channel|>commentary<|message|>On it.{NEXT}"
     call = f"<|channel|>commentary to=functions.read_file <|constrain|>json<|message|>{JSON}"
     reply, reason = bench.parse(f"{THOUGHT}{preamble}{call}<|call|>More", tools=TOOLS)
@@ -157,14 +157,14 @@ def test_tags_inside_a_value_are_its_text_and_python_is_read_as_json():
 
 @pytest.mark.parametrize("text", ["f = {1: 2}", '{"name": "now"}', "<|python_tag|>print(1)"])
 def test_llamas_other_text_is_not_a_call(text):
-    assert summary(habit_bench("llama").parse(text, tools=TOOLS)) == (text, "", [], "stop")
+    assert summary(quirk_bench("llama").parse(text, tools=TOOLS)) == (text, "", [], "stop")
 
 
 @pytest.mark.parametrize("block", [1, 1000])
 def test_a_stop_string_applies_to_the_answer(block):
     for bench, text in [
         (family_bench("qwen"), FAMILIES["qwen"].thought("A.\n\nB.") + "C.\n\nD."),
-        (habit_bench("harmony"), THOUGHT.replace("Hm.", "A.\n\nB.") + "<|message|>C.\n\nD."),
+        (quirk_bench("harmony"), THOUGHT.replace("Hm.", "A.\n\nB.") + "<|message|>C.\n\nD."),
     ]:
         result = bench.parse(text, [block], "length", stop=["\n\n"])
         assert summary(result) == ("C.", "A.\n\nB.", [], "stop")

@@ -9,11 +9,11 @@ from typing import Annotated, Literal
 import pydantic
 import pytest
 
-from mtplxd.chat.normal_form import Normaliser
+from mtplxd.chat.json_schema import Inliner
 from mtplxd.errors import RequestError
 from tests.chat.test_grammar import allows, following
 from tests.support.chat import FAMILIES, STRING, TOOLS, decoded, family_bench, template_bench, tool
-from tests.support.habits import habit_bench
+from tests.support.templates import quirk_bench
 
 
 class Mode(enum.Enum):
@@ -41,7 +41,7 @@ def declared(parameters, **fields):
 
 
 def test_a_template_that_reads_only_types_gets_every_field():
-    prompt = habit_bench("gemma").prompt(tools=[declared(Arguments.model_json_schema())])
+    prompt = quirk_bench("gemma").prompt(tools=[declared(Arguments.model_json_schema())])
     assert prompt.startswith(
         "f(cat:object(kind:string['cat'];);mode:string['fast'];description:string?;"
         "tree:object?(kind:string['node'];child:object?;);)"
@@ -63,7 +63,7 @@ MORE = {"properties": {"n": {"type": "integer"}}, "required": ["n"]}
 )
 def test_a_composed_schema_has_the_same_fields_everywhere(parameters):
     tools = [declared(parameters)]
-    prompt = habit_bench("gemma").prompt(tools=tools)
+    prompt = quirk_bench("gemma").prompt(tools=tools)
     assert "id:string;" in prompt
     assert "n:integer;" in prompt
     for name in ("qwen", "gemma", "json"):
@@ -81,7 +81,7 @@ def test_the_normal_form_is_bounded():
         return {"properties": dict.fromkeys("abc", following)}
 
     chain = {f"d{index}": link(index) for index in range(1000)} | {"d1000": STRING}
-    normal = Normaliser().normalise({"$ref": "#/$defs/d0", "$defs": chain})
+    normal = Inliner().inline({"$ref": "#/$defs/d0", "$defs": chain})
     assert len(json.dumps(normal)) < 1_000_000
     assert "properties" in normal["properties"]["a"]
 

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from mtplxd.chat import collect
-from mtplxd.chat.text import TextStream
+from mtplxd.chat.output.deltas import collect
+from mtplxd.chat.output.parser import Detokenizer
 from mtplxd.chat.vocabulary import Vocabulary
 from mtplxd.engine.request import Token
 from tests.support.chat import template_bench
@@ -41,7 +41,7 @@ def test_sentencepiece_tokens(strips):
     inner.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * strips)
     vocabulary = Vocabulary(PreTrainedTokenizerFast(tokenizer_object=inner), ())
     tokens = [3, 1, 3, 4, 6, 7]
-    reply, continuation = (TextStream(vocabulary, opens_text=new) for new in (True, False))
+    reply, continuation = (Detokenizer(vocabulary, opens_text=new) for new in (True, False))
     assert "".join(map(reply.push, tokens)) == inner.decode(tokens)
     assert "".join(map(continuation.push, tokens)) == " a  aĠñ"
 
@@ -67,7 +67,7 @@ def test_only_a_possible_stop_string_is_held_back():
 
 def test_logprob_entries_carry_exact_bytes_and_finite_numbers():
     parser = template_bench().prepare(logprobs=True, top_logprobs=2).parser
-    rivals = ((0xC3, -0.5), (97, float("-inf")))
-    first, second = collect(parser.feed([Token(0xC3, -0.5, rivals), Token(0xB1, -0.1)])).logprobs
+    top = ((0xC3, -0.5), (97, float("-inf")))
+    first, second = collect(parser.feed([Token(0xC3, -0.5, top), Token(0xB1, -0.1)])).logprobs
     assert (first.token, first.logprob, first.bytes + second.bytes) == ("\ufffd", -0.5, [195, 177])
     assert [(r.bytes, r.logprob) for r in first.top_logprobs] == [([195], -0.5), ([97], -9999)]

@@ -121,7 +121,7 @@ async def test_a_timeout_is_reported_and_cancels_the_reply(daemon, model, kind):
     with pytest.raises(NotRunningError, match="in time"):
         await result(kind(timeout=0.05).chat_completion(HELLO))
     gate.wait_until_held()
-    wait_until(lambda: not daemon.daemon._relays)
+    wait_until(lambda: not daemon.daemon.collectors)
     gate.open()
     assert wait_until(lambda: daemon.client.stats().totals.requests) == {"cancelled": 1}
 

@@ -1,9 +1,9 @@
-"""A reply in each call syntax, and the layout that reads it."""
+"""A reply in each call format, and the `ReplyFormat` that parses it."""
 
-from mtplxd.chat.calls.families import find_syntax
-from mtplxd.chat.calls.harmony import Harmony
-from mtplxd.chat.calls.minimax import MiniMax3
-from mtplxd.chat.reader import Layout, Thinking
+from mtplxd.chat.output.text_parser import ReplyFormat, ThinkingTags
+from mtplxd.chat.tool_calls.detection import detect_format
+from mtplxd.chat.tool_calls.harmony import Harmony
+from mtplxd.chat.tool_calls.xml_formats import MiniMax3
 from tests.support.chat import FAMILIES
 
 _VALUES = {"key": 'a "b"\n<c>', "lines": [1, {"x": None}], "number": 7}
@@ -12,7 +12,7 @@ _TAG = MiniMax3.TAG
 _PROPERTIES = {"key": {"type": "string"}, "lines": {"type": "array"}, "number": {"type": "integer"}}
 _TOOLS = {"CALLED": {"type": "object", "properties": _PROPERTIES}, "now": {"type": "object"}}
 
-# A syntax is recognised by its call of CALLED.
+# A format is recognised by its call of CALLED.
 _CALLS = [
     *(family.calls(("CALLED", _VALUES), ("now", {})) for family in FAMILIES.values()),
     "<|channel|>analysis<|message|>Hm<|end|>"
@@ -30,12 +30,14 @@ _CALLS = [
 
 
 def _case(calls):
-    syntax = find_syntax(calls, None)
-    assert syntax, calls
-    if isinstance(syntax, Harmony):
-        return Layout(channels=True, syntax=syntax, tools=_TOOLS), calls
-    layout = Layout(thinking=Thinking("<think>", "</think>"), syntax=syntax, tools=_TOOLS)
-    return layout, f"<think>Hm</think>Sure. {calls}"
+    call_format = detect_format(calls, None)
+    assert call_format, calls
+    if isinstance(call_format, Harmony):
+        return ReplyFormat(channels=True, calls=call_format, tools=_TOOLS), calls
+    reply = ReplyFormat(
+        thinking=ThinkingTags("<think>", "</think>"), calls=call_format, tools=_TOOLS
+    )
+    return reply, f"<think>Hm</think>Sure. {calls}"
 
 
-LAYOUTS, REPLIES = zip(*map(_case, _CALLS), strict=True)
+FORMATS, REPLIES = zip(*map(_case, _CALLS), strict=True)

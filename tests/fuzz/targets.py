@@ -15,9 +15,10 @@ import mlx.core as mx
 
 from mtplx_tui.recording import Recording
 from mtplxd import paths
-from mtplxd.api.guards import parse_object
-from mtplxd.chat import collect
-from mtplxd.chat.parser import Ending, Parser
+from mtplxd.api.http.bodies import parse_object
+from mtplxd.chat.output.deltas import collect
+from mtplxd.chat.output.parser import Detokenizer, ReplyParser
+from mtplxd.chat.output.text_parser import StopStrings, TextParser
 from mtplxd.chat.vocabulary import Vocabulary
 from mtplxd.checkpoints import checkpoint
 from mtplxd.checkpoints.config import context_length, read_config
@@ -33,7 +34,7 @@ from mtplxd.schema.usage import Timings, Usage
 from mtplxd.settings import Settings, load_settings
 from mtplxd.training.user_text import read_documents
 from mtplxd.tuning.prompts import read_prompts
-from tests.fuzz.replies import LAYOUTS, REPLIES
+from tests.fuzz.replies import FORMATS, REPLIES
 from tests.released.surface import GOLDEN, HERE
 from tests.support.chat import FAMILIES, TOOLS, family_bench, tool
 from tests.support.hostile import chain_of_references
@@ -64,15 +65,18 @@ def _json(*values):
 
 
 def tool_calls(data):
-    """The first byte chooses the syntax, and the second how the reply ends."""
-    syntax, end, *text = data.ljust(2)
-    vocabulary, layout = _vocabulary(), LAYOUTS[syntax % len(LAYOUTS)]
-    layout = replace(layout, single_call=bool(end & 4))
+    """The first byte chooses the call format, and the second how the reply ends."""
+    number, end, *text = data.ljust(2)
+    vocabulary, reply_format = _vocabulary(), FORMATS[number % len(FORMATS)]
+    reply_format = replace(reply_format, single_call=bool(end & 4))
     outcome = Outcome("length" if end & 1 else "stop", Usage(), Timings())
     tokens = [Token(byte) for byte in text]
 
     def parsed(size):
-        parser = Parser(vocabulary, layout, Ending(["ll"] if end & 2 else []), opens_text=True)
+        stops = StopStrings(["ll"] if end & 2 else [])
+        parser = ReplyParser(
+            Detokenizer(vocabulary, opens_text=True), TextParser(reply_format, stops)
+        )
         blocks = (tokens[start : start + size] for start in range(0, len(tokens), size))
         reply = collect([*chain.from_iterable(map(parser.feed, blocks)), *parser.finish(outcome)])
         calls = [(call.name, call.arguments) for call in reply.calls]

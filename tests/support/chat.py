@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import cycle
 
-from mtplxd.chat import Chat, collect
+from mtplxd.chat.output.deltas import collect
+from mtplxd.chat.processor import ChatProcessor
 from mtplxd.engine.request import Outcome, Token
 from mtplxd.schema.requests import ChatRequest
 from mtplxd.schema.usage import Timings, Usage
 from mtplxd.settings import Settings
-from tests.support.scripted import EOS, TEMPLATE, ScriptedModel
+from tests.support.scripted import TEMPLATE, ScriptedModel
 
 # Like Qwen3.5's, it allows one system message and only first, needs a user turn, knows no other
 # roles, and drops the thinking of the turns before the last question.
@@ -164,7 +165,7 @@ class Bench:
 
     def __init__(self, model):
         self.model = model
-        self.chat = Chat(model.tokenizer, model.info, {EOS}, model.generation_config)
+        self.chat = ChatProcessor.load(model)
 
     def prepare(self, messages=QUESTION, settings=None, **fields):
         body = ChatRequest.parse({"messages": messages, **fields})

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from mtplxd.api.daemon import Daemon
-from mtplxd.api.listening import listen
+from mtplxd.api.daemon.state import Daemon
+from mtplxd.api.http.listening import listen
 from mtplxd.api.private import serving_on_a_thread
 from mtplxd.client import MTPLXClient
 from mtplxd.loader.engines import create_engine

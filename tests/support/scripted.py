@@ -82,6 +82,7 @@ class ScriptedModel:
         self.prompts: list[str] = []
         self.loads = 0
         self.tokenizer = byte_tokenizer(template, added_tokens)
+        self.eos_tokens = frozenset({EOS})
         self.generation_config = generation_config or {}
         self.info = ModelInfo(
             id="scripted",
@@ -102,9 +103,8 @@ class ScriptedModel:
         self.loads += 1
         backend = replace(current_backend(), least_chunk=CHUNK, most_chunk=CHUNK)
         head = _Head(self) if self.head else None
-        eos = frozenset({EOS})
         return LoadedModel(
-            self.info, backend, self, head, self.tokenizer, eos, self.generation_config
+            self.info, backend, self, head, self.tokenizer, self.eos_tokens, self.generation_config
         )
 
     def encode(self, text: str) -> list[int]:

@@ -1,1 +1,1 @@
-"""Each API's words for a reply: its events, its whole form and its usage."""
+"""Dialects: a reply in the wire format of each API, streamed or whole."""

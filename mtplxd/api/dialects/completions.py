@@ -1,100 +1,99 @@
-"""OpenAI's chat completions and text completions."""
+"""The replies of OpenAI's chat completions and text completions."""
 
 import time
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 
-from mtplxd.api.dialects.base import Body, Dialect, End, Progress
-from mtplxd.api.failures import Failure
-from mtplxd.chat import Call, Logprob, Reply, collect
+from mtplxd.api.daemon.collector import End, Progress
+from mtplxd.api.dialects.base import Dialect, Json
+from mtplxd.api.http.bodies import DONE
+from mtplxd.api.http.errors import HttpError
+from mtplxd.chat.output.deltas import Call, Logprob, Reply, collect
+from mtplxd.chat.processor import Body
 from mtplxd.schema import replies
-from mtplxd.schema.base import GenerationRequest
-from mtplxd.schema.requests import ChatRequest
+from mtplxd.schema.requests import ChatRequest, CompletionRequest
 from mtplxd.schema.usage import Usage
 
 
 class _Completions(Dialect):
-    named_events = False
+    """What OpenAI's two kinds of completion share: choices in an envelope, and their usage."""
+
+    last_frame = DONE
     whole_object: str
     chunk_object: str
 
-    def __init__(self, request_id: str, model: str, body: GenerationRequest) -> None:
-        self._id, self._model, self._created = request_id, model, int(time.time())
+    def __init__(self, request_id: str, model: str, body: Body) -> None:
+        super().__init__(request_id, model, body)
+        self._created = int(time.time())
         self._n, self._include_usage = body.n, body.stream_options.include_usage
+        self._shows_reasoning = isinstance(body, ChatRequest) and body.include_reasoning
         self._ends: dict[int, End] = {}
+        self._offsets: Counter[int] = Counter()  # the characters of each choice's log probabilities
 
-    def events(self, progress: Progress) -> list[Body]:
-        choices = self._pieces(progress.index, collect(progress.deltas))
-        if progress.end:
-            self._ends[progress.index] = progress.end
-            choices.append(self._last_piece(progress.index, progress.end.reason))
-        return self._chunks(choices)
+    def events(self, progress: Progress) -> list[Json]:
+        index, deltas, end = progress
+        if end:
+            self._ends[index] = end
+        reason = end.reason if end else None
+        return self._chunks(self._chunk_choices(index, collect(deltas), reason))
 
-    def closing(self) -> list[Body]:
+    def closing(self) -> list[Json]:
         chunk = {**self._envelope(self.chunk_object), "choices": [], **self._totals()}
         return [chunk] if self._include_usage else []
 
-    def failed(self, failure: Failure) -> list[Body]:
-        return [failure.for_openai()]
+    def failed(self, error: HttpError) -> Json:
+        return error.for_openai()
 
-    def whole(self, choices: Sequence[Progress]) -> Body:
-        self._ends = {choice.index: choice.end for choice in choices if choice.end}
-        listed = [self._choice(c.index, collect(c.deltas), self._ends[c.index]) for c in choices]
+    def whole(self, choices: Sequence[Progress]) -> Json:
+        self._ends = {index: end for index, _, end in choices if end}
+        listed = [self._choice(i, collect(deltas), end.reason) for i, deltas, end in choices if end]
         return {**self._envelope(self.whole_object), "choices": listed, **self._totals()}
 
     @abstractmethod
-    def _pieces(self, index: int, reply: Reply) -> list[Body]: ...
+    def _chunk_choices(self, index: int, reply: Reply, reason: str | None) -> Iterator[Json]:
+        """The choice of each chunk for some deltas. With a `reason`, the last one ends it."""
 
     @abstractmethod
-    def _last_piece(self, index: int, reason: str) -> Body: ...
-
-    @abstractmethod
-    def _choice(self, index: int, reply: Reply, end: End) -> Body: ...
+    def _choice(self, index: int, reply: Reply, reason: str) -> Json: ...
 
     def _envelope(self, kind: str) -> replies.Envelope:
         return {"id": self._id, "object": kind, "created": self._created, "model": self._model}
 
-    def _chunks(self, choices: Sequence[Body]) -> list[Body]:
+    def _chunks(self, choices: Iterable[Json]) -> list[Json]:
         return [{**self._envelope(self.chunk_object), "choices": [choice]} for choice in choices]
 
-    def _totals(self) -> Body:
+    def _totals(self) -> Json:
         """Each prompt counts once, however many choices it has. The timings are the first's."""
         usage = Usage()
         for index, end in self._ends.items():
-            _add(usage, end.outcome.usage, with_prompt=index % self._n == 0)
+            _add_usage(usage, end.outcome.usage, with_prompt=index % self._n == 0)
         return {"usage": usage.model_dump(), "timings": self._ends[0].outcome.timings.model_dump()}
 
 
 class ChatCompletions(_Completions):
+    """The reply of /v1/chat/completions."""
+
+    request_type = ChatRequest
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, request_id: str, model: str, body: ChatRequest) -> None:
-        super().__init__(request_id, model, body)
-        self._shows_reasoning = body.include_reasoning
-
-    def opening(self) -> list[Body]:
+    def opening(self, prompt_tokens: int) -> list[Json]:
         first: replies.ReplyMessage = {"role": "assistant", "content": ""}
         return self._chunks([_delta(index, first) for index in range(self._n)])
 
-    def _pieces(self, index: int, reply: Reply) -> list[Body]:
+    def _chunk_choices(self, index: int, reply: Reply, reason: str | None) -> Iterator[Json]:
         # One kind of output in each chunk, as many clients read only the first that they find.
-        pieces = []
         if reply.reasoning and self._shows_reasoning:
-            pieces.append(_delta(index, {"reasoning_content": reply.reasoning}))
+            yield _delta(index, {"reasoning_content": reply.reasoning})
         if reply.content or reply.logprobs:
-            pieces.append(_delta(index, {"content": reply.content}, _chat_logprobs(reply)))
+            yield _delta(index, {"content": reply.content}, _chat_logprobs(reply))
         for call in reply.calls:
-            pieces.append(
-                _delta(index, {"tool_calls": [{**_tool_call(call), "index": call.index}]})
-            )
-        return pieces
+            yield _delta(index, {"tool_calls": [{**_tool_call(call), "index": call.index}]})
+        if reason:
+            yield _delta(index, {}, None, reason)
 
-    def _last_piece(self, index: int, reason: str) -> Body:
-        return _delta(index, {}, None, reason)
-
-    def _choice(self, index: int, reply: Reply, end: End) -> Body:
+    def _choice(self, index: int, reply: Reply, reason: str) -> Json:
         message: replies.ReplyMessage = {"role": "assistant", "content": reply.content}
         if reply.reasoning and self._shows_reasoning:
             message["reasoning_content"] = reply.reasoning
@@ -102,33 +101,24 @@ class ChatCompletions(_Completions):
             message["content"] = reply.content or None
             message["tool_calls"] = [_tool_call(call) for call in reply.calls]
         return replies.ChatChoice(
-            index=index, message=message, logprobs=_chat_logprobs(reply), finish_reason=end.reason
+            index=index, message=message, logprobs=_chat_logprobs(reply), finish_reason=reason
         )
 
 
 class TextCompletions(_Completions):
+    """The reply of /v1/completions."""
+
+    request_type = CompletionRequest
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, request_id: str, model: str, body: GenerationRequest) -> None:
-        super().__init__(request_id, model, body)
-        self._offsets: Counter[int] = Counter()
+    def _chunk_choices(self, index: int, reply: Reply, reason: str | None) -> Iterator[Json]:
+        if reply.content or reply.logprobs:
+            yield self._choice(index, reply, None)
+        if reason:
+            yield self._choice(index, collect([]), reason)
 
-    def opening(self) -> list[Body]:
-        return []
-
-    def _pieces(self, index: int, reply: Reply) -> list[Body]:
-        if not reply.content and not reply.logprobs:
-            return []
-        return [self._text(index, reply.content, reply.logprobs, None)]
-
-    def _last_piece(self, index: int, reason: str) -> Body:
-        return self._text(index, "", [], reason)
-
-    def _choice(self, index: int, reply: Reply, end: End) -> Body:
-        return self._text(index, reply.content, reply.logprobs, end.reason)
-
-    def _text(self, index: int, text: str, entries: list[Logprob], finish: str | None) -> Body:
-        offsets = []
+    def _choice(self, index: int, reply: Reply, reason: str | None) -> Json:
+        entries, offsets = reply.logprobs, []
         for entry in entries:
             offsets.append(self._offsets[index])
             # A token may hold part of a character, so count the bytes that begin one.
@@ -145,7 +135,10 @@ class TextCompletions(_Completions):
             text_offset=offsets,
         )
         return replies.TextChoice(
-            index=index, text=text, logprobs=logprobs if entries else None, finish_reason=finish
+            index=index,
+            text=reply.content,
+            logprobs=logprobs if entries else None,
+            finish_reason=reason,
         )
 
 
@@ -168,7 +161,7 @@ def _delta(
     delta: replies.ReplyMessage,
     logprobs: replies.ChatLogprobs | None = None,
     reason: str | None = None,
-) -> Body:
+) -> Json:
     return replies.ChunkChoice(index=index, delta=delta, logprobs=logprobs, finish_reason=reason)
 
 
@@ -182,7 +175,7 @@ def _tool_call(call: Call) -> replies.ToolCall:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _add(total: Usage, usage: Usage, *, with_prompt: bool) -> None:
+def _add_usage(total: Usage, usage: Usage, *, with_prompt: bool) -> None:
     if with_prompt:
         total.prompt_tokens += usage.prompt_tokens
         total.prompt_tokens_details.cached_tokens += usage.prompt_tokens_details.cached_tokens

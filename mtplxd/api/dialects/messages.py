@@ -1,12 +1,12 @@
-"""Anthropic's Messages."""
+"""The reply of Anthropic's Messages API."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from mtplxd.api.dialects.base import Body, Dialect, End, Progress
-from mtplxd.api.failures import Failure
-from mtplxd.chat.blocks import Block, Blocks, Change
+from mtplxd.api.daemon.collector import End
+from mtplxd.api.dialects.base import OPENAI_COUNTS, Block, BlockDialect, Json
+from mtplxd.api.http.errors import HttpError
 from mtplxd.schema.conversation import call_arguments
 from mtplxd.schema.messages import MessageReply, MessagesRequest, OutputBlock
 
@@ -20,12 +20,16 @@ _DELTAS = {
 }
 
 
-class Messages(Dialect):
-    def __init__(self, request_id: str, model: str, body: MessagesRequest, prompt: int) -> None:
-        """`prompt` is its number of tokens."""
-        self._blocks = Blocks()
+class Messages(BlockDialect):
+    """The reply of /v1/messages."""
+
+    request_type = MessagesRequest
+    _reply: MessageReply
+
+    def __init__(self, request_id: str, model: str, body: MessagesRequest) -> None:
+        super().__init__(request_id, model, body)
         self._eager = {tool.name for tool in body.tools if tool.eager_input_streaming}
-        self._message = MessageReply(
+        self._reply = MessageReply(
             id=request_id,
             type="message",
             role="assistant",
@@ -33,83 +37,75 @@ class Messages(Dialect):
             content=[],
             stop_reason=None,
             stop_sequence=None,
-            usage=_usage(prompt, cached=0, written=0),
+            usage={},
         )
 
-    def opening(self) -> list[Body]:
-        return [{"type": "message_start", "message": self._message}]
+    def opening(self, prompt_tokens: int) -> list[Json]:
+        message = self._reply | {"usage": _usage(prompt_tokens, cached=0, output=0)}
+        return [{"type": "message_start", "message": message}]
 
-    def events(self, progress: Progress) -> list[Body]:
-        events = [e for change in self._blocks.add(progress.deltas) for e in self._tell(change)]
-        if progress.end:
-            events += [e for change in self._blocks.finish() for e in self._tell(change)]
-            events += self._end(progress.end)
-        return events
-
-    def keep_alive(self) -> list[Body]:
+    def keep_alive(self) -> list[Json]:
         # The SDKs drop pings before their callers' timers see them, but not an empty delta.
-        block = self._blocks.current
-        return [{"type": "ping"}, *([_delta(block, "")] if block else [])]
+        return [{"type": "ping"}, *([_delta(self._block, "")] if self._block else [])]
 
-    def failed(self, failure: Failure) -> list[Body]:
-        return [failure.for_anthropic()]
+    def failed(self, error: HttpError) -> Json:
+        return error.for_anthropic()
 
-    def whole(self, choices: Sequence[Progress]) -> Body:
-        self.events(choices[0])
-        return self._message
+    def _opened(self, block: Block) -> Iterator[Json]:
+        content = _content(block)
+        yield {"type": "content_block_start", "index": block.index, "content_block": content}
 
-    def _tell(self, change: Change) -> Iterator[Body]:
-        block = change.block
-        # Clients fail on JSON that is malformed, so a call is sent once it is known to be sound.
-        waits = block.call is not None and block.call.name not in self._eager
-        if change.kind == "open":
-            start = _content(block, "")
-            yield {"type": "content_block_start", "index": block.index, "content_block": start}
-        elif change.kind == "grow" and not waits:
-            yield _delta(block, change.text)
-        elif change.kind == "close":
-            content = _content(block, block.text)
-            if waits:
-                yield _delta(block, json.dumps(content["input"]))
-            if block.kind == "reasoning":
-                content["signature"] = _SIGNATURE
-                signed = {"type": "signature_delta", "signature": _SIGNATURE}
-                yield {"type": "content_block_delta", "index": block.index, "delta": signed}
-            self._message["content"].append(content)
-            yield {"type": "content_block_stop", "index": block.index}
+    def _grown(self, block: Block, text: str) -> Iterator[Json]:
+        if not self._is_held(block):
+            yield _delta(block, text)
 
-    def _end(self, end: End) -> list[Body]:
-        counts, message = end.outcome.usage, self._message
+    def _closed(self, block: Block, *, cut_short: bool) -> Iterator[Json]:
+        content = _content(block)
+        if self._is_held(block):
+            yield _delta(block, json.dumps(content["input"]))
+        if block.kind == "reasoning":
+            content["signature"] = _SIGNATURE
+            signed = {"type": "signature_delta", "signature": _SIGNATURE}
+            yield {"type": "content_block_delta", "index": block.index, "delta": signed}
+        self._reply["content"].append(content)
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def _ended(self, end: End) -> Iterator[Json]:
+        counts, message = end.outcome.usage, self._reply
         cached = counts.prompt_tokens_details.cached_tokens
         reason = "stop_sequence" if end.stop_string else _STOP_REASONS.get(end.reason, "end_turn")
         message["stop_reason"], message["stop_sequence"] = reason, end.stop_string
-        message["usage"] = _usage(counts.prompt_tokens, cached, counts.completion_tokens)
-        message["usage"] |= end.drafts
-        message["timings"] = end.outcome.timings.model_dump()
+        message["usage"] = usage = _usage(counts.prompt_tokens, cached, counts.completion_tokens)
+        usage |= counts.model_dump(exclude=OPENAI_COUNTS)
+        message["timings"] = timings = end.outcome.timings.model_dump()
         delta = {"stop_reason": reason, "stop_sequence": end.stop_string}
-        totals = {"usage": message["usage"], "timings": message["timings"]}
-        return [{"type": "message_delta", "delta": delta, **totals}, {"type": "message_stop"}]
+        yield {"type": "message_delta", "delta": delta, "usage": usage, "timings": timings}
+        yield {"type": "message_stop"}
+
+    def _is_held(self, block: Block) -> bool:
+        """Whether a block is sent only once it is whole, since clients fail on malformed JSON."""
+        return block.call is not None and block.call.name not in self._eager
 
 
-def _usage(prompt: int, cached: int, written: int) -> dict[str, Any]:
-    """Clients add the three kinds of input, to tell when to shorten a conversation."""
+def _usage(prompt: int, cached: int, output: int) -> dict[str, Any]:
+    """The usage. Clients add up its three inputs, to tell when to shorten a conversation."""
     return {
         "input_tokens": prompt - cached,
         "cache_read_input_tokens": cached,
         "cache_creation_input_tokens": 0,
-        "output_tokens": written,
+        "output_tokens": output,
     }
 
 
-def _content(block: Block, text: str) -> OutputBlock:
+def _content(block: Block) -> OutputBlock:
     if call := block.call:
-        arguments = call_arguments(text)
+        arguments = call_arguments(block.text)
         return {"type": "tool_use", "id": str(call.id), "name": str(call.name), "input": arguments}
     if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": text, "signature": ""}
-    return {"type": "text", "text": text}
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    return {"type": "text", "text": block.text}
 
 
-def _delta(block: Block, text: str) -> Body:
+def _delta(block: Block, text: str) -> Json:
     kind, key = _DELTAS[block.kind]
     return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}

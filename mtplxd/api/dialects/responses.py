@@ -1,27 +1,40 @@
-"""OpenAI's Responses."""
+"""The reply of OpenAI's Responses API."""
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
-from mtplxd.api.dialects.base import Body, Dialect, End, Progress
+from mtplxd.api.daemon.collector import End, Progress
+from mtplxd.api.dialects.base import OPENAI_COUNTS, Block, BlockDialect, Json
 from mtplxd.api.dialects.completions import token_logprobs
-from mtplxd.api.failures import Failure
-from mtplxd.chat import Logprob
-from mtplxd.chat.blocks import Block, Blocks, Change
+from mtplxd.api.http.errors import HttpError
+from mtplxd.chat.output.deltas import Call, Logprob
+from mtplxd.errors import RequestError
 from mtplxd.schema.responses import OutputItem, Response, ResponsesRequest, seal
 
+Keep = Callable[[Response], None]
+
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
+# Each kind of part, with the names of its events for text and for the part, and of its index.
+_PARTS = {
+    "output_text": ("output_text", "content_part", "content_index"),
+    "reasoning_text": ("reasoning_text", "content_part", "content_index"),
+    "summary_text": ("reasoning_summary_text", "reasoning_summary_part", "summary_index"),
+}
 
 
-class Responses(Dialect):
-    def __init__(
-        self, request_id: str, model: str, body: ResponsesRequest, keep: Callable[[Response], None]
-    ) -> None:
+class Responses(BlockDialect):
+    """The reply of /v1/responses."""
+
+    request_type = ResponsesRequest
+    _reply: Response
+
+    def __init__(self, request_id: str, model: str, body: ResponsesRequest, keep: Keep | None):
         """`keep` gets the response when it is whole, before its client does."""
-        self._blocks, self._numbers, self._keep = Blocks(), count(), keep
+        super().__init__(request_id, model, body)
+        self._numbers, self._keep = count(), keep
         self._summarises = body.reasoning.summary not in (None, "none")
         self._seals = "reasoning.encrypted_content" in body.include
         self._logprobs: list[Logprob] = []
@@ -31,90 +44,75 @@ class Responses(Dialect):
         uses = Counter(name for _, name, _ in offered)
         self._names = {name: (space, name) for space, name, _ in offered if uses[name] == 1}
         self._names |= {tool.name: (space, name) for space, name, tool in offered}
-        self._response = _begun(request_id, model, body)
+        self._reply = _empty_response(request_id, model, body)
 
-    def opening(self) -> list[Body]:
+    def streams_refusal(self, error: RequestError) -> bool:
+        # Codex shortens its conversation only if the overflow comes as an event.
+        return self.stream and error.code == "context_length_exceeded"
+
+    def opening(self, prompt_tokens: int) -> list[Json]:
         return [self._report("created"), self._report("in_progress")]
 
-    def events(self, progress: Progress) -> list[Body]:
+    def events(self, progress: Progress) -> Iterator[Json]:
         self._logprobs += (delta for delta in progress.deltas if isinstance(delta, Logprob))
-        events = [e for change in self._blocks.add(progress.deltas) for e in self._tell(change)]
-        if end := progress.end:
-            cut = end.reason == "length"
-            events += [e for change in self._blocks.finish() for e in self._tell(change, cut)]
-            self._end(end, cut)
-            events.append(self._report(self._response["status"]))
-        return events
+        return super().events(progress)
 
-    def keep_alive(self) -> list[Body]:
-        """Codex counts only events that it can parse."""
-        return [self._report("in_progress")]
+    def keep_alive(self) -> list[Json]:
+        return [self._report("in_progress")]  # Codex counts only the events that it can parse.
 
-    def failed(self, failure: Failure) -> list[Body]:
-        code = "server_error" if failure.status >= 500 else "invalid_prompt"
-        if failure.status == 429:
+    def failed(self, error: HttpError) -> Json:
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        if error.status == 429:
             code = "rate_limit_exceeded"
-        elif failure.code == "context_length_exceeded":  # Codex shortens the conversation.
-            code = failure.code
-        self._response["status"] = "failed"
-        self._response["error"] = {"code": code, "message": failure.message}
-        return [self._report("failed")]
+        elif error.code == "context_length_exceeded":
+            code = error.code
+        self._reply["status"] = "failed"
+        self._reply["error"] = {"code": code, "message": str(error)}
+        return self._report("failed")
 
-    def whole(self, choices: Sequence[Progress]) -> Body:
-        self.events(choices[0])
-        return self._response
+    def _opened(self, block: Block) -> Iterator[Json]:
+        item = self._item(block, "in_progress")
+        yield self._event("output_item.added", output_index=block.index, item=item)
+        for kind, (_, part, index) in self._parts(block):
+            yield self._inner(block, f"{part}.added", {index: 0, "part": self._part(kind, "")})
 
-    def _event(self, kind: str, **fields: Any) -> Body:
+    def _grown(self, block: Block, text: str) -> Iterator[Json]:
+        if block.call:
+            yield self._inner(block, f"{_call_fields(block.call)[0]}.delta", {"delta": text})
+        for kind, (stream, _, index) in self._parts(block):
+            new, self._logprobs_sent = self._logprobs[self._logprobs_sent :], len(self._logprobs)
+            scores = {"logprobs": token_logprobs(new)} if kind == "output_text" else {}
+            yield self._inner(block, f"{stream}.delta", {index: 0, "delta": text, **scores})
+
+    def _closed(self, block: Block, *, cut_short: bool) -> Iterator[Json]:
+        item = self._item(block, "incomplete" if cut_short else "completed")
+        if block.call:
+            stream, key = _call_fields(block.call)
+            yield self._inner(block, f"{stream}.done", {key: block.text, "name": item["name"]})
+        for kind, (stream, part, index) in self._parts(block):
+            whole = self._part(kind, block.text)
+            scores = {"logprobs": whole["logprobs"]} if kind == "output_text" else {}
+            yield self._inner(block, f"{stream}.done", {index: 0, "text": block.text, **scores})
+            yield self._inner(block, f"{part}.done", {index: 0, "part": whole})
+        self._reply["output"].append(item)
+        self._logprobs, self._logprobs_sent = self._logprobs[self._logprobs_sent :], 0
+        yield self._event("output_item.done", output_index=block.index, item=item)
+
+    def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
-    def _report(self, kind: str) -> Body:
-        return self._event(kind, response=self._response | {"output": [*self._response["output"]]})
+    def _report(self, kind: str) -> Json:
+        """An event with the whole response so far."""
+        return self._event(kind, response=self._reply)
 
-    def _tell(self, change: Change, cut: bool = False) -> Iterator[Body]:
-        block = change.block
-        place = {"output_index": block.index}
-        if change.kind == "open":
-            yield self._event("output_item.added", **place, item=self._item(block, "in_progress"))
-        for kind, fields in self._inner_events(change):
-            yield self._event(kind, **place, item_id=self._item_id(block), **fields)
-        if change.kind == "close":
-            item = self._item(block, "incomplete" if cut else "completed")
-            self._response["output"].append(item)
-            self._logprobs, self._logprobs_sent = self._logprobs[self._logprobs_sent :], 0
-            yield self._event("output_item.done", **place, item=item)
+    def _inner(self, block: Block, kind: str, fields: Json) -> Json:
+        """An event inside an item."""
+        return self._event(kind, output_index=block.index, item_id=self._item_id(block), **fields)
 
-    def _inner_events(self, change: Change) -> Iterator[tuple[str, dict[str, Any]]]:
-        block = change.block
-        if call := block.call:
-            stream, key = "function_call_arguments", "arguments"
-            if call.freeform:
-                stream, key = "custom_tool_call_input", "input"
-            if change.kind == "grow":
-                yield f"{stream}.delta", {"delta": change.text}
-            elif change.kind == "close":
-                yield f"{stream}.done", {key: block.text, "name": self._name(block)[1]}
-            return
-        kind = "output_text" if block.kind == "text" else "reasoning_text"
-        yield from self._part_events(change, kind, kind, "content_part", "content_index")
-        if block.kind == "reasoning" and self._summarises:
-            names = ("reasoning_summary_text", "reasoning_summary_part", "summary_index")
-            yield from self._part_events(change, "summary_text", *names)
-
-    def _part_events(
-        self, change: Change, kind: str, stream: str, part: str, index: str
-    ) -> Iterator[tuple[str, dict[str, Any]]]:
-        is_text = kind == "output_text"
-        if change.kind == "open":
-            yield f"{part}.added", {index: 0, "part": self._part(kind, "")}
-        elif change.kind == "grow":
-            new, self._logprobs_sent = self._logprobs[self._logprobs_sent :], len(self._logprobs)
-            scores = {"logprobs": token_logprobs(new)} if is_text else {}
-            yield f"{stream}.delta", {index: 0, "delta": change.text, **scores}
-        else:
-            whole = self._part(kind, change.block.text)
-            scores = {"logprobs": whole["logprobs"]} if is_text else {}
-            yield f"{stream}.done", {index: 0, "text": whole["text"], **scores}
-            yield f"{part}.done", {index: 0, "part": whole}
+    def _parts(self, block: Block) -> list[tuple[str, tuple[str, str, str]]]:
+        reasoning = ["reasoning_text", "summary_text"] if self._summarises else ["reasoning_text"]
+        kinds = {"text": ["output_text"], "reasoning": reasoning, "call": []}[block.kind]
+        return [(kind, _PARTS[kind]) for kind in kinds]
 
     def _part(self, kind: str, text: str) -> dict[str, Any]:
         part: dict[str, Any] = {"type": kind, "text": text}
@@ -124,19 +122,15 @@ class Responses(Dialect):
         return part
 
     def _item_id(self, block: Block) -> str:
-        """The store finds an item's response by its id."""
-        unique = self._response["id"].removeprefix("resp_")
+        """An item's id, which holds its response's, so that the store can find it."""
+        unique = self._id.removeprefix("resp_")
         return f"{_ID_PREFIXES[block.kind]}_{unique}_{block.index}"
-
-    def _name(self, block: Block) -> tuple[str, str]:
-        written = str(block.call and block.call.name)
-        return self._names.get(written, ("", written))
 
     def _item(self, block: Block, status: str) -> OutputItem:
         item: OutputItem = {"id": self._item_id(block), "status": status}
         text = block.text
         if call := block.call:
-            namespace, item["name"] = self._name(block)
+            namespace, item["name"] = self._names.get(str(call.name), ("", str(call.name)))
             item["call_id"] = str(call.id)
             if namespace:
                 item["namespace"] = namespace
@@ -155,8 +149,8 @@ class Responses(Dialect):
                 item["encrypted_content"] = seal(text)
         return item
 
-    def _end(self, end: End, cut: bool) -> None:
-        response, counts = self._response, end.outcome.usage
+    def _ended(self, end: End) -> Iterator[Json]:
+        response, counts, cut = self._reply, end.outcome.usage, end.reason == "length"
         response["status"] = "incomplete" if cut else "completed"
         response["incomplete_details"] = {"reason": "max_output_tokens"} if cut else None
         response["completed_at"] = None if cut else int(time.time())
@@ -167,13 +161,22 @@ class Responses(Dialect):
             "output_tokens": counts.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": end.reasoning_tokens},
             "total_tokens": counts.prompt_tokens + counts.completion_tokens,
-            **end.drafts,
+            **counts.model_dump(exclude=OPENAI_COUNTS),
         }
         response["timings"] = end.outcome.timings.model_dump()
-        self._keep(response)
+        if self._keep:
+            self._keep(response)
+        yield self._report(response["status"])
 
 
-def _begun(request_id: str, model: str, body: ResponsesRequest) -> Response:
+def _call_fields(call: Call) -> tuple[str, str]:
+    """The name of a call's events, and the field that holds its text."""
+    if call.freeform:
+        return "custom_tool_call_input", "input"
+    return "function_call_arguments", "arguments"
+
+
+def _empty_response(request_id: str, model: str, body: ResponsesRequest) -> Response:
     choice, format = body.tool_choice, body.text.format
     shown = None if format.type == "json_schema" else {"type"}
     return Response(

@@ -21,7 +21,7 @@ _STOP_SECONDS = 10.0
 
 
 def serve(args: Namespace) -> None:
-    from mtplxd.api.listening import listen
+    from mtplxd.api.http.listening import listen
 
     settings, rank = settings_from(args), launched_rank()
     if rank is not None:
@@ -32,8 +32,8 @@ def serve(args: Namespace) -> None:
         return follow(settings)
     with ExitStack() as last, listen(settings) as listeners:
         # These take seconds to import, so a second daemon is refused before them.
-        from mtplxd.api.daemon import Daemon
-        from mtplxd.api.process import run_until_signalled
+        from mtplxd.api.daemon.state import Daemon
+        from mtplxd.api.server import run_until_signalled
         from mtplxd.distributed.leader import Leader
         from mtplxd.loader.engines import create_engine
         from mtplxd.loader.loading import load_model

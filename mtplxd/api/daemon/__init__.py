@@ -1,0 +1,1 @@
+"""What the routes share: the models, the settings in force, and the worker threads."""

@@ -1,0 +1,153 @@
+"""The daemon's models: the default, and those that a request may choose instead."""
+
+import asyncio
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+from mtplxd.chat.processor import ChatProcessor
+from mtplxd.engine.engine import Engine
+from mtplxd.models.backend import default_model
+from mtplxd.schema.controls import DraftControl
+from mtplxd.schema.stats import Status
+from mtplxd.settings import Settings
+from mtplxd.telemetry import Telemetry
+
+# The wait for an engine that is loading, which may be downloading and has nothing to save.
+_LOADING_STOP_SECONDS = 0.2
+_RETIRE_SECONDS = 60.0
+
+
+class ServedModel:
+    """One model's engine, chat processor and telemetry. Used only on the event loop."""
+
+    def __init__(self, name: str, engine: Engine, telemetry: Telemetry) -> None:
+        self.engine = engine
+        self.telemetry = telemetry
+        self.chat: ChatProcessor | None = None  # set at the first load, and kept after an unload
+        self.users = 0  # the requests that have chosen it
+        self._name = name
+        self._opening = asyncio.Lock()
+
+    @property
+    def id(self) -> str:
+        return self.engine.info.id if self.chat else self._name
+
+    @property
+    def status(self) -> Status:
+        engine = self.engine
+        if engine.status != "failed" and engine.stuck():
+            return "stuck"
+        is_opening = engine.is_loading or self._opening.locked() or engine.status == "ready"
+        return "loading" if is_opening and not self.chat else engine.status
+
+    async def open(self) -> ChatProcessor:
+        """Make the chat processor, once the engine has loaded the model."""
+        async with self._opening:
+            self.chat = self.chat or await asyncio.to_thread(ChatProcessor.load, self.engine)
+        return self.chat
+
+    def draft_control(self) -> DraftControl:
+        """The depths that can be chosen, once the model has loaded."""
+        depths, controller = self.engine.info.depths, self.engine.controller
+        fixed = self.engine.settings.draft_block_size
+        # With no drafter the depth is not clamped, as it still bounds n-gram drafts.
+        if fixed and depths.maximum:
+            fixed = min(fixed, depths.maximum)
+        return DraftControl(
+            minimum=depths.minimum,
+            maximum=depths.maximum,
+            default=controller.start_depth,
+            value=fixed,
+            source=controller.source,
+            value_labels=[f"D{d}" for d in range(max(1, depths.minimum), depths.maximum + 1)],
+        )
+
+
+class ModelRegistry:
+    """The models that requests may name. Used only on the event loop."""
+
+    def __init__(self, settings: Settings, engine: Engine, telemetry: Telemetry) -> None:
+        name = settings.model or default_model()
+        self.default = ServedModel(name, engine, telemetry)
+        self._settings = settings
+        self._configured = _identity(name)  # the model that `head` and `chat_template` are for
+        self._models = {self._configured: self.default}
+        self._listed = {name: self._find_or_add(name) for name in settings.models or ()}
+        self._retiring: set[Engine] = set()
+
+    def __iter__(self) -> Iterator[ServedModel]:
+        """The default, the listed ones, and any that `use` is loading or has yet to let go of."""
+        return iter(dict.fromkeys([*self.offered(), *self._models.values()]))
+
+    def offered(self) -> list[ServedModel]:
+        return list(dict.fromkeys([self.default, *self._listed.values()]))
+
+    def choose(self, name: object) -> ServedModel:
+        """The model for a request, whose name is only ever compared with the listed ones."""
+        if not isinstance(name, str):
+            return self.default
+        by_id = (model for model in self._listed.values() if model.id == name)
+        return self._listed.get(name) or next(by_id, self.default)
+
+    def find_any(self, name: str) -> ServedModel:
+        """Any model, listed or not. An unlisted one is dropped unless `using` holds it."""
+        return self._listed.get(name) or self._find_or_add(name)
+
+    @contextmanager
+    def using(self, model: ServedModel) -> Iterator[ServedModel]:
+        """Keep a model that stops being the default, for as long as the block lasts."""
+        model.users += 1
+        try:
+            yield model
+        finally:
+            model.users -= 1
+            self._retire_unused()
+
+    def update(self, settings: Settings) -> None:
+        self._settings = settings
+        for identity, model in self._models.items():
+            model.engine.update(self._settings_for(identity, model.engine.settings.model))
+
+    def stop(self, timeout: float) -> bool:
+        """Stop every engine. Returns whether all ended in time."""
+        engines = [*self._retiring, *(model.engine for model in self)]
+        for engine in engines:
+            engine.begin_stopping()
+        deadline, ended = monotonic() + timeout, []
+        for engine in engines:
+            seconds = _LOADING_STOP_SECONDS if engine.is_loading else deadline - monotonic()
+            ended.append(engine.stop(seconds))
+        return all(ended)
+
+    def _find_or_add(self, name: str) -> ServedModel:
+        identity = _identity(name)
+        if identity not in self._models:
+            telemetry = Telemetry()
+            engine = self.default.engine.sibling(self._settings_for(identity, name), telemetry)
+            self._models[identity] = ServedModel(name, engine, telemetry)
+        return self._models[identity]
+
+    def _settings_for(self, identity: str, name: str | None) -> Settings:
+        if identity == self._configured or name is None:
+            return self._settings
+        return self._settings.for_another_model(name)
+
+    def _retire_unused(self) -> None:
+        offered = self.offered()
+        for identity, model in list(self._models.items()):
+            if not model.users and model not in offered:
+                del self._models[identity]
+                self._retire(model.engine)
+
+    def _retire(self, engine: Engine) -> None:
+        self._retiring.add(engine)
+        stopped = asyncio.get_running_loop().run_in_executor(None, engine.retire, _RETIRE_SECONDS)
+        stopped.add_done_callback(lambda _: self._retiring.discard(engine))
+
+
+def _identity(name: str) -> str:
+    """A key that is the same for every path to one folder."""
+    folder = os.path.expanduser(name)  # noqa: PTH111 (Path raises on some names)
+    return os.path.realpath(folder) if os.path.isdir(folder) else name  # noqa: PTH112

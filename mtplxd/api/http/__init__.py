@@ -1,0 +1,1 @@
+"""HTTP plumbing: sockets, connections, access control, bodies and errors."""

@@ -1,0 +1,1 @@
+"""The routes: the application, and the handlers with the paths that they answer."""

@@ -1,0 +1,97 @@
+"""The aiohttp application: every route, and the middleware around every request."""
+
+import asyncio
+import re
+import secrets
+from typing import Any
+
+import structlog
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from mtplxd import __version__
+from mtplxd.api import limits
+from mtplxd.api.daemon.state import DAEMON, REQUEST_ID, Daemon
+from mtplxd.api.dialects.store import STORE, ResponseStore
+from mtplxd.api.http import access
+from mtplxd.api.http.errors import HttpError, error_response
+from mtplxd.api.routes import generation, status
+from mtplxd.api.routes.openapi import Route, describe
+from mtplxd.chat.prompt.template import read_template
+from mtplxd.schema import replies, routes
+
+_ID_PREFIXES = {
+    routes.CHAT: "chatcmpl-",
+    routes.COMPLETIONS: "cmpl-",
+    routes.MESSAGES: "msg_",
+    routes.RESPONSES: "resp_",
+}
+
+
+def make_app(daemon: Daemon) -> web.Application:
+    app = web.Application(middlewares=[_middleware], client_max_size=limits.BODY_BYTES)
+    app[DAEMON], app[STORE] = daemon, ResponseStore()
+    if daemon.settings.chat_template:
+        read_template(daemon.settings.chat_template)  # Refuse it now, before the model loads.
+    app.on_response_prepare.append(_add_headers)
+    for route in _ROUTES:
+        # A HEAD request for the events would be a stream with no end and nothing in it.
+        options: dict[str, Any] = {"allow_head": not route.event} if route.method == "GET" else {}
+        app.add_routes([web.route(route.method, route.path, route.handler, **options)])
+    return app
+
+
+async def _description(request: web.Request) -> web.Response:
+    return web.json_response(await asyncio.to_thread(describe, _ROUTES))
+
+
+_DESCRIPTION = Route("GET", "/openapi.json", _description, "This description.", reply=dict)
+_ROUTES = [*generation.ROUTES, *status.ROUTES, _DESCRIPTION]
+
+
+@web.middleware
+async def _middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+    request_id = f"{_ID_PREFIXES.get(request.path, 'req-')}{secrets.token_hex(12)}"
+    request[REQUEST_ID] = request_id
+    with structlog.contextvars.bound_contextvars(request_id=request_id):
+        try:
+            access.check_caller(request, request.app[DAEMON].settings)
+            if access.is_preflight(request):
+                return access.preflight(request)
+            return await handler(request)
+        except web.HTTPMethodNotAllowed as error:
+            allowed = ", ".join(sorted(error.allowed_methods))
+            response = error_response(
+                request, HttpError(405, "invalid_method", f"This route takes {allowed}.")
+            )
+            response.headers["Allow"] = allowed
+            return response
+        except web.HTTPNotFound:
+            message = f"There is no route {request.path[:100]!r}. {_advice(request.path)}"
+            return error_response(request, HttpError(404, "not_found", message))
+        except Exception as error:
+            return error_response(request, error)
+
+
+def _advice(path: str) -> str:
+    """What a client that asks for a missing route probably needs to know."""
+    if path.startswith("/v1/v1/"):
+        return "Anthropic's clients add /v1 themselves, so give them a base URL without it."
+    if re.match(r"(/v1|/api)?/(embed|rerank|audio|images|moderations)", path):
+        return "This daemon only generates text. Use another server for that."
+    if path.startswith("/api/"):
+        return "This is not Ollama's API. Choose your client's OpenAI-compatible provider."
+    listing = "/openapi.json lists the routes."
+    if path.startswith("/v1/"):
+        return listing
+    return f"{listing} OpenAI clients need a base URL ending in /v1."
+
+
+async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers["Server"] = "mtplxd"
+    response.headers[replies.VERSION_HEADER] = __version__
+    if request_id := request.get(REQUEST_ID):
+        response.headers["X-Request-Id"] = request_id
+        if request.path.startswith(routes.MESSAGES):
+            response.headers["Request-Id"] = request_id
+    access.add_cors_headers(request, response, request.app[DAEMON].settings)

@@ -1,0 +1,267 @@
+"""A parsed request body to the engine's `Request`, and to the parser of that request's output."""
+
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any, Self
+
+from mtplxd.chat.grammar.compiler import GrammarCompiler
+from mtplxd.chat.grammar.masks import Masks
+from mtplxd.chat.json_schema import Inliner
+from mtplxd.chat.output.parser import Detokenizer, Echo, ReplyParser
+from mtplxd.chat.output.text_parser import ReplyFormat, StopStrings, TextParser
+from mtplxd.chat.prompt.escaping import Escaper
+from mtplxd.chat.prompt.history import refuse_new_attachment
+from mtplxd.chat.prompt.infill import infill_prompt
+from mtplxd.chat.prompt.template import ChatTemplate, load_template
+from mtplxd.chat.sampling import choose_sampling, model_defaults
+from mtplxd.chat.vocabulary import Vocabulary
+from mtplxd.engine.request import Request
+from mtplxd.errors import RequestError
+from mtplxd.schema.base import MAX_CHOICES, ConversationRequest, refuse_long_history
+from mtplxd.schema.conversation import Conversation
+from mtplxd.schema.model import ModelInfo
+from mtplxd.schema.requests import CompletionRequest
+from mtplxd.settings import Settings
+
+Body = ConversationRequest | CompletionRequest
+
+# Echoed log probabilities wait in memory until their reply is whole.
+MAX_ECHOED_LOGPROBS = 1_000_000
+
+
+class TooLongError(RequestError):
+    """A prompt that does not fit the model's context."""
+
+    def __init__(self, tokens: int, limit: int, param: str, *, exact: bool = True) -> None:
+        super().__init__(
+            f"This model's maximum context length is {limit} tokens, the reply included, "
+            f"and the prompt has {'' if exact else 'about '}{tokens} tokens. Shorten it.",
+            param=param,
+            code="context_length_exceeded",
+        )
+        self.tokens, self.limit = tokens, limit
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """One choice of a request, ready for the engine."""
+
+    request: Request
+    parser: ReplyParser
+    echo: Echo | None
+    unenforced: Sequence[str]  # keywords of the request's schemas
+
+    def close(self) -> None:
+        """End the grammar's sandbox, if there is one."""
+        if isinstance(self.request.grammar, Masks):
+            self.request.grammar.close()
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    """A tokenized prompt, and what its replies' parsers need to know."""
+
+    tokens: Sequence[int]
+    reply: ReplyFormat
+    stop_tokens: Collection[int]
+    boundaries: Sequence[int] = ()
+    opens_text: bool = False  # The reply starts a text, and does not continue one.
+    text: str | None = None  # for `echo`
+
+
+class ChatProcessor:
+    """The maker of one model's engine requests. Several threads may use it at once."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, info: ModelInfo, defaults: Mapping[str, Any]
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._info = info
+        self._defaults = defaults
+        self._escape = Escaper(vocabulary, "")
+        self._templates: dict[Path | None, tuple[ChatTemplate | None, GrammarCompiler]] = {}
+        self._loading = threading.Lock()
+
+    @classmethod
+    def load(cls, model: Any) -> Self:
+        """Index the vocabulary of an `Engine` or a `LoadedModel`, and probe its chat template."""
+        vocabulary = Vocabulary(model.tokenizer, model.eos_tokens)
+        processor = cls(vocabulary, model.info, model_defaults(model.generation_config))
+        processor.template(None)
+        return processor
+
+    def prepare(self, body: Body, settings: Settings, request_id: str) -> Prepared:
+        """The first choice of `prepare_all`."""
+        return self.prepare_all(body, settings, request_id)[0]
+
+    def prepare_all(self, body: Body, settings: Settings, request_id: str) -> list[Prepared]:
+        """`n` choices for each prompt. Raises RequestError if this model cannot serve them."""
+        sampling = choose_sampling(body, settings, self._defaults, self._info.vocab_size)
+        _, compiler = self.template(settings.chat_template)
+        if isinstance(body, CompletionRequest):
+            prompts = self._text_prompts(body)
+        else:
+            prompts = [self._chat_prompt(body, settings)]
+        if body.ignore_eos and prompts[0].reply.forced:
+            raise RequestError(
+                "ignore_eos: a reply that follows a schema must be able to end.", param="ignore_eos"
+            )
+        masks, unenforced = (None, ()) if body.ignore_eos else compiler.compile(prompts[0].reply)
+        limits = (body.max_completion_tokens, body.max_tokens, settings.max_reply_tokens)
+        choices: list[Prepared] = []
+        for prompt, number in product(prompts, range(body.n)):
+            seed = None if sampling.seed is None else (sampling.seed + number) % 2**64
+            request = Request(
+                id=f"{request_id}-{len(choices)}" if choices else request_id,
+                prompt=prompt.tokens,
+                max_tokens=next((limit for limit in limits if limit is not None), None),
+                sampling=replace(sampling, seed=seed),
+                draft_block_size=body.draft_block_size,
+                ignore_eos=body.ignore_eos,
+                top_logprobs=body.num_top_logprobs(),
+                grammar=masks.copy() if masks and choices else masks,
+                boundaries=prompt.boundaries,
+                priority=body.priority,
+            )
+            choices.append(Prepared(*self._with_parser(body, prompt, request), unenforced))
+        return choices
+
+    def count_tokens(self, body: ConversationRequest, settings: Settings) -> int:
+        """The length of the prompt. Far past the context, an estimate."""
+        try:
+            return len(self._chat_prompt(body, settings).tokens)
+        except TooLongError as error:
+            return error.tokens
+
+    def template(self, file: Path | None) -> tuple[ChatTemplate | None, GrammarCompiler]:
+        """A file's chat template or the model's own, and the compiler that knows its markers."""
+        with self._loading:
+            if file not in self._templates:
+                template = load_template(self._vocabulary, self._info.id, file)
+                # Added tokens that are only text, such as Gemma's HTML tags, stay allowed.
+                special = (template.escape if template else self._escape).special_tokens
+                markup = "".join(self._vocabulary.added.keys() - special)
+                markup += template.markup if template else ""
+                compiler = GrammarCompiler(self._vocabulary, self._info.vocab_size, markup)
+                self._templates[file] = template, compiler
+            return self._templates[file]
+
+    def _chat_prompt(self, body: ConversationRequest, settings: Settings) -> _Prompt:
+        conversation = _validated(body.conversation())
+        template, _ = self.template(settings.chat_template)
+        if template is None:
+            raise RequestError(
+                f"{self._info.id} has no chat template. Send plain text to /v1/completions or "
+                "with `mtplxd generate --raw`, set chat_template, or load its instruct version.",
+                param=conversation.param,
+            )
+        text, thinking, continued = template.render(conversation, settings.thinking)
+        tokens = self._tokenize(text, conversation.param)
+        tools, forced = conversation.tools, conversation.forced_tool
+        callable_tools = [tool for tool in tools if forced in (None, tool.name)]
+        reply = ReplyFormat(
+            thinking=thinking,
+            channels=template.capabilities.channels,
+            calls=template.call_format if tools else None,
+            tools={tool.name: {**tool.parameters, "type": "object"} for tool in callable_tools},
+            freeform={tool.name for tool in tools if tool.freeform},
+            relaxable={tool.name for tool in tools if not tool.strict},
+            must_call=conversation.tool_mode == "required",
+            single_call=bool(tools) and (forced is not None or not conversation.parallel_calls),
+            answer=conversation.answer,
+        )
+        boundaries = template.boundaries(text, tokens)
+        return _Prompt(tokens, reply, template.stop_tokens, boundaries, opens_text=not continued)
+
+    def _text_prompts(self, body: CompletionRequest) -> list[_Prompt]:
+        if len(body.prompts()) * body.n > MAX_CHOICES:
+            raise RequestError(f"n: ask for at most {MAX_CHOICES} replies in all.", param="n")
+        if body.max_tokens == 0 and not body.echo:
+            raise RequestError(
+                "max_tokens: give 1 or more, or set echo.", param="max_tokens", code="invalid_value"
+            )
+        reply, prompts = ReplyFormat(answer=body.answer()), []
+        for given in body.prompts():
+            stop_tokens: set[int] = set()
+            if body.suffix:
+                if body.echo or not isinstance(given, str):
+                    message = "suffix: give the prompt as text, without echo."
+                    raise RequestError(message, param="suffix")
+                prefix, suffix = self._escape((given, body.suffix))
+                given, stop_tokens = infill_prompt(self._vocabulary, prefix, suffix)
+            text = given if isinstance(given, str) else None
+            prompts.append(_Prompt(self._tokenize(given, "prompt"), reply, stop_tokens, text=text))
+        if body.echo and body.logprobs is not None:
+            entries = sum(len(prompt.tokens) for prompt in prompts) * body.n * (1 + body.logprobs)
+            if entries > MAX_ECHOED_LOGPROBS:
+                raise RequestError(
+                    f"echo: this asks for {entries:,} log probabilities, and the most is "
+                    f"{MAX_ECHOED_LOGPROBS:,}. Send fewer prompts, or a lower logprobs.",
+                    param="echo",
+                )
+        return prompts
+
+    def _tokenize(self, prompt: str | list[int], param: str) -> list[int]:
+        limit, size = self._info.context_length, self._info.vocab_size
+        if isinstance(prompt, str):
+            if estimate := self._vocabulary.estimate_if_over(prompt, limit):
+                raise TooLongError(estimate, limit, param, exact=False)
+            # A chat template writes the opening token itself.
+            prompt = self._vocabulary.encode(prompt, add_special_tokens=param == "prompt")
+        if len(prompt) >= limit:
+            raise TooLongError(len(prompt), limit, param)
+        if not prompt:
+            raise RequestError("The prompt is empty.", param=param)
+        if min(prompt) < 0 or max(prompt) >= size:
+            raise RequestError(f"This model's token ids run from 0 to {size - 1}.", param=param)
+        return prompt
+
+    def _with_parser(
+        self, body: Body, prompt: _Prompt, request: Request
+    ) -> tuple[Request, ReplyParser, Echo | None]:
+        """The request with its stop rule, and the parsers of its output."""
+        echo, stop_tokens = None, {*prompt.stop_tokens, *body.stop_token_ids}
+        if isinstance(body, CompletionRequest) and body.echo:
+            scored = body.logprobs is not None
+            echo = Echo(self._vocabulary, prompt.tokens, prompt.text, scored=scored)
+            if scored:
+                request = replace(request, on_prompt=echo.tokens.extend, ignore_eos=True)
+                # Harnesses drop the last entry as the reply's, so an end token needs one too.
+                stop_tokens |= set(() if body.ignore_eos else self._vocabulary.eos_tokens)
+            elif request.max_tokens == 0:
+                request = replace(request, on_prompt=lambda _: None, top_logprobs=0)
+
+        def new_parser() -> ReplyParser:
+            detokenizer = Detokenizer(self._vocabulary, opens_text=prompt.opens_text)
+            stops = StopStrings(body.stop, keep=body.include_stop_str_in_output)
+            return ReplyParser(detokenizer, TextParser(prompt.reply, stops), stop_tokens)
+
+        if body.stop or stop_tokens or prompt.reply.single_call or prompt.reply.channels:
+            request = replace(request, stop_rule=new_parser())
+        return request, new_parser(), echo
+
+
+def _validated(conversation: Conversation) -> Conversation:
+    """Refuse what no template could serve. Keep only the tools to show, with references inlined."""
+    param, tools, forced = conversation.param, conversation.tools, conversation.forced_tool
+    if not conversation.turns:
+        raise RequestError(f"{param}: give at least one message.", param=param)
+    refuse_long_history(len(conversation.turns), param)
+    refuse_new_attachment(conversation.turns)
+    if conversation.answer or conversation.tool_mode == "required":
+        if conversation.continues:
+            raise RequestError(
+                "continue_final_message: a schema or a forced call applies from a reply's start; "
+                "leave out one or the other.",
+                param="continue_final_message",
+            )
+        conversation = replace(conversation, continues=False)
+    if forced is not None and all(tool.name != forced for tool in tools):
+        raise RequestError(f"tool_choice: {forced[:128]} is not in tools.", param="tool_choice")
+    if conversation.tool_mode == "required" and not tools:
+        raise RequestError("tool_choice: a call is required, so give tools.", param="tool_choice")
+    inline, shown = Inliner().inline, () if conversation.tool_mode == "none" else tools
+    return replace(conversation, tools=[replace(t, parameters=inline(t.parameters)) for t in shown])

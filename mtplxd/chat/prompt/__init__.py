@@ -1,0 +1,1 @@
+"""Prompts: a conversation through a chat template, and fill-in-the-middle."""

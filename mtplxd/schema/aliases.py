@@ -1,0 +1,123 @@
+"""Field aliases: the fields and special values of llama.cpp, Ollama, vLLM and LM Studio."""
+
+from typing import Any
+
+from mtplxd.errors import RequestError
+
+_ALIASES = {
+    "max_tokens": ("n_predict", "num_predict", "max_new_tokens", "max_output_tokens"),
+    "n": ("n_cmpl",),
+    "stop": ("stop_sequences",),
+    "repetition_penalty": ("repeat_penalty",),
+}
+_OFF: tuple[object, ...] = (False, "", [], {})  # False equals 0
+
+# Fields that would change the answer, and the values that would not.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "function_call": ("none", "auto", ""),
+    "modalities": (["text"],),
+    "reasoning_format": ("auto", "deepseek", "parsed"),
+    **dict.fromkeys(("typical_p", "tfs_z", "length_penalty"), (1,)),
+    **dict.fromkeys(("top_n_sigma", "t_max_predict_ms"), (0, -1)),
+    **dict.fromkeys(
+        (
+            *("audio", "functions", "web_search_options", "background", "conversation"),
+            *("adapters", "lora", "chat_template", "use_beam_search", "min_tokens", "bad_words"),
+            *("allowed_token_ids", "truncate_prompt_tokens", "prompt_logprobs", "prompt_embeds"),
+            *("mirostat", "top_a", "dry_multiplier", "xtc_probability", "dynatemp_range"),
+            *("n_indent", "post_sampling_probs", "grammar", "structured_outputs"),
+            *("guided_regex", "guided_choice", "guided_grammar"),
+        ),
+        _OFF,
+    ),
+}
+
+
+def resolve_aliases(given: dict[str, Any], refused: tuple[str, ...]) -> dict[str, Any]:
+    """A body in OpenAI's fields. Raises for a field that cannot be honoured, or is `refused`."""
+    options = given.get("options")  # Ollama's
+    data = {**options, **given} if isinstance(options, dict) else given
+    data = {key: value for key, value in data.items() if value is not None}
+    for name, aliases in _ALIASES.items():
+        for alias in aliases:
+            if alias in data:
+                data.setdefault(name, data.pop(alias))
+    _special_values(data)
+    _format(data)
+    _thinking(data)
+    for name, harmless in (_UNSUPPORTED | dict.fromkeys(refused, _OFF)).items():
+        if name in data and data[name] not in harmless:
+            raise _unsupported(name)
+    if data.get("best_of", 1) not in (1, data.get("n")):
+        raise _unsupported("best_of")
+    return data
+
+
+def as_given(name: str, given: dict[str, Any]) -> str:
+    """The name by which the caller gave a field."""
+    return next((n for n in (name, *_ALIASES.get(name, ())) if given.get(n) is not None), name)
+
+
+def _unsupported(name: str) -> RequestError:
+    return RequestError(
+        f"{name}: this value is not supported; leave the field out.",
+        param=name,
+        code="unsupported_parameter",
+    )
+
+
+def _special_values(data: dict[str, Any]) -> None:
+    for name in ("max_tokens", "max_completion_tokens"):
+        if data.get(name) in (-1, -2):  # no limit, and the whole context
+            del data[name]
+    if data.get("seed") == -1:  # a random one
+        del data["seed"]
+    if data.get("repeat_last_n") == 0:
+        data["repetition_penalty"] = 1
+    pairs = data.get("logit_bias")
+    if isinstance(pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        data["logit_bias"] = {str(token): bias for token, bias in pairs}
+    if isinstance(biases := data.get("logit_bias"), dict):
+        data["logit_bias"] = {key: -100 if bias is False else bias for key, bias in biases.items()}
+    if (count := data.get("n_probs")) and "logprobs" not in data:
+        chat = "messages" in data
+        data |= {"logprobs": True, "top_logprobs": count} if chat else {"logprobs": count}
+    if data.get("tool_choice") == "any":
+        data["tool_choice"] = "required"
+
+
+def _format(data: dict[str, Any]) -> None:
+    schema = data.get("json_schema", data.get("guided_json", ""))
+    if data.get("format") == "json" or isinstance(data.get("format"), dict):  # Ollama's
+        schema = data["format"]
+    match data.get("structured_outputs"):
+        case {"json": wanted} if wanted is not None:
+            schema = wanted
+            del data["structured_outputs"]
+        case {"json_object": True}:
+            schema = "json"
+            del data["structured_outputs"]
+    match data.get("response_format"):
+        case {"type": "json_object" | "json_schema", "schema": dict(wanted)}:
+            schema = wanted
+        case {"type": "json_object" | "json_schema"}:
+            return
+    if schema == "json":
+        data["response_format"] = {"type": "json_object"}
+    elif schema not in ("", False):
+        data["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
+def _thinking(data: dict[str, Any]) -> None:
+    switches = [data.get(name) for name in ("thinking", "enable_thinking", "think")]
+    if isinstance(reasoning := data.get("reasoning"), dict):
+        switches.append(reasoning.get("enabled"))
+        if reasoning.get("effort") is not None:
+            data.setdefault("reasoning_effort", reasoning["effort"])
+    if isinstance(data.get("think"), str):  # Ollama's levels
+        data.setdefault("reasoning_effort", data["think"])
+    if 0 in (data.get("reasoning_budget"), data.get("thinking_budget_tokens")):
+        switches.append(False)
+    switch = next((value for value in switches if isinstance(value, bool | dict)), None)
+    if isinstance(switch, bool):
+        data["thinking"] = {"type": "enabled" if switch else "disabled"}

@@ -1,6 +1,7 @@
 """The failures that users can cause or fix. Each message names the cause and the fix."""
 
 import re
+from typing import Self
 
 # MLX has no class for these: its allocators, a Metal command buffer and CUDA each have their words.
 _OUT_OF_MEMORY = re.compile(
@@ -31,6 +32,11 @@ class RequestError(UsageError):
         super().__init__(message)
         self.param = param
         self.code = code
+
+    @classmethod
+    def at(cls, param: str, problem: str, code: str | None = None) -> Self:
+        """An error in one field, whose name opens the message."""
+        return cls(f"{param}: {problem}", param=param, code=code)
 
 
 class BusyError(MtplxError):

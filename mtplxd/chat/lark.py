@@ -31,7 +31,7 @@ class Lark:
         self._rules: dict[str, str] = {}
 
     def rule(self, body: str = "", *, name: str | None = None) -> str:
-        """A rule that refers to itself is made empty first, then again under its name."""
+        """Add a rule. One that refers to itself is added empty, then again under its name."""
         name = name or f"rule{len(self._rules)}"
         self._rules[name] = body
         return name

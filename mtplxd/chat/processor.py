@@ -12,12 +12,11 @@ from mtplxd.chat.grammar.masks import Masks
 from mtplxd.chat.json_schema import Inliner
 from mtplxd.chat.output.parser import Detokenizer, Echo, ReplyParser
 from mtplxd.chat.output.text_parser import ReplyFormat, StopStrings, TextParser
-from mtplxd.chat.prompt.escaping import Escaper
 from mtplxd.chat.prompt.history import refuse_new_attachment
 from mtplxd.chat.prompt.infill import infill_prompt
 from mtplxd.chat.prompt.template import ChatTemplate, load_template
 from mtplxd.chat.sampling import choose_sampling, model_defaults
-from mtplxd.chat.vocabulary import Vocabulary
+from mtplxd.chat.vocabulary import Escaper, Vocabulary
 from mtplxd.engine.request import Request
 from mtplxd.errors import RequestError
 from mtplxd.schema.base import MAX_CHOICES, ConversationRequest, refuse_long_history
@@ -106,8 +105,8 @@ class ChatProcessor:
         else:
             prompts = [self._chat_prompt(body, settings)]
         if body.ignore_eos and prompts[0].reply.forced:
-            raise RequestError(
-                "ignore_eos: a reply that follows a schema must be able to end.", param="ignore_eos"
+            raise RequestError.at(
+                "ignore_eos", "a reply that follows a schema must be able to end."
             )
         masks, unenforced = (None, ()) if body.ignore_eos else compiler.compile(prompts[0].reply)
         limits = (body.max_completion_tokens, body.max_tokens, settings.max_reply_tokens)
@@ -178,18 +177,15 @@ class ChatProcessor:
 
     def _text_prompts(self, body: CompletionRequest) -> list[_Prompt]:
         if len(body.prompts()) * body.n > MAX_CHOICES:
-            raise RequestError(f"n: ask for at most {MAX_CHOICES} replies in all.", param="n")
+            raise RequestError.at("n", f"ask for at most {MAX_CHOICES} replies in all.")
         if body.max_tokens == 0 and not body.echo:
-            raise RequestError(
-                "max_tokens: give 1 or more, or set echo.", param="max_tokens", code="invalid_value"
-            )
+            raise RequestError.at("max_tokens", "give 1 or more, or set echo.", "invalid_value")
         reply, prompts = ReplyFormat(answer=body.answer()), []
         for given in body.prompts():
             stop_tokens: set[int] = set()
             if body.suffix:
                 if body.echo or not isinstance(given, str):
-                    message = "suffix: give the prompt as text, without echo."
-                    raise RequestError(message, param="suffix")
+                    raise RequestError.at("suffix", "give the prompt as text, without echo.")
                 prefix, suffix = self._escape((given, body.suffix))
                 given, stop_tokens = infill_prompt(self._vocabulary, prefix, suffix)
             text = given if isinstance(given, str) else None
@@ -197,10 +193,10 @@ class ChatProcessor:
         if body.echo and body.logprobs is not None:
             entries = sum(len(prompt.tokens) for prompt in prompts) * body.n * (1 + body.logprobs)
             if entries > MAX_ECHOED_LOGPROBS:
-                raise RequestError(
-                    f"echo: this asks for {entries:,} log probabilities, and the most is "
+                raise RequestError.at(
+                    "echo",
+                    f"this asks for {entries:,} log probabilities, and the most is "
                     f"{MAX_ECHOED_LOGPROBS:,}. Send fewer prompts, or a lower logprobs.",
-                    param="echo",
                 )
         return prompts
 
@@ -248,20 +244,20 @@ def _validated(conversation: Conversation) -> Conversation:
     """Refuse what no template could serve. Keep only the tools to show, with references inlined."""
     param, tools, forced = conversation.param, conversation.tools, conversation.forced_tool
     if not conversation.turns:
-        raise RequestError(f"{param}: give at least one message.", param=param)
+        raise RequestError.at(param, "give at least one message.")
     refuse_long_history(len(conversation.turns), param)
     refuse_new_attachment(conversation.turns)
     if conversation.answer or conversation.tool_mode == "required":
         if conversation.continues:
-            raise RequestError(
-                "continue_final_message: a schema or a forced call applies from a reply's start; "
+            raise RequestError.at(
+                "continue_final_message",
+                "a schema or a forced call applies from a reply's start; "
                 "leave out one or the other.",
-                param="continue_final_message",
             )
         conversation = replace(conversation, continues=False)
     if forced is not None and all(tool.name != forced for tool in tools):
-        raise RequestError(f"tool_choice: {forced[:128]} is not in tools.", param="tool_choice")
+        raise RequestError.at("tool_choice", f"{forced[:128]} is not in tools.")
     if conversation.tool_mode == "required" and not tools:
-        raise RequestError("tool_choice: a call is required, so give tools.", param="tool_choice")
+        raise RequestError.at("tool_choice", "a call is required, so give tools.")
     inline, shown = Inliner().inline, () if conversation.tool_mode == "none" else tools
     return replace(conversation, tools=[replace(t, parameters=inline(t.parameters)) for t in shown])

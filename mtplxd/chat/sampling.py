@@ -55,9 +55,8 @@ def choose_sampling(
     if values["top_p"] < 1e-6 or 0 < values["temperature"] < 1e-5:
         values |= {"temperature": 0.0, "top_p": 1.0}
     if any(not 0 <= token < vocab_size for token in body.logit_bias):
-        raise RequestError(
-            f"logit_bias: this model's token ids run from 0 to {vocab_size - 1}.",
-            param="logit_bias",
+        raise RequestError.at(
+            "logit_bias", f"this model's token ids run from 0 to {vocab_size - 1}."
         )
     seed = None if body.seed is None else body.seed % 2**64
     return SamplingParams(**values, logit_bias=body.logit_bias, seed=seed)

@@ -59,10 +59,8 @@ def as_given(name: str, given: dict[str, Any]) -> str:
 
 
 def _unsupported(name: str) -> RequestError:
-    return RequestError(
-        f"{name}: this value is not supported; leave the field out.",
-        param=name,
-        code="unsupported_parameter",
+    return RequestError.at(
+        name, "this value is not supported; leave the field out.", "unsupported_parameter"
     )
 
 

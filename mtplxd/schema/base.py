@@ -144,7 +144,7 @@ def only_allowed(tools: Sequence[Tool], names: Iterable[str]) -> list[Tool]:
     """The tools that `tool_choice` allows, each of which must be in `tools`."""
     allowed = set(names)
     if unknown := sorted(allowed - {tool.name for tool in tools}):
-        raise RequestError(f"tool_choice: {unknown[0]} is not in tools.", param="tool_choice")
+        raise RequestError.at("tool_choice", f"{unknown[0]} is not in tools.")
     return [tool for tool in tools if tool.name in allowed]
 
 
@@ -187,16 +187,16 @@ def _explain(error: ValidationError, given: dict[str, Any], unions: dict[str, st
         path, message = path[:1], unions[str(path[0])]
     path = (as_given(str(path[0]), given), *path[1:])
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in path)[1:]
-    return RequestError(f"{param}: {message}.", param=param, code="invalid_value")
+    return RequestError.at(param, f"{message}.", "invalid_value")
 
 
 def refuse_long_history(messages: int, param: str) -> None:
     """Refuse too many messages, as some templates take quadratic time. Agents act on the code."""
     if messages > MAX_MESSAGES:
-        raise RequestError(
-            f"{param}: send at most {MAX_MESSAGES} messages; shorten the history.",
-            param=param,
-            code="context_length_exceeded",
+        raise RequestError.at(
+            param,
+            f"send at most {MAX_MESSAGES} messages; shorten the history.",
+            "context_length_exceeded",
         )
 
 

@@ -143,7 +143,7 @@ class MessagesRequest(ConversationRequest):
             turns += message.turns(f"messages[{index}]")
         choice, format = self.tool_choice, self.output_config.format or self.output_format
         if choice.type == "tool" and not choice.name:
-            raise RequestError('tool_choice: the type "tool" needs a name.', param="tool_choice")
+            raise RequestError.at("tool_choice", 'the type "tool" needs a name.')
         return self._conversation(
             turns,
             tools=[

@@ -3,15 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    AliasChoices,
-    Discriminator,
-    Field,
-    StrictBool,
-    StrictInt,
-    Tag,
-    model_validator,
-)
+from pydantic import AliasChoices, Discriminator, Field, StrictBool, StrictInt, Tag, model_validator
 
 from mtplxd.errors import RequestError
 from mtplxd.schema import conversation as neutral
@@ -175,9 +167,8 @@ class ChatRequest(ConversationRequest):
         if wanted is None and self.add_generation_prompt is not None:
             name, wanted = "add_generation_prompt", not self.add_generation_prompt
         if wanted and (last.role != "assistant" or last.calls):
-            raise RequestError(
-                f"{name}: only an assistant's text can be continued; end the messages with one.",
-                param=name,
+            raise RequestError.at(
+                name, "only an assistant's text can be continued; end the messages with one."
             )
         return wanted
 

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -61,6 +62,13 @@ def no_sandbox_is_left():
 def unhurried(monkeypatch):
     monkeypatch.setattr(masks, "COMPILE_SECONDS", 3600)
     monkeypatch.setattr(limits, "PREPARE_SECONDS", 3600)
+
+
+def test_the_zygote_starts_without_the_heavy_packages():
+    code = "import sys, mtplxd.chat.grammar.zygote; print(*sys.modules)"
+    imported = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "llguidance" in imported
+    assert not imported & {"mlx", "numpy", "pydantic", "transformers"}
 
 
 def test_a_long_chain_of_references_gets_a_reply_or_a_400(daemon):

@@ -48,7 +48,7 @@ def test_calls_come_apart_from_text_and_thinking(name, block):
     ("name", "library"),
     [("json", json_tools), ("qwen", qwen3_coder), ("gemma", gemma4), ("glm4.7", glm47)],
 )
-def test_the_syntax_is_the_one_that_mlx_lm_parses(name, library):
+def test_the_format_is_the_one_that_mlx_lm_parses(name, library):
     text = FAMILIES[name].calls(READ)
     inner = text.removeprefix(library.tool_call_start).removesuffix(library.tool_call_end)
     theirs = library.parse_tool_call(inner, TOOLS)

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from mtplxd.chat.prompt.escaping import Escaper
-from mtplxd.chat.vocabulary import Vocabulary
+from mtplxd.chat.vocabulary import Escaper, Vocabulary
 from mtplxd.errors import RequestError
 from tests.support.chat import FAMILIES, QUESTION, TOOLS, Bench, family_bench, template_bench, tool
 from tests.support.scripted import EOS, ScriptedModel
@@ -43,7 +42,7 @@ def in_order(prompt, *texts):
 
 
 @every_template
-def test_control_tokens_come_from_the_template_alone(name):
+def test_special_tokens_come_from_the_template_alone(name):
     bench = BENCHES[name]()
 
     def prepared(text):

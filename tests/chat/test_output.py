@@ -69,7 +69,7 @@ CASES = pytest.mark.parametrize(("name", "text"), WRITTEN, ids=[name for name, _
 
 @CASES
 @pytest.mark.parametrize("block", [1, 3, 10_000])
-def test_calls_are_read_in_each_familys_syntax(name, text, block):
+def test_calls_are_read_in_each_familys_format(name, text, block):
     reply, reason = quirk_bench(name).parse(text, [block], tools=TOOLS)
     assert (decoded(reply), reply.content, reason) == ([READ, NOW], "", "tool_calls")
     reply, _ = quirk_bench(name).parse(text, [block], tools=TOOLS, parallel_tool_calls=False)

@@ -75,7 +75,7 @@ def test_a_composed_schema_has_the_same_fields_everywhere(parameters):
         assert not allows(bench, write(("f", {"id": "7"})), tools=tools, tool_choice="required")
 
 
-def test_the_normal_form_is_bounded():
+def test_the_inlined_schema_is_bounded():
     def link(index):
         following = {"$ref": f"#/$defs/d{index + 1}"}
         return {"properties": dict.fromkeys("abc", following)}

@@ -175,7 +175,7 @@ class Bench:
         return self.model.tokenizer.decode(self.prepare(messages, **fields).request.prompt)
 
     def parse(self, reply, blocks=(1,), end="stop", **fields):
-        """The joined reply and its finish reason. `blocks` are sizes, used in turn."""
+        """The joined reply and its finish reason. `blocks` are sizes, which repeat."""
         prepared = self.prepare(**fields)
         tokens = self.model.encode(reply) if isinstance(reply, str) else list(reply)
         if rule := prepared.request.stop_rule:

@@ -65,7 +65,7 @@ class _Completions(Dialect):
         return [{**self._envelope(self.chunk_object), "choices": [choice]} for choice in choices]
 
     def _totals(self) -> Json:
-        """Each prompt counts once, however many choices it has. The timings are the first's."""
+        """The usage, in which each prompt counts once, and the first choice's timings."""
         usage = Usage()
         for index, end in self._ends.items():
             _add_usage(usage, end.outcome.usage, with_prompt=index % self._n == 0)

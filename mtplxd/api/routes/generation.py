@@ -18,8 +18,7 @@ from mtplxd.api.daemon.state import DAEMON, REQUEST_ID, Daemon
 from mtplxd.api.dialects.base import Dialect, Json
 from mtplxd.api.dialects.completions import ChatCompletions, TextCompletions
 from mtplxd.api.dialects.messages import Messages
-from mtplxd.api.dialects.responses import Responses
-from mtplxd.api.dialects.store import STORE, ResponseStore
+from mtplxd.api.dialects.responses import STORE, Responses, ResponseStore
 from mtplxd.api.http import bodies, errors
 from mtplxd.api.routes.openapi import Route
 from mtplxd.chat.output.deltas import Delta
@@ -31,7 +30,7 @@ from mtplxd.schema.messages import MessageReply, MessagesRequest, TokenCount
 from mtplxd.schema.requests import ChatRequest, CompletionRequest
 from mtplxd.schema.responses import Response, ResponsesRequest
 
-# As smooth as a reader can see, and several rounds share each write.
+# As smooth as the eye can see, and several rounds share each write.
 STREAM_INTERVAL_SECONDS = 0.05
 # Between looks at a reply that is not streamed, or that has no token yet.
 WAIT_SECONDS = 0.5
@@ -42,6 +41,7 @@ log = structlog.get_logger()
 
 
 async def generate(dialect: type[Dialect], request: web.Request) -> web.StreamResponse:
+    """Parse the body, render it with `ChatProcessor`, submit each choice, and send the reply."""
     daemon, request_id = request.app[DAEMON], request[REQUEST_ID]
     async with _receive(request) as (raw, model):
         with closing(Choices(daemon, model)) as choices:
@@ -85,7 +85,7 @@ def _parse(
     body = dialect.request_type.parse(bodies.parse_object(raw))
     if isinstance(body, ResponsesRequest):
         body.input = store.resolve(body)
-        return body, Responses(request_id, model, body, store.keeper(body))
+        return body, Responses(request_id, model, body, store)
     return body, dialect(request_id, model, body)
 
 

@@ -67,7 +67,7 @@ def _keywords(schema: object) -> Iterator[tuple[str, Any]]:
 
 
 def _is_malformed(key: str, value: object) -> bool:
-    """A pattern whose brackets do not pair is a mistake in any dialect, and is refused."""
+    """Whether this is a pattern with unpaired brackets, which is refused and not relaxed."""
     if key != "pattern" or not isinstance(value, str):
         return False
     bare = re.sub(r"\\.|\[(?:\\.|[^\]\\])*\]", "", value)

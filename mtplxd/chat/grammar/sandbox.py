@@ -162,7 +162,7 @@ class Sandbox:
                 may_pause, waiting_since = False, time.monotonic()
 
     def _wait_in_slow_queue(self) -> None:
-        """A place in a list, unlike a lock, is given up however its thread is stopped."""
+        """Pause until first in the queue. Unlike a lock, a place is freed however a thread ends."""
         queue = self.zygote.slow_queue
         queue.append(self._process.pid)
         if queue[0] != self._process.pid:

@@ -85,10 +85,8 @@ class TextParser:
         self._reply = reply
         self.stops = stops
         self._whole, self._answer = Scanner(), Scanner()
-        self._stages = (
-            self._channels() if reply.channels else self._thought(),
-            self._content_and_calls(),
-        )
+        first_stage = self._harmony_messages if reply.channels else self._thinking_first
+        self._stages = (first_stage(), self._content_and_calls())
         self._deltas: list[Delta] = []
         self._held: list[Call] = []  # a call of free text, until it is whole
         self._passed = 0  # characters that the first stage has dealt with
@@ -154,7 +152,7 @@ class TextParser:
         while (yield from self._whole.through(self._pass_on, *dropped)):
             pass
 
-    def _thought(self) -> Scan[None]:
+    def _thinking_first(self) -> Scan[None]:
         scanner = self._whole
         if thinking := self._reply.thinking:
             opened = yield from scanner.take_spaced(thinking.opener)
@@ -180,7 +178,7 @@ class TextParser:
         yield from scanner.take_spaced(closer)
         yield from scanner.run(r"\n")
 
-    def _channels(self) -> Scan[None]:
+    def _harmony_messages(self) -> Scan[None]:
         scanner, reply = self._whole, self._reply
         header = ("analysis", "") if reply.thinking and reply.thinking.state == "open" else None
         said = set[bool]()  # the values of `thinking` that earlier messages had

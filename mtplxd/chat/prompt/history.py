@@ -9,10 +9,10 @@ from dataclasses import replace
 from itertools import count
 
 from mtplxd.chat.prompt.capabilities import Message, TemplateCapabilities
-from mtplxd.chat.prompt.escaping import MARK
 from mtplxd.chat.tool_calls.base import CallFormat, to_json
 from mtplxd.chat.tool_calls.json_formats import Kimi
 from mtplxd.chat.tool_calls.prompted import Prompted
+from mtplxd.chat.vocabulary import MARK
 from mtplxd.errors import RequestError
 from mtplxd.schema.conversation import PastCall, Turn
 
@@ -29,10 +29,10 @@ def refuse_new_attachment(turns: Sequence[Turn]) -> None:
             # Clients whose API takes no image in a tool's result send it as the user, right after.
             if turn.attachment and (index == 0 or turns[index - 1].role != "tool"):
                 kind, param = turn.attachment.kind, turn.attachment.param
-                raise RequestError(
-                    f"{param}: this server reads only text; remove the {kind!r} part.",
-                    param=param,
-                    code="invalid_value",
+                raise RequestError.at(
+                    param,
+                    f"this server reads only text; remove the {kind!r} part.",
+                    "invalid_value",
                 )
             return
 

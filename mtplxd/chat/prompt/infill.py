@@ -23,8 +23,8 @@ def infill_prompt(vocabulary: Vocabulary, prefix: str, suffix: str) -> tuple[str
             return f"{names[0]}{prefix}{names[1]}{suffix}{names[2]}", ends
     if "[PREFIX]" in added and "[SUFFIX]" in added:  # Codestral reads the suffix first.
         return f"[SUFFIX]{suffix}[PREFIX]{prefix}", set()
-    raise RequestError(
-        "suffix: this model has no fill-in-the-middle tokens. Leave it out, or load a code model.",
-        param="suffix",
-        code="unsupported_parameter",
+    raise RequestError.at(
+        "suffix",
+        "this model has no fill-in-the-middle tokens. Leave it out, or load a code model.",
+        "unsupported_parameter",
     )

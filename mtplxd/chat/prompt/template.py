@@ -12,13 +12,12 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from mtplxd import paths
 from mtplxd.chat.output.text_parser import ThinkingTags
 from mtplxd.chat.prompt.capabilities import EFFORTS, Message, TemplateCapabilities, probe
-from mtplxd.chat.prompt.escaping import MARK, Escaper
 from mtplxd.chat.prompt.history import join_replies, strict_messages, to_messages
 from mtplxd.chat.prompt.tools import declare
 from mtplxd.chat.tool_calls import harmony
 from mtplxd.chat.tool_calls.json_formats import DeepSeek, Kimi
 from mtplxd.chat.tool_calls.prompted import Prompted, describe_tools
-from mtplxd.chat.vocabulary import Vocabulary
+from mtplxd.chat.vocabulary import MARK, Escaper, Vocabulary
 from mtplxd.errors import RequestError, UsageError
 from mtplxd.schema.base import replace_lone_surrogates
 from mtplxd.schema.conversation import Conversation, PastCall, Turn

@@ -9,8 +9,7 @@ from mtplxd.chat.scanner import Scan, Scanner
 from mtplxd.chat.tool_calls.base import CallFormat, Calls, Tools, add_whole
 from mtplxd.chat.tool_calls.gemma import Gemma
 from mtplxd.chat.tool_calls.harmony import Harmony
-from mtplxd.chat.tool_calls.json_formats import DeepSeek, Hermes, Kimi, Mistral
-from mtplxd.chat.tool_calls.llama import Llama
+from mtplxd.chat.tool_calls.json_formats import DeepSeek, Hermes, Kimi, Llama, Mistral
 from mtplxd.chat.tool_calls.xml_formats import Glm, Invoke, MiniMax3, QwenXml
 
 _DSML = "\uff5cDSML\uff5c"

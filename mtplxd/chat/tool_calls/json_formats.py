@@ -1,5 +1,6 @@
 """The call formats whose arguments are JSON, which is passed on as the model wrote it."""
 
+import ast
 import json
 import re
 from collections.abc import Sequence
@@ -7,10 +8,20 @@ from contextlib import suppress
 
 from mtplxd.chat.lark import NEWLINE, literal
 from mtplxd.chat.scanner import Emit, Scan, Scanner
-from mtplxd.chat.tool_calls.base import NAME_CHARACTER, CallFormat, Calls, Tools, to_json
+from mtplxd.chat.tool_calls.base import (
+    NAME_CHARACTER,
+    NOT_PYTHON,
+    CallFormat,
+    Calls,
+    Tools,
+    add_whole,
+    parse_name,
+    to_json,
+)
 from mtplxd.schema.base import replace_lone_surrogates
 from mtplxd.schema.conversation import PastCall
 
+_PYTHON_TAG, _FUNCTION = "<|python_tag|>", "<function="
 _KEYS = ('"arguments"', '"parameters"')
 
 
@@ -51,7 +62,7 @@ def parse_json(scanner: Scanner, emit: Emit, *limits: str) -> Scan[None]:
             return
 
 
-def parse_object(
+def _parse_object(
     scanner: Scanner, calls: Calls, *limits: str, known: Tools | None = None
 ) -> Scan[bool]:
     """Parse `{"name": "f", "arguments": {...}}`. With `known`, other JSON is no call."""
@@ -104,12 +115,12 @@ def _parse_objects(scanner: Scanner, calls: Calls, *limits: str) -> Scan[bool]:
     listed = yield from scanner.take_spaced("[")
     if listed and (yield from scanner.take_spaced("]")):
         return True
-    if not (yield from parse_object(scanner, calls, *limits)):
+    if not (yield from _parse_object(scanner, calls, *limits)):
         return False
     while not calls.full:
         start = scanner.at
         yield from scanner.take_spaced(",")
-        if not (yield from parse_object(scanner, calls, *limits)):
+        if not (yield from _parse_object(scanner, calls, *limits)):
             scanner.at = min(start, len(scanner.text))
             break
     if listed:
@@ -235,3 +246,49 @@ class DeepSeek(CallFormat):
         before, between, after = self.frame
         each = (f"{before}{call.name}{between}{to_json(call.arguments)}{after}" for call in calls)
         return f"{self.openers[0]}{''.join(each)}{self.closer}"
+
+
+class Llama(CallFormat):
+    """Llama 3's calls: `{"name": "f", "parameters": ...}`, `<function=f>...</function>` or Python.
+
+    The first needs no marker, so only a tool's name tells it from other text.
+    """
+
+    openers = (_PYTHON_TAG, "{", _FUNCTION)
+    closer = "}"
+    frame, separator = ('{"name": "', '", "parameters": ', "}"), None
+
+    def parse(self, scanner: Scanner, calls: Calls, tools: Tools) -> Scan[bool]:
+        tagged = yield from scanner.take(_PYTHON_TAG)
+        if (yield from scanner.peek_spaced(_FUNCTION)):
+            name = yield from parse_name(scanner, _FUNCTION, ">")
+            if name not in tools:
+                return False
+            calls.begin_call(name)
+            yield from parse_json(scanner, calls.add_arguments, "</function>")
+            yield from scanner.take_spaced("</function>")
+        elif tagged and not (yield from scanner.peek_spaced("{")):
+            code, _ = yield from scanner.gather()
+            found = _python_calls(code)
+            return all(name in tools for name, _ in found) and add_whole(calls, found)
+        elif not (yield from _parse_object(scanner, calls, known=None if tagged else tools)):
+            return False
+        yield from scanner.take_spaced(";", ",")
+        return True
+
+
+def _python_calls(code: str) -> list[tuple[str, str]]:
+    """The names and JSON arguments in `f(a=1)`, `f.call(a=1)` or `[f(a=1), g()]`. Nothing runs."""
+    try:
+        tree = ast.parse(code.strip(), mode="eval").body
+        return [_call(node) for node in (tree.elts if isinstance(tree, ast.List) else [tree])]
+    except NOT_PYTHON:
+        return []
+
+
+def _call(node: ast.expr) -> tuple[str, str]:
+    if not isinstance(node, ast.Call) or node.args or not all(k.arg for k in node.keywords):
+        raise ValueError("not a call by keywords")
+    arguments = {keyword.arg: ast.literal_eval(keyword.value) for keyword in node.keywords}
+    name = ast.unparse(node.func).removesuffix(".call")
+    return name, json.dumps(arguments, ensure_ascii=False, allow_nan=False)

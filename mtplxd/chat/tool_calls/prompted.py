@@ -80,7 +80,7 @@ class Prompted(Hermes):
 
 
 def _closed(parameters: Schema) -> Schema:
-    """A small model invents arguments, which JSON Schema allows by default and no tool takes."""
+    """The schema without unlisted arguments, which small models invent and no tool takes."""
     listed, required = parameters.get("properties"), as_list(parameters.get("required"))
     if not isinstance(listed, dict) or parameters.keys() & {"anyOf", "oneOf", "allOf", "$ref"}:
         return parameters

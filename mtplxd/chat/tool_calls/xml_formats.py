@@ -80,7 +80,7 @@ class _Tagged(CallFormat):
     def _value(
         self, scanner: Scanner, emit: Emit, types: set[str], keys: Collection[str]
     ) -> Scan[bool]:
-        """Pass on a value, a string or a collection as it arrives. False if it was cut short."""
+        """Pass on a value as JSON: if its type allows, as it arrives. False if it was cut short."""
         if scanner.exhausted and scanner.cut_short:
             return False
         if "string" in types and types <= {"string", "null"}:
@@ -103,7 +103,7 @@ class _Tagged(CallFormat):
         return closed
 
     def _opens_json(self, scanner: Scanner) -> Scan[bool]:
-        """Seed's template prints lists and objects as Python does, so its models write them so."""
+        """Whether JSON comes next. Seed's models write lists and objects as Python does."""
         start = scanner.at
         brackets = yield from scanner.run(r"[\[{]")
         is_python = yield from scanner.peek("'")
@@ -111,7 +111,10 @@ class _Tagged(CallFormat):
         return bool(brackets) and not is_python
 
     def _raw_value(self, scanner: Scanner, emit: Emit, keys: Collection[str]) -> Scan[bool]:
-        """Nothing is escaped and closing tags get left out, so a tag counts by what follows it."""
+        """Pass on a value's text, up to the tag that ends it. False if it was cut short.
+
+        Nothing is escaped and models leave out closing tags, so a tag counts by what follows it.
+        """
         tags = (self.value_closer, self.key_opener, *self.ends)
         markers = [*(self.padding + tag for tag in tags), *tags]
         while marker := (yield from scanner.through(emit, *markers)):

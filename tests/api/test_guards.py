@@ -1,4 +1,4 @@
-"""Local means local, and input past a limit is refused."""
+"""Access control on each socket, and the refusal of input past a limit."""
 
 import gzip
 import json

@@ -80,7 +80,7 @@ def test_model_controls_give_the_range_the_start_and_its_source(daemon):
     }
 
 
-def test_a_model_without_a_head_offers_no_depths():
+def test_a_model_without_a_drafter_offers_no_depths():
     with running_daemon(ScriptedModel(head=None).load) as daemon:
         assert daemon.client.update_settings(draft_block_size=2).draft_block_size == 2
         daemon.client.chat_completion(HELLO)

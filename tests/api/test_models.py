@@ -113,7 +113,7 @@ def test_each_model_has_its_own_template_sampling_and_controller(shelf, tmp_path
     assert (shelf.settings["a"].head, shelf.settings["b"].head) == ("a-head", None)
 
 
-def test_the_least_recently_used_idle_model_makes_room(shelf):
+def test_the_least_recently_used_idle_model_is_evicted(shelf):
     with shelf.serving("a", "b", "c", total=2 * WEIGHTS + 2 * ROOM_FOR_CACHES) as daemon:
         for name in "bac":
             answer(daemon, name)

@@ -29,7 +29,7 @@ def test_stats_agree_with_the_usage_of_the_replies(daemon, model):
     assert stats.speed.plain_is_estimate
 
 
-def test_a_useless_head_is_dropped_with_a_reason_that_events_carry(daemon, model):
+def test_a_useless_drafter_is_dropped_with_a_reason_that_events_carry(daemon, model):
     model.head, model.reply = "bad", "secret text " * 10
     events = daemon.client.events()
     assert next(events).stats.status == "ready"

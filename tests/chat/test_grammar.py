@@ -206,7 +206,7 @@ ANY_SCHEMA = st.recursive(
 @pytest.mark.parametrize("name", ["json", "qwen", "gemma"])
 @settings(max_examples=60)
 @given(schema=ANY_SCHEMA)
-def test_any_schema_is_followed_or_refused_and_never_breaks_reading(name, schema):
+def test_any_schema_is_followed_or_refused_and_never_breaks_parsing(name, schema):
     bench, tools = family_bench(name), [tool("f", ["x"], x=schema)]
     assert bench.parse(FAMILIES[name].calls(("f", {"x": 1})), tools=tools)[1] == "tool_calls"
     try:

@@ -1,4 +1,4 @@
-"""What a model writes is read as it was meant."""
+"""What a model writes is parsed as it was meant."""
 
 import json
 
@@ -69,7 +69,7 @@ CASES = pytest.mark.parametrize(("name", "text"), WRITTEN, ids=[name for name, _
 
 @CASES
 @pytest.mark.parametrize("block", [1, 3, 10_000])
-def test_calls_are_read_in_each_familys_format(name, text, block):
+def test_calls_are_parsed_in_each_familys_format(name, text, block):
     reply, reason = quirk_bench(name).parse(text, [block], tools=TOOLS)
     assert (decoded(reply), reply.content, reason) == ([READ, NOW], "", "tool_calls")
     reply, _ = quirk_bench(name).parse(text, [block], tools=TOOLS, parallel_tool_calls=False)
@@ -146,7 +146,7 @@ def test_qwens_xml_may_leave_out_closing_tags(rest, block):
     assert (reply.content, reason) == ("", "tool_calls")
 
 
-def test_tags_inside_a_value_are_its_text_and_python_is_read_as_json():
+def test_tags_inside_a_value_are_its_text_and_python_is_parsed_as_json():
     content = "<parameter=other>\n</function>\n</tool_call> is how it ends."
     text = FAMILIES["qwen"].calls(
         ("write_file", {"content": content, "path": "a"}), ("read_file", {"lines": "[{'a': True}]"})

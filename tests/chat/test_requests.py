@@ -128,7 +128,7 @@ def test_a_bad_prompt_is_refused(prompt):
     assert refusal.value.param == "prompt"
 
 
-def test_a_prompt_must_leave_room_for_one_token():
+def test_a_prompt_must_leave_one_token_of_context():
     bench = Bench(ScriptedModel(context_length=10))
     assert len(complete(bench, "a" * 9)) == 9
     with pytest.raises(RequestError) as refusal:
@@ -137,7 +137,7 @@ def test_a_prompt_must_leave_room_for_one_token():
 
 
 @pytest.mark.parametrize("messages", [asking("word " * 2_000_000), QUESTION * (MAX_MESSAGES + 1)])
-def test_an_enormous_prompt_is_refused_mostly_unread(messages, monkeypatch):
+def test_an_enormous_prompt_is_refused_mostly_untokenized(messages, monkeypatch):
     bench, read = template_bench(), []
     encode = bench.model.tokenizer.encode
     monkeypatch.setattr(

@@ -7,8 +7,6 @@ from dataclasses import replace
 from itertools import chain, groupby
 from typing import Any
 
-from transformers.convert_slow_tokenizer import bytes_to_unicode
-
 from mtplxd.schema.conversation import PastCall, Turn
 
 # Marks a place in a text that no token may span. Unicode keeps this code for programs' own use.
@@ -20,14 +18,16 @@ _BARRED = re.compile("<[|\uff5c].*|.*[|\uff5c]>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SLICE = 32_768  # characters
 _TOKENS_ADDED_BY_A_SLICE = 32  # at most
-# The letters in which byte-level vocabularies write bytes.
-_BYTE_ALPHABET = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
 class Vocabulary:
     """An index of one tokenizer's tokens. Several threads may use it at once."""
 
     def __init__(self, tokenizer: Any, eos_tokens: Collection[int]) -> None:
+        # Not at the top: transformers prints a notice unless mlx-lm was imported first.
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        self._byte_alphabet = {letter: byte for byte, letter in bytes_to_unicode().items()}
         self.tokenizer, self.eos_tokens = tokenizer, eos_tokens
         self._pieces = {token: piece for piece, token in tokenizer.get_vocab().items()}
         self.added: dict[str, int] = dict(tokenizer.get_added_vocab())
@@ -93,8 +93,8 @@ class Vocabulary:
 
     def _decode(self, piece: str) -> bytes:
         if self._is_byte_level:
-            if all(letter in _BYTE_ALPHABET for letter in piece):
-                return bytes(_BYTE_ALPHABET[letter] for letter in piece)
+            if all(letter in self._byte_alphabet for letter in piece):
+                return bytes(self._byte_alphabet[letter] for letter in piece)
             return piece.encode()
         if match := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(match[1])

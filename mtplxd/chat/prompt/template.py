@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateSyntaxError
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from mtplxd import paths
 from mtplxd.chat.output.text_parser import ThinkingTags
@@ -291,6 +290,9 @@ def load_template(vocabulary: Vocabulary, model: str, file: Path | None) -> Chat
 
 def read_template(path: Path) -> str:
     """The text of the `chat_template` setting's file. Raises UsageError unless it is a template."""
+    # Not at the top: transformers prints a notice unless mlx-lm was imported first.
+    from transformers.utils.chat_template_utils import render_jinja_template
+
     source = paths.read_user_text(path)
     if "messages" not in source or not ("{%" in source or "{{" in source):
         raise UsageError(f"chat_template: {path} is not a Jinja template that reads `messages`.")

@@ -1,9 +1,8 @@
 """Native, threaded kernels for MLX on a Linux CPU, and the layers that call them."""
 
-from mtplxd.cpu.blas import use_fast_blas
 from mtplxd.cpu.blocks import FusedBlocks, fuse
 from mtplxd.cpu.layers import accelerate, class_name, shortlist, unsupported_matrices
-from mtplxd.cpu.library import active, describe, native, unavailable_reason, variant
+from mtplxd.cpu.library import active, describe, native, unavailable_reason, use_fast_blas, variant
 
 __all__ = [
     "FusedBlocks",

@@ -1,5 +1,6 @@
 """Loads the native extension, proves that it works, and sizes its thread pool."""
 
+import ctypes
 import importlib
 import sys
 from functools import cache
@@ -56,3 +57,20 @@ def variant() -> str:
 
 def describe() -> str:
     return unavailable_reason() or f"{variant()}, {threads()} threads"
+
+
+def use_fast_blas() -> None:
+    """Give training OpenBLAS, since MLX's Linux wheel bundles the slow reference BLAS.
+
+    MLX must have been imported with RTLD_LAZY, and not yet have multiplied.
+    It then looks `cblas_sgemm` up at its first call, and takes one that is global by then. The
+    OpenBLAS wheel exports it under another name, so the extension forwards to it.
+    """
+    if not active():
+        return
+    import scipy_openblas32
+
+    openblas = ctypes.CDLL(f"{scipy_openblas32.get_lib_dir()}/libscipy_openblas.so")
+    openblas.scipy_openblas_set_num_threads(threads())
+    forwarder = ctypes.CDLL(native().__file__, mode=ctypes.RTLD_GLOBAL)
+    forwarder.mtplx_forward_sgemm(openblas.scipy_cblas_sgemm)

@@ -11,16 +11,21 @@ import mlx.core as mx
 import structlog
 
 from mtplxd.controller.controller import DepthController
-from mtplxd.engine.collector import BlockingCollector, Completion, OnTokens
 from mtplxd.engine.input_queue import InputQueue
 from mtplxd.engine.kv import memory
 from mtplxd.engine.pool.admission import admit
-from mtplxd.engine.pool.lifecycle import LoadConfig, ModelLifecycle, explain
+from mtplxd.engine.pool.lifecycle import LoadConfig, ModelLifecycle, Watchdog, explain
 from mtplxd.engine.pool.memory_budget import MemoryBudget, Reservation
 from mtplxd.engine.pool.time_slices import DeviceQueue, TimeSlice
 from mtplxd.engine.queues import max_running
-from mtplxd.engine.request import Listener, Request, RequestHandle
-from mtplxd.engine.watchdog import Watchdog
+from mtplxd.engine.request import (
+    BlockingCollector,
+    Completion,
+    Listener,
+    OnTokens,
+    Request,
+    RequestHandle,
+)
 from mtplxd.errors import MtplxError, UnavailableError
 from mtplxd.host.power import KeepAwake
 from mtplxd.schema.model import ModelInfo

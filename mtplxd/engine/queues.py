@@ -7,7 +7,7 @@ from time import perf_counter
 
 from mtplxd.engine.kv import memory
 from mtplxd.engine.kv.cache_pool import CachePool
-from mtplxd.engine.kv.disk.restoring import Restore, RestoreError
+from mtplxd.engine.kv.disk.cache import Restore, RestoreError
 from mtplxd.engine.kv.manager import KVCacheManager
 from mtplxd.engine.kv.prefix_cache import Entry, Hit
 from mtplxd.engine.sequence import SequenceState

@@ -21,13 +21,12 @@ from mtplxd.controller.startup import new_controller
 from mtplxd.controller.store import Store
 from mtplxd.controller.value import accepted_share
 from mtplxd.drafters.ngram import ReplyIndex
-from mtplxd.engine.collector import BlockingCollector, Completion
 from mtplxd.engine.engine import Engine
 from mtplxd.engine.input_queue import InputQueue
 from mtplxd.engine.kv import memory
 from mtplxd.engine.kv.prefix_cache import shared_length
 from mtplxd.engine.pool.lifecycle import prepare
-from mtplxd.engine.request import Request, RequestHandle, Round
+from mtplxd.engine.request import BlockingCollector, Completion, Request, RequestHandle, Round
 from mtplxd.engine.scheduler import Scheduler
 from mtplxd.errors import MtplxError, UsageError
 from mtplxd.host.hardware import detect

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from mtplxd import cpu
-from mtplxd.engine.collector import BlockingCollector
-from mtplxd.engine.request import Request, SamplingParams
+from mtplxd.engine.request import BlockingCollector, Request, SamplingParams
 from mtplxd.errors import MtplxError
 from tests.support.engines import Oracle, WatchedTarget, engine_for, together
 from tests.support.models import golden_case, golden_copy, keep_last_layers, tiny_model

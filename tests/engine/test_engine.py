@@ -9,10 +9,9 @@ import pytest
 
 from mtplxd.controller import DepthController
 from mtplxd.engine import engine as engine_module
-from mtplxd.engine.collector import BlockingCollector
 from mtplxd.engine.kv import memory
 from mtplxd.engine.pool import lifecycle
-from mtplxd.engine.request import Request
+from mtplxd.engine.request import BlockingCollector, Request
 from mtplxd.errors import BusyError, ModelError, RequestError, UnavailableError
 from mtplxd.host.power import KeepAwake
 from mtplxd.loader.engines import create_engine

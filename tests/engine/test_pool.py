@@ -9,10 +9,9 @@ from itertools import pairwise
 import pytest
 
 from mtplxd.engine import engine as engine_module
-from mtplxd.engine.collector import BlockingCollector
 from mtplxd.engine.kv import memory
 from mtplxd.engine.pool import lifecycle, time_slices
-from mtplxd.engine.request import Request
+from mtplxd.engine.request import BlockingCollector, Request
 from mtplxd.loader.engines import create_engine
 from mtplxd.settings import Settings
 from mtplxd.telemetry import Telemetry

@@ -3,8 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from mtplxd.engine.collector import BlockingCollector
-from mtplxd.engine.request import Request, SamplingParams
+from mtplxd.engine.request import BlockingCollector, Request, SamplingParams
 from mtplxd.telemetry import Telemetry
 from tests.support.engines import WatchedTarget, engine_for
 from tests.support.scripted import BYTES_PER_TOKEN, ScriptedModel, running

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from mtplxd import cpu
 from mtplxd.engine.request import Request, SamplingParams
-from mtplxd.engine.runner import penalties as penalties_module
-from mtplxd.engine.runner.penalties import Penalties
-from mtplxd.engine.runner.sampling import Sampler
+from mtplxd.engine.runner import sampling as sampling_module
+from mtplxd.engine.runner.sampling import Penalties, Sampler
 from mtplxd.models.backend import current_backend
 from mtplxd.models.operations import Operations
 from mtplxd.models.protocols import SamplingRow
@@ -156,7 +155,7 @@ def test_each_row_is_penalised_for_all_before_it(
     )
     for token in reply:
         penalties.count(token)
-    with patch.object(penalties_module, "_compiled_penalize", penalties_module._penalize):  # no g++
+    with patch.object(sampling_module, "_compiled_penalize", sampling_module._penalize):  # no g++
         actual = penalties.apply(mx.array(logits), mx.array(drafts, mx.int32) if drafts else None)
 
     logits[:, [2, 7]] += [0.5, -3.0]

@@ -7,9 +7,8 @@ import pytest
 from mtplxd import cpu
 from mtplxd.controller.allocator import Allocator
 from mtplxd.engine import queues, scheduler
-from mtplxd.engine.collector import BlockingCollector
 from mtplxd.engine.planner import Planner
-from mtplxd.engine.request import Request, SamplingParams
+from mtplxd.engine.request import BlockingCollector, Request, SamplingParams
 from mtplxd.loader.engines import create_engine
 from mtplxd.schema.stats import Stats
 from mtplxd.settings import Settings

@@ -3,27 +3,27 @@ import time
 import pytest
 from structlog.testing import capture_logs
 
-from mtplxd.engine import watchdog
+from mtplxd.engine.pool import lifecycle
 from mtplxd.models.backend import CUDA, METAL
 from tests.support.daemon import wait_until
 
 
 @pytest.mark.parametrize(("backend", "limit"), [(METAL, 300), (CUDA, 1800)])
 def test_only_cuda_may_spend_many_minutes_on_a_step(backend, limit, monkeypatch):
-    steps = watchdog.Watchdog(None)
+    steps = lifecycle.Watchdog(None)
     steps.expect(compiles_kernels=backend.compiles_kernels)
     steps.close()
-    monkeypatch.setattr(watchdog, "monotonic", lambda: 1)
+    monkeypatch.setattr(lifecycle, "monotonic", lambda: 1)
     steps.arm()
-    monkeypatch.setattr(watchdog, "monotonic", lambda: limit)
+    monkeypatch.setattr(lifecycle, "monotonic", lambda: limit)
     assert not steps.stuck()
-    monkeypatch.setattr(watchdog, "monotonic", lambda: limit + 2)
+    monkeypatch.setattr(lifecycle, "monotonic", lambda: limit + 2)
     assert steps.stuck()
 
 
 def test_a_long_step_on_cuda_is_explained_once(monkeypatch):
-    monkeypatch.setattr(watchdog, "_NOTICE_SECONDS", 0.004)
-    steps = watchdog.Watchdog(None)
+    monkeypatch.setattr(lifecycle, "_NOTICE_SECONDS", 0.004)
+    steps = lifecycle.Watchdog(None)
     with capture_logs() as lines:
         steps.expect(compiles_kernels=True)
         steps.arm()

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mtplxd.engine.collector import BlockingCollector
 from mtplxd.engine.engine import Engine
-from mtplxd.engine.request import Request
+from mtplxd.engine.request import BlockingCollector, Request
 from mtplxd.loader.engines import create_engine
 from mtplxd.loader.loading import load_model
 from mtplxd.schema.model import DepthRange

@@ -117,7 +117,7 @@ NB_MODULE(_native, module) {
       .def("run", &FusedStack::run);
 }
 
-// See blas.py.
+// See use_fast_blas in library.py.
 #pragma GCC visibility push(default)
 extern "C" {
 void cblas_sgemm(int, int, int, int, int, int, float, const float*, int, const float*, int, float,

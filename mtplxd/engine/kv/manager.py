@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from mtplxd.engine.kv.cache_pool import CachePool
-from mtplxd.engine.kv.disk.cache import DiskCache
-from mtplxd.engine.kv.disk.restoring import Restore
+from mtplxd.engine.kv.disk.cache import DiskCache, Restore
 from mtplxd.engine.kv.prefix_cache import (
     Entry,
     Hit,

@@ -1,6 +1,7 @@
-"""The model lifecycle: loading a model, housekeeping while it is idle, and unloading it."""
+"""The model lifecycle: loading, housekeeping while idle, unloading, and a watchdog for hangs."""
 
 import gc
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -17,7 +18,6 @@ from mtplxd.engine.kv import memory
 from mtplxd.engine.pool.memory_budget import Reservation
 from mtplxd.engine.runner.runner import warm_up
 from mtplxd.engine.scheduler import Scheduler
-from mtplxd.engine.watchdog import Watchdog
 from mtplxd.errors import ModelError, MtplxError, describe, out_of_memory_advice
 from mtplxd.models.protocols import LoadedModel
 from mtplxd.schema.model import ModelInfo
@@ -25,6 +25,11 @@ from mtplxd.settings import Settings
 
 _TRIM_AFTER_SECONDS = 1.0
 _SAVE_SECONDS = 60.0
+_STUCK_SECONDS = 300.0
+# A quantized product can take over a minute to compile, and one pass may need several.
+_STUCK_SECONDS_ON_CUDA = 1800.0
+_NOTICE_SECONDS = 10.0
+_COMPILING = "on CUDA, MLX compiles each kernel at first use, which can take minutes, and keeps it"
 
 log = structlog.get_logger()
 
@@ -62,7 +67,7 @@ class ModelLifecycle:
         config: LoadConfig,
         reservation: Reservation,
         input_queue: InputQueue,
-        watchdog: Watchdog,
+        watchdog: "Watchdog",
     ) -> None:
         self.scheduler: Scheduler | None = None  # while it is loaded
         self.loads = 0
@@ -191,3 +196,42 @@ def explain(error: BaseException, loading: bool) -> MtplxError:
         log.exception("the engine failed")
         cause = describe(error)
     return ModelError(f"the model could not be run: {cause}") if loading else MtplxError(cause)
+
+
+class Watchdog:
+    """A timer on the current step. The engine's thread arms it, and any thread may read it."""
+
+    def __init__(self, stuck_seconds: float | None) -> None:
+        self._stuck_seconds = stuck_seconds
+        self._compiles = False
+        self._started: float | None = None
+        self._closed = threading.Event()
+
+    def expect(self, *, compiles_kernels: bool) -> None:
+        """Call this before the warm-up, which is the first to wait for the compiler."""
+        if compiles_kernels and not self._compiles:
+            self._compiles = True
+            log.info(f"warming up; {_COMPILING}")
+            threading.Thread(target=self._explain_waits, name="mtplxd-watch", daemon=True).start()
+
+    def arm(self) -> None:
+        self._started = monotonic()
+
+    def disarm(self) -> None:
+        self._started = None
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def stuck(self) -> bool:
+        started = self._started
+        usual = _STUCK_SECONDS_ON_CUDA if self._compiles else _STUCK_SECONDS
+        return started is not None and monotonic() - started > (self._stuck_seconds or usual)
+
+    def _explain_waits(self) -> None:
+        explained = None
+        while not self._closed.wait(_NOTICE_SECONDS / 4):
+            started = self._started
+            if started and started != explained and monotonic() - started > _NOTICE_SECONDS:
+                explained = started
+                log.info(f"a step is taking long; {_COMPILING}")

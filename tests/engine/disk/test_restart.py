@@ -18,11 +18,11 @@ import mlx.core as mx
 import pytest
 
 from mtplxd import cpu
-from mtplxd.engine.collector import BlockingCollector
-from mtplxd.engine.kv.disk import layout, records, restoring, saving
+from mtplxd.engine.kv.disk import cache as disk_cache
+from mtplxd.engine.kv.disk import layout, records, saving
 from mtplxd.engine.kv.disk.store import Store
 from mtplxd.engine.pool.memory_budget import MemoryBudget
-from mtplxd.engine.request import Request, SamplingParams
+from mtplxd.engine.request import BlockingCollector, Request, SamplingParams
 from mtplxd.loader.loading import load_model
 from mtplxd.telemetry import Telemetry
 from tests.engine.test_draft_model import KINDS, pair
@@ -200,7 +200,7 @@ def test_a_model_that_gives_way_to_another_keeps_its_conversation(checkpoints):
     ("owner", "name", "error"),
     [
         (ThreadPoolExecutor, "submit", RuntimeError("can't start new thread")),
-        (restoring, "unpack", MemoryError()),
+        (disk_cache, "unpack", MemoryError()),
     ],
 )
 def test_a_restore_that_the_machine_fails_costs_neither_the_reply_nor_the_files(

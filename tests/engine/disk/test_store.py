@@ -12,8 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtplxd.engine.kv.disk import store as store_module
-from mtplxd.engine.kv.disk.index import Index, chain, rows
-from mtplxd.engine.kv.disk.records import DamagedError, Record, digest, spell
+from mtplxd.engine.kv.disk.records import DamagedError, Index, Record, chain, digest, rows, spell
 from mtplxd.engine.kv.disk.store import Store
 from mtplxd.engine.kv.prefix_cache import shared_length
 

@@ -14,9 +14,8 @@ from weakref import WeakKeyDictionary
 import structlog
 
 from mtplxd.engine.kv.cache_pool import CachePool
-from mtplxd.engine.kv.disk.index import Link, chain, rows, snapshots
 from mtplxd.engine.kv.disk.layout import Layout, pack
-from mtplxd.engine.kv.disk.records import Kind, Record, digest, spell
+from mtplxd.engine.kv.disk.records import Kind, Link, Record, chain, digest, rows, snapshots, spell
 from mtplxd.engine.kv.disk.store import Store
 from mtplxd.engine.kv.prefix_cache import Entry, Tokens, shared_length
 from mtplxd.engine.sequence import SequenceState

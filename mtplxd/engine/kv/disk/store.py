@@ -16,8 +16,7 @@ import structlog
 from filelock import FileLock, Timeout
 
 from mtplxd.engine.kv.disk import records
-from mtplxd.engine.kv.disk.index import Index
-from mtplxd.engine.kv.disk.records import DamagedError, Piece, Record
+from mtplxd.engine.kv.disk.records import DamagedError, Index, Piece, Record
 from mtplxd.paths import temporary_beside
 
 LEFT_FREE_BYTES = 10**9  # on the disk, for everything else

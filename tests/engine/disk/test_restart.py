@@ -355,7 +355,9 @@ def test_sigkill_during_a_write_never_gives_a_wrong_token(checkpoints, home, tmp
     command = [sys.executable, killed_writer.__file__, source, folder, str(budget)]
     in_mid_file = restored = 0
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
-        for kill in range(30):
+        for kill in range(300):
+            if kill >= 30 and in_mid_file:
+                break
             os.write(writer.stdin.fileno(), b"%f\n" % moments.uniform(0, 0.02))
             in_mid_file += {b"True\n": 1, b"False\n": 0}[writer.stdout.readline()]
             for path in pieces(home):

@@ -103,12 +103,12 @@ class Store:
             self.folder.chmod(0o700)
         try:
             with FileLock(self.folder / "lock", _LOCK_SECONDS, mode=0o600):
-                mark = self.folder / "mark"
-                mark.touch(0o600)
-                if mark.read_bytes() != self._mark:
-                    self._scan()
-                self._mark = os.urandom(16)
-                mark.write_bytes(self._mark)
+                (self.folder / "mark").touch(0o600)
+                with (self.folder / "mark").open("r+b") as mark:
+                    if mark.read() != self._mark:
+                        self._scan()
+                    self._mark = os.urandom(16)
+                    os.pwrite(mark.fileno(), self._mark, 0)
                 yield
         except Timeout:  # Its holder may have been suspended.
             raise OSError("another daemon keeps it locked") from None

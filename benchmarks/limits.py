@@ -74,7 +74,8 @@ def post(client, body, headers=()):
     The body is sent as it is, so that the SDK's encoding of a huge one is not timed.
     """
     transport = httpx2.HTTPTransport(uds=client.address, verify=False)
-    with httpx2.Client(transport=transport, base_url="http://localhost", timeout=60) as http:
+    timeout = httpx2.Timeout(60, connect=None)  # With a limit, a full backlog would fail at once.
+    with httpx2.Client(transport=transport, base_url="http://localhost", timeout=timeout) as http:
         started = time.perf_counter()
         reply = http.post("/v1/chat/completions", content=body, headers=dict(headers))
     code = reply.json().get("error", {}).get("code")

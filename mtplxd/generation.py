@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from mtplxd.chat.output.deltas import Delta, collect
 from mtplxd.chat.processor import ChatProcessor
-from mtplxd.engine.request import Round, Token
+from mtplxd.engine.request import Round
 from mtplxd.host.logs import configure_logging
 from mtplxd.loader.engines import create_engine
 from mtplxd.schema.model import Backend
@@ -71,14 +71,12 @@ def generate(
             for delta in new:
                 on_delta(delta)
 
-    def parse(tokens: Sequence[Token], round: Round | None) -> None:
-        take(prepared.parser.feed(tokens))
-
     with create_engine(in_force) as engine:
         chat = ChatProcessor.load(engine)
         prepared = chat.prepare(body, in_force, "generate")
-        tokens, rounds, outcome = engine.run(prepared.request, parse)
-    take(prepared.parser.finish(outcome))
+        request, parser = prepared.request, prepared.parser
+        tokens, rounds, outcome = engine.run(request, lambda new, _: take(parser.feed(new)))
+    take(parser.finish(outcome))
     reply = collect(deltas)
     return Generation(
         text=reply.content,

@@ -1,6 +1,5 @@
 """The `mtplxd` command: reads the flags, runs a subcommand, and turns errors into one line."""
 
-import difflib
 import importlib
 import io
 import os
@@ -10,7 +9,7 @@ from typing import NoReturn
 
 from mtplxd import __version__
 from mtplxd.cli.flags import COMMANDS
-from mtplxd.cli.parser import Parser
+from mtplxd.cli.parser import Parser, suggestion
 from mtplxd.errors import MtplxError, missing_backend_advice, printable
 from mtplxd.host import interrupts
 
@@ -103,9 +102,7 @@ def _overview(word: str) -> NoReturn:
         parser.error("Use `mtplxd serve` for the foreground, or `mtplxd service` for the rest.")
     if word in _ELSEWHERE:
         parser.error(f"There is no command {word!r}. Use `mtplxd {_ELSEWHERE[word]}`.")
-    nearest = difflib.get_close_matches(word, COMMANDS, n=1)
-    advice = f" Did you mean {nearest[0]}?" if nearest else ""
-    parser.error(f"There is no command {word!r}.{advice}")
+    parser.error(f"There is no command {word!r}.{suggestion(word, COMMANDS)}")
 
 
 def _fail(message: str, status: int) -> int:

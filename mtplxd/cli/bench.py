@@ -17,17 +17,15 @@ from mtplxd.host.terminal import note
 from mtplxd.schema.model import ModelInfo
 from mtplxd.schema.usage import Timings, Usage
 from mtplxd.settings import Settings
-from mtplxd.tuning import benchmarks, harness
+from mtplxd.tuning import benchmarks
+from mtplxd.tuning.harness import measuring_engine, open_bench
 from mtplxd.tuning.prompts import CODE, KINDS, PROSE, as_messages
 
 
 def depth_grid(args: Namespace) -> None:
     built_in = {kind: prompts[: args.prompts_per_kind] for kind, prompts in KINDS.items()}
     kinds, grids = {"your prompts": args.prompts} if args.prompts else built_in, []
-    with (
-        _watched(args) as settings,
-        harness.open_bench(settings, args.repeats, args.max_tokens) as bench,
-    ):
+    with _watched(args) as settings, open_bench(settings, args.repeats, args.max_tokens) as bench:
         bench.require_drafter()
         maximum = bench.info.depths.maximum
         depths = within_maximum(args.depths or range(maximum + 1), maximum)
@@ -40,10 +38,7 @@ def depth_grid(args: Namespace) -> None:
 
 
 def prefill(args: Namespace) -> None:
-    with (
-        _watched(args) as settings,
-        harness.open_bench(settings, args.repeats, args.max_tokens) as bench,
-    ):
+    with _watched(args) as settings, open_bench(settings, args.repeats, args.max_tokens) as bench:
         lengths = _that_fit(args.lengths, bench.info, args.max_tokens)
         rows = [benchmarks.prefill_row(bench, length) for length in lengths]
     print(_json(bench.info, rows) if args.json else benchmarks.prefill_table(rows))
@@ -65,7 +60,7 @@ def concurrency(args: Namespace) -> None:
     with _watched(args) as settings:
         # Prompts are sent more than once, and must not be found in the prefix cache.
         settings = settings.with_changes({"prefix_cache_bytes": 0, "idle_unload_seconds": "off"})
-        with private_daemon(settings, harness.measuring_engine) as (socket, engine):
+        with private_daemon(settings, measuring_engine) as (socket, engine):
             rows = benchmarks.concurrency_rows(complete, args.clients, args.repeats)
     print(_json(engine.info, rows) if args.json else benchmarks.concurrency_table(rows))
 

@@ -7,7 +7,6 @@ import argparse
 from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mtplxd.cli.parser import SWITCH
@@ -42,7 +41,7 @@ def _generate(parser: ArgumentParser) -> None:
     add("--stop", action="append", default=[], metavar="TEXT", help="End before this text.")
     add("--raw", action="store_true", help="Continue the prompt, with no chat template.")
     add("--ignore-eos", action="store_true", help="Go on past the model's end token.")
-    add("--trace", type=Path, metavar="FILE", help="Write one line of JSON for each round.")
+    add("--trace", metavar="FILE", help="Write one line of JSON for each round.")
     _add_json_flag(parser)
     add_settings_flags(parser, without=_DAEMON_SETTINGS)
 
@@ -167,9 +166,9 @@ def _inspect(parser: ArgumentParser) -> None:
 
 def _train_head(parser: ArgumentParser) -> None:
     about = "A new folder for the head, or that of an interrupted run."
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help=about)
+    parser.add_argument("--out", required=True, metavar="DIR", help=about)
     about = "Plain text or JSON Lines to train on. Default: text that the model writes."
-    parser.add_argument("--data", type=Path, metavar="FILE", help=about)
+    parser.add_argument("--data", metavar="FILE", help=about)
     count, minutes, rows = _number(1, 10**9), _number(0.01, 10**9), _number(1, 1024)
     for flag, kind, about in (
         ("--tokens", count, "Text to gather. Default: 400000 on a CPU, 50000000 on a GPU."),

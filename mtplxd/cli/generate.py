@@ -26,7 +26,7 @@ def run(args: Namespace) -> None:
     prompt = _read_stdin() if args.prompt == "-" else args.prompt
     if not prompt or not (args.raw or prompt.strip()):
         raise UsageError("The prompt is empty. Give some text, or - to read standard input.")
-    if args.trace:
+    if args.trace is not None:
         _write_trace(args.trace, "", mode="a")  # fails now rather than after the reply
 
     from mtplxd.chat.output.deltas import Content, Delta, Reasoning
@@ -50,7 +50,7 @@ def run(args: Namespace) -> None:
         on_delta=None if args.json else show,
         **flags_from(args),
     )
-    if args.trace:
+    if args.trace is not None:
         lines = [json.dumps(dataclasses.asdict(round)) + "\n" for round in result.rounds]
         _write_trace(args.trace, "".join(lines), mode="w")
     if args.json:
@@ -68,10 +68,10 @@ def _read_stdin() -> str:
     return decode_user_text(data, "Standard input")
 
 
-def _write_trace(path: Path, text: str, mode: str) -> None:
+def _write_trace(path: str, text: str, mode: str) -> None:
     # Not replaced atomically, since the trace may be a pipe or a device.
     try:
-        with path.open(mode) as file:
+        with Path(path).open(mode) as file:
             file.write(text)
     except OSError as error:
         raise UsageError(f"Cannot write the trace to {path}: {error.strerror}.") from error

@@ -1,7 +1,6 @@
 """argparse, with forgiving flag spellings and errors of one line."""
 
 import argparse
-import difflib
 import sys
 from collections.abc import Iterable
 from typing import Any, NoReturn
@@ -50,8 +49,8 @@ class Parser(argparse.ArgumentParser):
         flags = [word.partition("=")[0] for word in words if word.startswith("-")]
         if not flags:
             return f"Unexpected argument {words[0]!r}. {self._advice_on_arguments()}"
-        nearest = difflib.get_close_matches(flags[0], self._option_string_actions, n=1, cutoff=0.7)
-        return f"There is no flag {flags[0]}." + (f" Did you mean {nearest[0]}?" if nearest else "")
+        advice = suggestion(flags[0], self._option_string_actions, cutoff=0.7)
+        return f"There is no flag {flags[0]}.{advice}"
 
     def _advice_on_arguments(self) -> str:
         if self._get_positional_actions():
@@ -59,3 +58,10 @@ class Parser(argparse.ArgumentParser):
         if "--model" in self._option_string_actions:
             return "Name a model with --model, and put text that has spaces in quotes."
         return "This command takes only flags."
+
+
+def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    import difflib  # Only a mistake waits for this import.
+
+    nearest = difflib.get_close_matches(word, known, n=1, cutoff=cutoff)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -8,6 +8,7 @@ import shlex
 import sys
 import time
 from argparse import Namespace
+from pathlib import Path
 
 from mtplxd.cli.flags import settings_from
 
@@ -19,7 +20,10 @@ def run(args: Namespace) -> None:
 
     names = {field.name for field in dataclasses.fields(TrainingConfig)}
     config = TrainingConfig(**{k: v for k, v in vars(args).items() if k in names and v is not None})
-    out, data = args.out.expanduser(), args.data and args.data.expanduser()
+    out, data = (
+        Path(args.out).expanduser(),
+        None if args.data is None else Path(args.data).expanduser(),
+    )
     try:
         report = train_head(settings_from(args), out, config, data, _Progress())
     except KeyboardInterrupt:

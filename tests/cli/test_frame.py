@@ -96,7 +96,7 @@ print(json.dumps(list(sys.modules)), file=sys.stderr)
 @pytest.mark.parametrize(
     ("commands", "too_slow"),
     [
-        ([[], ["chat"], ["connect"], ["status"]], {"pydantic", "structlog", "mlx", "aiohttp"}),
+        ([[], ["chat"], ["connect"], ["status"]], {"pydantic", "structlog", "mlx", "difflib"}),
         ([[name] for name in COMMANDS], {"mlx", "transformers", "aiohttp", "httpx2", "numpy"}),
     ],
 )

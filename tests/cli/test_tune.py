@@ -6,7 +6,7 @@ from functools import partial
 import mlx.core as mx
 import pytest
 
-from mtplxd.cli import main
+from mtplxd.cli import bench, main
 from mtplxd.generation import generate
 from mtplxd.tuning import harness
 from mtplxd.tuning.tune import decide
@@ -23,7 +23,9 @@ SHORT = ["--max-tokens", "25", "--repeats", "2"]
 @pytest.fixture
 def model(monkeypatch):
     model = clocked_model(monkeypatch, BEST_AT_2)
-    monkeypatch.setattr(harness, "open_bench", partial(harness.open_bench, load=model.load))
+    scripted = partial(harness.open_bench, load=model.load)
+    for module in (harness, bench):
+        monkeypatch.setattr(module, "open_bench", scripted)
     return model
 
 

@@ -1,7 +1,8 @@
 """Runs a whole stack of decoder blocks as one node of MLX's graph.
 
 A small model's step is hundreds of tiny operations, and building and scheduling them costs as
-much as their arithmetic.
+much as their arithmetic. Each block is described from its modules, so the caller must check that
+the model's code does with them what the kernel does.
 """
 
 from collections.abc import Sequence
@@ -10,20 +11,23 @@ from typing import TYPE_CHECKING, Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mtplxd.cpu.layers import class_name, frequencies, pack, packing
-from mtplxd.cpu.library import active, native
+from mtplxd.cpu.layers import NativeNorm, NativeRope, PackedLinear
+from mtplxd.cpu.library import native
 from mtplxd.schema.model import MAX_ROUND_TOKENS
 
 if TYPE_CHECKING:
     from mtplxd.models.protocols import Cache, ForwardBatch
 
-_PLAIN_BLOCKS = {f"mlx_lm.models.{name}.TransformerBlock" for name in ("llama", "qwen2", "qwen3")}
-_HYBRID_BLOCK = "mlx_lm.models.qwen3_5.DecoderLayer"
-_TILE = 16
 _DELTA_NORM_EPS = 1e-6
+# The matrices that share an input, in each of the ways in which models store them.
+_QKV = (("q_proj", "k_proj", "v_proj"), ("qkv_proj",))
+_GATE_UP = (("gate_proj", "up_proj"), ("gate_up_proj",))
+_DELTA_INPUTS = (("in_proj_qkv", "in_proj_b", "in_proj_a", "in_proj_z"),)
+_NORMS = ("input_layernorm", "post_attention_layernorm")
 
-_Norm = tuple[Any, float]
-_NO_NORM: _Norm = ([], 0.0)
+
+class _UnfusibleError(Exception):
+    """A block that the kernel has no description for."""
 
 
 class FusedBlocks:
@@ -58,88 +62,87 @@ class FusedBlocks:
 
 
 def fuse(
-    blocks: list[nn.Module], final_norm: nn.Module, kv_bits: int | None = None
+    blocks: Sequence[nn.Module], final_norm: nn.Module | None, kv_bits: int | None = None
 ) -> FusedBlocks | None:
-    """Take over the blocks' weights, or return None and leave them if the kernel cannot."""
-    if not active() or not all(map(_is_fusible, blocks)):
+    """A stack on the weights of accelerated blocks, or None if they do not fit the kernel."""
+    try:
+        described = list(map(_describe, blocks))
+        # Beside quantized weights, a float16 cache rounds little, and halves the reading.
+        kv_bits = kv_bits or (16 if _matrices(blocks[0].mlp, _GATE_UP)[0].is_quantized else 32)
+        return FusedBlocks(native().FusedStack(described, _norm(final_norm), kv_bits), kv_bits)
+    except (_UnfusibleError, AttributeError, IndexError, ValueError):
         return None
-    attention = next((block.self_attn for block in blocks if "self_attn" in block), None)
-    shape = _attention_shape(attention) if attention else None
-    if attention is None or shape is None:
-        return None
-    delta = next((block.linear_attn for block in blocks if "linear_attn" in block), None)
-    # Beside quantized weights, the rounding of a float16 cache is small, and it halves the reading.
-    kv_bits = kv_bits or (16 if "scales" in attention.k_proj else 32)
-    taken = list(map(_take, blocks))
-    stack = native().FusedStack(taken, _norm(final_norm), shape, _delta_shape(delta), kv_bits)
-    return FusedBlocks(stack, kv_bits)
 
 
-def _attention_shape(attention: nn.Module) -> Any:
-    key_heads = getattr(attention, "n_kv_heads", None) or attention.num_key_value_heads
-    heads = getattr(attention, "n_heads", None) or attention.num_attention_heads
-    size = attention.k_proj.weight.shape[0] // key_heads
-    rates = frequencies(attention.rope)
-    if size % _TILE or rates is None or attention.rope.traditional:
-        return None
-    if getattr(attention.rope, "mscale", 1.0) != 1.0:
-        return None
-    gated = attention.q_proj.weight.shape[0] == 2 * heads * size
-    return native().AttentionShape(heads, key_heads, size, attention.scale, gated, rates)
-
-
-def _delta_shape(delta: nn.Module | None) -> Any:
-    if delta is None:
-        return native().DeltaShape(0, 0, 0, 0, 0)
-    heads = delta.num_v_heads, delta.num_k_heads
-    return native().DeltaShape(*heads, delta.head_k_dim, delta.head_v_dim, delta.conv_kernel_size)
-
-
-def _matrices(block: nn.Module) -> list[list[nn.Module]]:
-    """A block's layers, grouped by the input that they share."""
-    if "linear_attn" in block:
-        mixer = block.linear_attn
-        inputs = [mixer.in_proj_qkv, mixer.in_proj_b, mixer.in_proj_a, mixer.in_proj_z]
-        output = mixer.out_proj
+def _describe(block: nn.Module) -> Any:
+    described, mixer = native().Block(), "linear_attn" if "linear_attn" in block else "self_attn"
+    gate_up = _matrices(block.mlp, _GATE_UP)
+    _require_only(block, *_NORMS, mixer, "mlp")
+    _require_only(block.mlp, *_GATE_UP[len(gate_up) == 1], "down_proj")
+    described.before_mixer, described.before_mlp = (_norm(block[name]) for name in _NORMS)
+    described.residual_scale = getattr(block, "residual_multiplier", 1)
+    if mixer == "self_attn":
+        inputs, output = _describe_attention(block.self_attn, described)
     else:
-        mixer = block.self_attn
-        inputs, output = [mixer.q_proj, mixer.k_proj, mixer.v_proj], mixer.o_proj
-    return [inputs, [output], [block.mlp.gate_proj, block.mlp.up_proj], [block.mlp.down_proj]]
+        inputs, output = _describe_delta(block.linear_attn.layer, described)
+    groups = inputs, [output], gate_up, [block.mlp.down_proj]
+    described.weights = [[layer.native for layer in group] for group in groups]
+    return described
 
 
-def _is_fusible(block: nn.Module) -> bool:
-    known = class_name(block) in (*_PLAIN_BLOCKS, _HYBRID_BLOCK)
-    if not known or getattr(block, "use_sliding", False) or "gate_proj" not in block.mlp:
-        return False
-    return all(
-        type(layer) in (nn.Linear, nn.QuantizedLinear)
-        and packing(layer) is not None
-        and packing(layer) == packing(group[0])
-        for group in _matrices(block)
-        for layer in group
+def _describe_attention(layer: nn.Module, described: Any) -> tuple[list[Any], Any]:
+    inputs = _matrices(layer, _QKV)
+    _require_only(layer, *_QKV[len(inputs) == 1], "o_proj", "q_norm", "k_norm", "rope")
+    names = ("n_heads", "num_attention_heads", "num_heads")
+    heads, width = (
+        next((getattr(layer, n) for n in names if hasattr(layer, n)), 1),
+        layer.o_proj.shape[1],
     )
+    # Qwen's hybrids follow each query with a gate for its head's output.
+    gated = len(inputs) > 1 and inputs[0].shape[0] == 2 * width
+    size = width // heads
+    key_heads = (sum(each.shape[0] for each in inputs) - width * (1 + gated)) // (2 * size)
+    described.attention = native().AttentionShape(heads, key_heads, size, layer.scale, gated)
+    if isinstance(rope := layer.get("rope"), NativeRope):
+        described.rope = native().Rope(rope.frequencies.tolist(), rope.traditional, rope.mscale)
+    elif rope is not None and type(rope).__name__ != "NoPE":
+        raise _UnfusibleError
+    if "q_norm" in layer:
+        described.query_norm, described.key_norm = _norm(layer.q_norm), _norm(layer.k_norm)
+    return inputs, layer.o_proj
 
 
-def _take(block: nn.Module) -> tuple[list[Any], list[_Norm], list[Any]]:
-    weights = [pack(group) for group in _matrices(block)]
-    norms = [_norm(block.input_layernorm), _norm(block.post_attention_layernorm)]
-    vectors: list[Any] = [[], [], []]
-    if "linear_attn" in block:
-        delta = block.linear_attn
-        # Keys get unit length, and queries the scale of attention too.
-        size, eps = delta.head_k_dim, _DELTA_NORM_EPS / delta.head_k_dim
-        norms += [([1 / size] * size, eps), ([size**-0.5] * size, eps), _norm(delta.norm)]
-        rates = mx.exp(delta.A_log.astype(mx.float32))
-        vectors = list(map(_floats, (delta.conv1d.weight[..., 0].T, rates, delta.dt_bias)))
-    else:
-        norms += [_norm(block.self_attn.get(name)) for name in ("q_norm", "k_norm")] + [_NO_NORM]
-    # Freed block by block, so that the weights are never all in memory twice.
-    block.clear()
-    return weights, norms, vectors
+def _describe_delta(layer: nn.Module, described: Any) -> tuple[list[Any], Any]:
+    inputs, size = _matrices(layer, _DELTA_INPUTS), layer.head_k_dim
+    heads = layer.num_v_heads, layer.num_k_heads
+    described.delta = native().DeltaShape(*heads, size, layer.head_v_dim, layer.conv_kernel_size)
+    # Keys get unit length, and queries the scale of attention too.
+    described.query_norm = native().Norm([1 / size] * size, _DELTA_NORM_EPS / size)
+    described.key_norm = native().Norm([size**-0.5] * size, _DELTA_NORM_EPS / size)
+    described.output_norm = native().Norm(_floats(layer.norm.weight), layer.norm.eps)
+    described.taps = _floats(layer.conv1d.weight[..., 0].T)
+    described.decay_rate = _floats(mx.exp(layer.A_log.astype(mx.float32)))
+    described.decay_bias = _floats(layer.dt_bias)
+    return inputs, layer.out_proj
 
 
-def _norm(norm: nn.Module | None) -> _Norm:
-    return _NO_NORM if norm is None else (_floats(norm.weight), norm.eps)
+def _matrices(module: nn.Module, spellings: Sequence[Sequence[str]]) -> list[PackedLinear]:
+    for names in spellings:
+        if all(isinstance(module.get(name), PackedLinear) for name in names):
+            return [module[name] for name in names]
+    raise _UnfusibleError
+
+
+def _require_only(module: nn.Module, *names: str) -> None:
+    """Any other part of a module would be left out."""
+    if not module.keys() <= set(names):
+        raise _UnfusibleError
+
+
+def _norm(norm: nn.Module | None) -> Any:
+    if not isinstance(norm, NativeNorm):
+        raise _UnfusibleError
+    return native().Norm(_floats(norm.weight), norm.eps)
 
 
 def _floats(array: mx.array) -> Any:

@@ -1,6 +1,6 @@
 """Layers that run on the native kernels, and the swap that puts them into mlx-lm's models."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -19,75 +19,68 @@ def packing(layer: nn.Module) -> tuple[int, int] | None:
     return (layer.bits, layer.group_size) if supported else None
 
 
-def pack(layers: Sequence[nn.Module]) -> Any:
-    """Native weights with the outputs of these layers, which share one packing, side by side."""
-
-    def joined(name: str) -> mx.array | None:
-        if name not in layers[0]:
-            return None
-        parts = [layer[name] for layer in layers]
-        return parts[0] if len(parts) == 1 else mx.concatenate(parts)
-
-    arrays = map(joined, ("weight", "scales", "biases", "bias"))
-    return native().Weights(*arrays, layers[0].bits if "scales" in layers[0] else 0)
+def pack(layer: nn.Module) -> Any:
+    """A layer's matrix in the native kernels' layout."""
+    arrays = map(layer.get, ("weight", "scales", "biases", "bias"))
+    return native().Weights(*arrays, layer.bits if "scales" in layer else 0)
 
 
-class PackedLinear(nn.Module):
-    """A matrix in the native kernels' layout."""
+class _Packed(nn.Module):
+    """A matrix, or a stack of them, in the native kernels' layout."""
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
-        self._packed = pack([layer])
-        self._outputs = layer.weight.shape[-2]
+        self.native, self.is_quantized = pack(layer), "scales" in layer
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """[outputs, inputs], after the size of the stack if there is one."""
+        return tuple(self.native.shape)
+
+
+class PackedLinear(_Packed):
+    """A linear layer on the native kernels."""
 
     @property
     def weight(self) -> mx.array:
         """The matrix in float32, made once, for the few models that read it themselves."""
         if "_unpacked" not in self:
-            self._unpacked: mx.array = self.rows(mx.arange(self._outputs))
+            self._unpacked: mx.array = self.rows(mx.arange(self.shape[0]))
         return self._unpacked
 
     def rows(self, indices: mx.array) -> Any:
-        return self._packed.lookup(indices)
+        return self.native.lookup(indices)
 
     def __call__(self, x: mx.array) -> Any:
-        return self._packed.matmul(x)
+        return self.native.matmul(x)
 
 
 class PackedEmbedding(PackedLinear):
-    """An embedding in the native kernels' layout."""
+    """An embedding on the native kernels."""
 
     def __call__(self, x: mx.array) -> Any:
         return self.rows(x)
 
     def as_linear(self, x: mx.array) -> Any:
-        return self._packed.matmul(x)
+        return self.native.matmul(x)
 
 
-class PackedExperts(nn.Module):
-    """A matrix for each expert, in the native kernels' layout."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        super().__init__()
-        self._packed = pack([layer])
+class PackedExperts(_Packed):
+    """A matrix for each expert, on the native kernels."""
 
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> Any:
         batch = mx.broadcast_shapes(x.shape[:-2], indices.shape)
         rows = mx.broadcast_to(x, (*batch, *x.shape[-2:]))
         choices = mx.broadcast_to(indices[..., None], rows.shape[:-1])
-        return self._packed.expert_matmul(rows, choices)
+        return self.native.expert_matmul(rows, choices)
 
 
-class PackedHeads(nn.Module):
+class PackedHeads(_Packed):
     """A matrix for each head of attention, applied to rows [1, heads, R, inputs]."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        super().__init__()
-        self._packed = pack([layer])
 
     def __call__(self, x: mx.array) -> Any:
         heads = mx.arange(x.shape[1], dtype=mx.uint32)[:, None]
-        return self._packed.expert_matmul(x, mx.broadcast_to(heads, x.shape[:-1]))
+        return self.native.expert_matmul(x, mx.broadcast_to(heads, x.shape[:-1]))
 
 
 class NativeNorm(nn.Module):
@@ -111,14 +104,13 @@ class NativeRope(nn.Module):
         self.dims, self.traditional = rope.dims, rope.traditional
         self.mscale = getattr(rope, "mscale", 1.0)
         # As a list, it would count as a child of the module.
-        self._frequencies = np.array(frequencies(rope), np.float32)
+        self.frequencies = np.array(frequencies(rope), np.float32)
 
     def __call__(self, x: mx.array, offset: int | mx.array = 0) -> Any:
         """`offset` is the first position, or one for each entry of the batch axis."""
-        offsets = [offset] if isinstance(offset, int) else offset.tolist()
         if self.mscale != 1.0:
             x = x * mx.where(mx.arange(x.shape[-1]) < self.dims, self.mscale, 1.0)
-        return native().rope(x, self._frequencies.tolist(), self.traditional, offsets)
+        return native().rope(x, self.frequencies.tolist(), self.traditional, mx.array(offset))
 
 
 def frequencies(rope: nn.Module) -> list[float] | None:
@@ -141,7 +133,7 @@ def shortlist(
     if not (isinstance(rough, PackedLinear) and isinstance(exact, PackedLinear)):
         return None
     mx.eval(rows)
-    return lambda x: rough._packed.shortlist(x, rows, exact._packed)
+    return lambda x: rough.native.shortlist(x, rows, exact.native)
 
 
 # By name and not by isinstance, because a subclass may compute something else.
@@ -177,11 +169,11 @@ def unsupported_matrices(module: nn.Module) -> list[str]:
     return sorted({f"{each.bits}-bit {each.mode}" for each in matrices if not packing(each)})
 
 
-def accelerate(module: nn.Module, *, adapted: bool) -> None:
+def accelerate(module: nn.Module, *, packed: bool = False) -> None:
     """Swap a module's layers for native ones, in place. It then computes in float32.
 
-    Unless our own adapters call them (`adapted`), only matrices and norms are swapped: a model's
-    own code may use the others in any way.
+    Until its layers take `packed` rows, only matrices and norms are swapped: a model's own code may
+    use the others in any way.
     """
     if not active():
         return
@@ -189,18 +181,18 @@ def accelerate(module: nn.Module, *, adapted: bool) -> None:
     while pending:
         # One at a time, so that the weights are never all in memory twice.
         path, layer = pending.pop()
-        if path and (replacement := _replacement(layer, adapted)):
+        if path and (replacement := _replacement(layer, packed)):
             module.update_modules(tree_unflatten([(path, replacement(layer))]))
     module.set_dtype(mx.float32)
     mx.eval(module.parameters())
 
 
-def _replacement(layer: nn.Module, adapted: bool) -> type[nn.Module] | None:
+def _replacement(layer: nn.Module, packed: bool) -> type[nn.Module] | None:
     name = class_name(layer)
     if name in _NORMS:
         return NativeNorm
-    if adapted and (name == _PLAIN_ROPE or name in _TABLED_ROPES):
+    if packed and (name == _PLAIN_ROPE or name in _TABLED_ROPES):
         return NativeRope
-    if adapted and name in _PACKED_HEADS:
+    if packed and name in _PACKED_HEADS:
         return PackedHeads if packing(layer) else None
     return _PACKED[name] if name in _PACKED and packing(layer) else None

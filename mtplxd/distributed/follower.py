@@ -3,7 +3,6 @@
 import signal
 import threading
 import time
-from dataclasses import replace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -15,10 +14,10 @@ from mtplxd.distributed.splitting import split
 from mtplxd.engine.kv import memory
 from mtplxd.errors import MtplxError
 from mtplxd.host.interrupts import exit_now
-from mtplxd.loader.loading import find_checkpoint, read_weights, share_kv_bits, target_bits
+from mtplxd.loader.loading import find_checkpoint, read_weights, target_bits
 from mtplxd.models import adapters, mlx_lm_loader
 from mtplxd.models.backend import current_backend
-from mtplxd.models.language_model import build_model
+from mtplxd.models.language_model import build_share
 from mtplxd.models.parts import find_parts
 from mtplxd.models.protocols import Cache, ForwardBatch, LanguageModel, Span
 from mtplxd.settings import Settings
@@ -68,12 +67,12 @@ def _load(link: Link, settings: Settings) -> tuple[LanguageModel, float]:
 
     def cut(model: nn.Module) -> str:
         share = split(model, link.group, settings.split)
-        adapters.text_model(model).pop("lm_head", None)
+        if "lm_head" in (text := adapters.text_model(model)):
+            text.lm_head = nn.Identity()
         return share
 
-    quantization, _ = read_weights(stored, model, bits, cut=cut)
-    kv_bits = share_kv_bits(settings, backend, quantization)
-    target = build_model(model, replace(parts, projection=parts.embedding), backend, kv_bits)
+    read_weights(stored, model, bits, cut=cut)
+    target = build_share(model, parts, backend, settings.kv_bits)
     backend.limit_memory()
     return target, pressure(target)
 

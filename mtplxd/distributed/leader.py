@@ -131,7 +131,7 @@ class _Target:
     """The target on all ranks. `scale` makes caches count as on the rank shortest of memory."""
 
     def __init__(self, own: LanguageModel, leader: Leader, scale: float) -> None:
-        self.leader, self.scale, self._own = leader, scale, own
+        self.leader, self.scale, self._own, self.path = leader, scale, own, own.path
         self.logits, self.capture, self.cache_format = own.logits, own.capture, own.cache_format
 
     def new_cache(self) -> Cache:

@@ -10,6 +10,11 @@ from mlx.utils import tree_unflatten
 from mtplxd.errors import ModelError
 from mtplxd.models import adapters
 
+# A share cannot be checked against the whole model as it loads, so only known types are split.
+_TYPES = (
+    *("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_next", "glm4_moe"),
+    *("gemma3_text", "gemma4_text", "deepseek_v3"),
+)
 _HEAD_COUNTS = (
     *("n_heads", "n_kv_heads", "num_heads", "num_attention_heads"),
     *("num_key_value_heads", "num_k_heads", "num_v_heads"),
@@ -27,8 +32,8 @@ _SUMMING_LAYERS = (nn.ShardedToAllLinear, nn.QuantizedShardedToAllLinear)
 def split(model: nn.Module, group: mx.distributed.Group, wanted: str) -> str:
     """Cut weights that have not been read yet. Returns a name for the share. Raises ModelError."""
     ranks = group.size()
-    if not adapters.has_adapter(model):
-        raise _refusal(ranks, "mtplxd has no adapter for its layers", [])
+    if type(adapters.text_model(model)).__module__.rpartition(".")[2] not in _TYPES:
+        raise _refusal(ranks, "mtplxd cannot split its type", [])
     obstacles = {"tensor": _against_tensor(model, ranks), "pipeline": _against_stages(model, ranks)}
     ways = [way for way in obstacles if wanted in ("auto", way)]
     way = next((way for way in ways if not obstacles[way]), None)

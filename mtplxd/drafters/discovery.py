@@ -57,9 +57,16 @@ def shipped_heads() -> Iterator[tuple[str, Path, Config]]:
         yield f"shipped:{path.parent.name}", path.parent, read_json(path)["trunk"]
 
 
+def candidates(target: Checkpoint) -> list[pairs.Pair]:
+    """The separate drafters that suit a target, best first."""
+    names = pairs.names_of(target.name, target.folder, target.config)
+    sizes = {name: tensor.nbytes for name, tensor in target.tensors.items()}
+    return pairs.drafters_for(names, target.config, sizes)
+
+
 def _known_drafter(target: Checkpoint, download: bool) -> DrafterCheckpoint | None:
     """The best known drafter that is downloaded already, else the best that can be."""
-    known = pairs.known_drafters(*pairs.names_of(target.name, target.folder, target.config))
+    known = candidates(target)
     failures: dict[str, ModelError] = {}
     for downloading in (False, True) if download else (False,):
         for name, _ in known:
@@ -145,9 +152,9 @@ def advice_without_drafter(name: str, config: Config) -> str:
     family = family_of(config)
     if family is None:
         return (
-            "This model has no MTP head. Pass as --head a DFlash, DSpark or EAGLE-3 drafter made "
-            "for it, or a much smaller model of its family. Or, if it is a dense attention model, "
-            "train a head with "
+            "This model has no MTP head, and the general drafter would not pay beside it here. "
+            "Pass as --head a DFlash, DSpark or EAGLE-3 drafter made for it, or any much smaller "
+            "model. Or, if it is a dense attention model, train a head with "
             f"`mtplxd train-head --model {name} --out DIR`, then pass --head DIR."
         )
     if not family.published_inside:

@@ -1,7 +1,8 @@
-"""A draft model: a smaller model with the target's vocabulary, which reads only the tokens."""
+"""A draft model: a smaller model of any kind, which reads only the text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -10,9 +11,10 @@ import mlx.nn as nn
 from mtplxd.checkpoints.checkpoint import Checkpoint
 from mtplxd.drafters.family import Family, LoadedTarget
 from mtplxd.drafters.output import DraftOutput, draft_output
+from mtplxd.drafters.retokenizing import RetokenizingDrafter
+from mtplxd.drafters.translation import Translation
 from mtplxd.errors import ModelError
 from mtplxd.models import mlx_lm_loader
-from mtplxd.models.adapters import has_adapter
 from mtplxd.models.language_model import build_model
 from mtplxd.models.parts import find_parts, module_at
 from mtplxd.models.protocols import (
@@ -32,7 +34,6 @@ def open_checked(
     stored: Checkpoint, target: Checkpoint, model: nn.Module, *, trust_remote_code: bool
 ) -> nn.Module:
     """The draft model, with its weights still on disk. Raises ModelError if it cannot serve."""
-    _check_vocabulary(stored, target, trust_remote_code)
     small = mlx_lm_loader.open_model(stored, trust_remote_code=trust_remote_code)
     ours, theirs = _parameters(small), _parameters(model)
     if ours >= theirs:
@@ -40,6 +41,10 @@ def open_checked(
             f"it is a model of {ours:,} parameters, and a draft model must be smaller than the "
             f"{theirs:,} of {target.name}"
         )
+    files = [each.folder / "tokenizer.json" for each in (stored, target)]
+    small._tokenizer = None  # The underscore keeps it out of the parameters.
+    if not (all(map(Path.is_file, files)) and len(set(map(Path.read_bytes, files))) == 1):
+        small._tokenizer = mlx_lm_loader.open_tokenizer(stored, trust_remote_code=trust_remote_code)
     return small
 
 
@@ -51,25 +56,13 @@ def _parameters(model: nn.Module) -> int:
     )
 
 
-def _check_vocabulary(stored: Checkpoint, target: Checkpoint, trust: bool) -> None:
-    """Refuse another vocabulary. Either model may have a few special tokens more."""
-    files = [each.folder / "tokenizer.json" for each in (stored, target)]
-    if all(file.is_file() for file in files) and files[0].read_bytes() == files[1].read_bytes():
-        return
-    tokenizers = [
-        mlx_lm_loader.open_tokenizer(each, trust_remote_code=trust) for each in (stored, target)
-    ]
-    ours, theirs = ({n: text for text, n in each.get_vocab().items()} for each in tokenizers)
+def _same_vocabulary(*tokenizers: Any) -> bool:
+    """Either model may have a few special tokens more, which the other never drafts or is given."""
     special = {n for each in tokenizers for n in each.get_added_vocab().values()}
-    for token in sorted((ours.keys() | theirs.keys()) - special):
-        if ours.get(token) != theirs.get(token):
-            here, there = (
-                repr(each[token]) if token in each else "absent" for each in (ours, theirs)
-            )
-            raise ModelError(
-                f"its vocabulary is another one: token {token} is {here} in it, and {there} in "
-                f"{target.name}"
-            )
+    ours, theirs = (
+        {n: text for text, n in each.get_vocab().items() if n not in special} for each in tokenizers
+    )
+    return ours == theirs
 
 
 def _attach(model: nn.Module, target: LoadedTarget) -> tuple[Drafter, int]:
@@ -78,12 +71,14 @@ def _attach(model: nn.Module, target: LoadedTarget) -> tuple[Drafter, int]:
     language_model = build_model(model, parts, backend, target.settings.kv_bits)
     output = DraftOutput(language_model.logits, language_model.logits)
     # A cheaper copy of the output matrix would miss the scale that other models may put after it.
-    if has_adapter(model):
-        own = LoadedTarget(model, parts, matrix, backend, target.settings, language_model)
+    if parts.projection and not parts.scales_logits:
+        own = replace(target, model=model, parts=parts, stored_output=matrix)
         output = draft_output(own, None)
-    return DraftModel(
-        language_model, output, parts.vocab_size, target.parts.vocab_size
-    ), output.nbytes
+    sizes = parts.vocab_size, target.parts.vocab_size
+    if model._tokenizer is None or _same_vocabulary(model._tokenizer, target.tokenizer):
+        return DraftModel(language_model, output, *sizes), output.nbytes
+    translation = Translation(target.tokenizer, sizes[1], model._tokenizer, sizes[0])
+    return RetokenizingDrafter(language_model, output, translation, sizes[1]), output.nbytes
 
 
 @dataclass(frozen=True)

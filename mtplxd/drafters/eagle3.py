@@ -77,17 +77,22 @@ class _Block:
         """`row` is any input, and shows the cache's shapes."""
         self._layer, self._norms_residual = layers.layers[0], layers.config.norm_before_residual
         self._is_trimmable = target.language_model.new_cache().is_trimmable
+        self._operations = target.backend.operations
         self._most_rows = target.backend.most_chunk + QUEUE_ROWS
         self._sample = self.new_cache()
         self.fill(ForwardBatch([Span(self._sample, 1)], [0], embeddings=row))
 
     def __call__(self, batch: ForwardBatch) -> Any:
-        layer, (normed, residual), (cache,) = self._layer, self._inputs(batch), begin_pass(batch)
+        layer, (normed, residual), (cache,) = (
+            self._layer,
+            self._inputs(batch),
+            begin_pass(batch, self._operations),
+        )
         x = residual + layer.self_attn(normed, cache.counts, normed, cache)
         return x + layer.mlp(layer.post_attention_layernorm(x))
 
     def fill(self, batch: ForwardBatch) -> None:
-        self._layer.self_attn.append(self._inputs(batch)[0], *begin_pass(batch))
+        self._layer.self_attn.append(self._inputs(batch)[0], *begin_pass(batch, self._operations))
 
     def new_cache(self) -> LayerCaches:
         return new_cache([self._layer], is_trimmable=self._is_trimmable)
@@ -147,6 +152,7 @@ def _build(model: nn.Module, stored_config: Config, stored: weights.Weights) -> 
 def _attach(layers: _Layers, target: LoadedTarget) -> tuple[Drafter, int]:
     tokens = layers.pop("_tokens")
     adapters.adapt_weights(layers, target.backend)
+    adapters.adapt_layers(layers, [], target.backend)
     embed = layers.embed_tokens if "embed_tokens" in layers else target.embedding()
     # Each token's column among the head's logits, or that of the -inf after them.
     columns = mx.full((target.parts.vocab_size,), len(tokens), mx.int32)

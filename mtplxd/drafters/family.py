@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -28,6 +29,7 @@ class LoadedTarget:
     backend: Backend
     settings: Settings
     language_model: LanguageModel
+    tokenizer: Any
 
     def embedding(self) -> Callable[[mx.array], mx.array]:
         if self.parts.embedding is None or self.parts.projection is None:

@@ -9,8 +9,7 @@ import mlx.nn as nn
 from mtplxd import cpu
 from mtplxd.drafters.family import LoadedTarget
 from mtplxd.models import adapters, weights
-from mtplxd.models.language_model import projection
-from mtplxd.models.parts import module_at
+from mtplxd.models.parts import module_at, projection
 
 Output = Callable[[mx.array], mx.array]
 

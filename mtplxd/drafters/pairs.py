@@ -1,11 +1,13 @@
 """The drafters that are published apart from their targets, by the target's base name."""
 
 import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from mtplxd.checkpoints.config import Config
+from mtplxd.checkpoints import hub
+from mtplxd.checkpoints.config import Config, text_config
 from mtplxd.drafters import draft_model
 from mtplxd.drafters.dflash.dflash import DFLASH
 from mtplxd.drafters.dflash.dflash2 import DFLASH2
@@ -14,6 +16,7 @@ from mtplxd.drafters.eagle3 import EAGLE3
 from mtplxd.drafters.family import Family
 from mtplxd.drafters.mtp.gemma4 import GEMMA4
 from mtplxd.drafters.mtp.qwen import QWEN3_5
+from mtplxd.models.backend import current_backend
 
 _SMALL = draft_model.FAMILY
 _GEMMA4 = r"gemma-4-(E2B|E4B|12B|26B-A4B|31B)-it"
@@ -59,6 +62,8 @@ _PACKING = re.compile(
     r"|[ad]wq|optiq|ud|unquantized|mixed[-_]\d[-_]\d(?:bit)?))+$",
     re.IGNORECASE,
 )
+_EXPERTS = re.compile(r"\.(experts|switch_mlp)\.")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _CARD_BYTES = 4096
 
 
@@ -79,6 +84,20 @@ def known_drafters(*names: str) -> list[Pair]:
         ]:
             return found
     return []
+
+
+def drafters_for(names: Sequence[str], config: Config, tensors: Mapping[str, int]) -> list[Pair]:
+    """A target's known drafters, or else the general one. `tensors` are bytes by name or file."""
+    text, packing = (
+        text_config(config),
+        config.get("quantization") or config.get("quantization_config"),
+    )
+    bits = (packing or {}).get("bits") or (4 if packing else 16)
+    experts = next(filter(None, map(text.get, _EXPERT_COUNTS)), 1)
+    active = (text.get("num_experts_per_tok") or experts) / experts if type(experts) is int else 1
+    nbytes = sum(size * (active if _EXPERTS.search(name) else 1) for name, size in tensors.items())
+    may_pay = nbytes * 8 / bits >= current_backend().least_to_draft_for
+    return known_drafters(*names) or [Pair(hub.CPU_MODEL, _SMALL)] * may_pay
 
 
 def names_of(name: str, folder: Path, config: Config) -> list[str]:

@@ -7,6 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
+from mtplxd import cpu
 from mtplxd.checkpoints import checkpoint, hub
 from mtplxd.checkpoints.checkpoint import Checkpoint, name_in_head
 from mtplxd.checkpoints.config import Config, context_length, read_config
@@ -16,9 +17,10 @@ from mtplxd.drafters.mtp import trained
 from mtplxd.drafters.registry import family_of
 from mtplxd.errors import ModelError
 from mtplxd.loader import loading
-from mtplxd.models import adapters, mlx_lm_loader, weights
+from mtplxd.models import mlx_lm_loader, weights
 from mtplxd.models.backend import current_backend
 from mtplxd.models.caches.mlx_lm import mlx_lm_cache_bytes
+from mtplxd.models.language_model import why_unpackable
 from mtplxd.models.parts import find_parts
 from mtplxd.schema.model import DepthRange
 from mtplxd.settings import Settings
@@ -45,6 +47,8 @@ class Report:
     head_status: str = "missing"
     depths: DepthRange = field(default_factory=DepthRange)
     next_step: str = ""
+    shares_passes: bool | None = None  # None until it is downloaded
+    no_shared_passes: str | None = None  # the reason
     left_to_mlx: list[str] = field(default_factory=list)  # by the native CPU kernels
 
 
@@ -68,9 +72,13 @@ def inspect(name: str, settings: Settings) -> Report:
     report.weight_bytes += weights.nbytes(model)
     cache = make_prompt_cache(model)
     model(mx.zeros((1, 2), mx.int32), cache=cache)
-    quantized = bool(settings.kv_bits) and adapters.has_adapter(model)
+    left = [f"{packing} matrices" for packing in cpu.unsupported_matrices(model)]
+    report.no_shared_passes = why_unpackable(model, parts)
+    report.shares_passes = report.no_shared_passes is None
+    quantized = bool(settings.kv_bits) and report.shares_passes
     report.cache_bytes = mlx_lm_cache_bytes(cache, CACHE_TOKENS, quantized=quantized)
-    report.left_to_mlx = adapters.left_to_mlx(model) if current_backend().native else []
+    if current_backend().native:
+        report.left_to_mlx = left if report.shares_passes else [*left, "attention layers"]
     return report
 
 
@@ -86,7 +94,9 @@ def _check_head(report: Report, target: Checkpoint, model: nn.Module, settings: 
         )
     except hub.NotDownloadedError:
         names = pairs.names_of(target.name, target.folder, target.config)
-        return _note_absent_head(report, target.config, names, settings)
+        return _note_absent_head(
+            report, target.config, names, discovery.candidates(target), settings
+        )
     except ModelError as error:
         report.head_status, report.next_step = "unusable", str(error)
         return None
@@ -123,13 +133,14 @@ def _inspect_remote(name: str, settings: Settings) -> Report:
     elif settings.head is None and shipped:
         _note_head(report, shipped[0], trained.FAMILY.depths, "unchecked", settings)
     else:
-        _note_absent_head(report, config, names, settings)
+        _note_absent_head(report, config, names, pairs.drafters_for(names, config, sizes), settings)
     return report
 
 
-def _note_absent_head(report: Report, target: Config, names: list[str], settings: Settings) -> None:
+def _note_absent_head(
+    report: Report, target: Config, names: list[str], known: list[pairs.Pair], settings: Settings
+) -> None:
     """A head that is named or known, when it or its target is yet to be downloaded."""
-    known = pairs.known_drafters(*names)
     if settings.head == "none" or not (settings.head or known):
         return _note_no_head(report, target, settings)
     name = settings.head or known[0].drafter

@@ -44,6 +44,9 @@ _ON_A_CPU = (
     Suggestion(hub.CPU_MODEL, 270 * 10**6, "the fastest, with a head in this package"),
     Suggestion("HuggingFaceTB/SmolLM2-360M-Instruct", 730 * 10**6, "drafted for by the 135M"),
     Suggestion("HuggingFaceTB/SmolLM2-1.7B-Instruct", 3400 * 10**6, "drafted for by the 135M"),
+    Suggestion(
+        "HuggingFaceTB/SmolLM3-3B", 6200 * 10**6, "thinks and calls tools, drafted for by the 135M"
+    ),
     Suggestion(hub.GPU_MODEL, 3 * 10**9, "thinks and calls tools, with an MTP head"),
 )
 _ON_A_GPU = (

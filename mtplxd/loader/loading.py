@@ -1,13 +1,14 @@
 """Loads the target, its drafter and its tokenizer, as the settings say."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
 import structlog
 
+from mtplxd import cpu
 from mtplxd.checkpoints import checkpoint, hub
 from mtplxd.checkpoints.checkpoint import Checkpoint
 from mtplxd.checkpoints.config import context_length
@@ -17,10 +18,10 @@ from mtplxd.drafters.family import DrafterCheckpoint, LoadedTarget, blamed_on
 from mtplxd.errors import ModelError
 from mtplxd.loader import weight_cache
 from mtplxd.loader.cache_key import cache_key, checkpoint_identity
-from mtplxd.models import adapters, mlx_lm_loader, weights
+from mtplxd.models import mlx_lm_loader, weights
 from mtplxd.models.backend import Backend, current_backend, default_model
 from mtplxd.models.footprint import footprint
-from mtplxd.models.language_model import build_model
+from mtplxd.models.language_model import build_model, build_share
 from mtplxd.models.parts import ModelParts, find_parts, module_at
 from mtplxd.models.protocols import Drafter, LoadedModel
 from mtplxd.schema.model import DepthRange, ModelInfo
@@ -64,13 +65,14 @@ def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
 
     bits = target_bits(settings, backend, parts)
     quantization, nbytes = read_weights(stored, model, bits, cut=cut)
-    if backend.native and (left := adapters.left_to_mlx(model)):
-        log.warning(adapters.slow_parts_notice(left))
+    left = [f"{packing} matrices" for packing in cpu.unsupported_matrices(model)]
     output = module_at(model, parts.projection) if parts.projection else None
-    passes = footprint(model, stored.config, parts, backend, settings.kv_bits)
-    kv_bits = share_kv_bits(settings, backend, quantization) if cut else settings.kv_bits
-    language_model = build_model(model, parts, backend, kv_bits)
-    target = LoadedTarget(model, parts, output, backend, settings, language_model)
+    language_model = (build_share if cut else build_model)(model, parts, backend, settings.kv_bits)
+    path = language_model.path
+    if backend.native and (left := left + ["attention layers"] * (path == "fallback")):
+        log.warning(slow_parts_notice(left))
+    passes = footprint(model, stored.config, parts, backend, settings.kv_bits, path)
+    target = LoadedTarget(model, parts, output, backend, settings, language_model, tokenizer)
     drafter = _attach(*found, target) if found else None
     del target, output, found
     mx.clear_cache()
@@ -88,6 +90,8 @@ def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
         context_length=min(longest, settings.context_length or longest),
         vocab_size=parts.vocab_size,
         weight_bytes=nbytes + (drafter.nbytes if drafter else 0),
+        path=path,
+        drafter_kind=drafter.stored.family.name if drafter else None,
         drafts_in_blocks=drafter.stored.family.drafts_in_blocks if drafter else False,
     )
     return LoadedModel(
@@ -141,9 +145,11 @@ def target_bits(settings: Settings, backend: Backend, parts: ModelParts) -> int 
     return None if settings.quantize == "none" else int(settings.quantize)
 
 
-def share_kv_bits(settings: Settings, backend: Backend, quantization: str | None) -> int | None:
-    """A rank's share is never fused, but halves its keys and values where the fused stack would."""
-    return settings.kv_bits or (16 if backend.native and quantization else None)
+def slow_parts_notice(left: Sequence[str]) -> str:
+    return (
+        f"this model's {' and '.join(left)} run on MLX's slow stock CPU kernels, where the text "
+        "can differ at a near tie"
+    )
 
 
 def drafter_bits(settings: Settings, drafter: DrafterCheckpoint) -> int | None:

@@ -34,14 +34,21 @@ class AuxHiddenStates:
         self._watched: set[int] = set()
         self._seen: dict[int, mx.array] = {}
 
-    def choose(self, chosen: Sequence[int]) -> None:
+    def choose(self, chosen: Sequence[int], run: Callable[[], mx.array]) -> None:
+        """`run` builds a pass, which must show that the layers hand on one residual stream."""
+        self._chosen = []
+        if chosen and not _is_chain(self.layers, run):
+            raise ModelError(
+                "it reads the model's inner states, and this model's layers do not pass on one "
+                "residual stream"
+            )
         self._chosen = check_aux_layers(chosen, len(self.layers))
         for index in {max(layer, 0) for layer in chosen} - self._watched:
             intercept(self.layers[index], partial(self._watch, index))
             self._watched.add(index)
 
     def append_to(self, hidden: mx.array) -> mx.array:
-        """The last pass's hidden states [1, R, H], with the captured ones after them."""
+        """The last pass's hidden states [B, L, H], with the captured ones after them."""
         seen, self._seen = self._seen, {}
         if not self._chosen:
             return hidden
@@ -53,14 +60,13 @@ class AuxHiddenStates:
         self, index: int, layer: Callable[..., Any], x: mx.array, *args: Any, **kwargs: Any
     ) -> Any:
         output = layer(x, *args, **kwargs)
-        # Gemma 4's layers return their keys and values too.
-        self._seen[index] = output[0] if isinstance(output, tuple) else output
+        self._seen[index] = _stream(output)
         if index == 0:
             self._seen[-1] = x
         return output
 
 
-def is_chain(layers: Sequence[nn.Module], run: Callable[[], mx.array]) -> bool:
+def _is_chain(layers: Sequence[nn.Module], run: Callable[[], mx.array]) -> bool:
     """Whether, in the pass that `run` builds, each layer hands the next one the whole stream.
 
     Other models keep a second stream, add to it between layers, or run a layer twice.
@@ -68,8 +74,9 @@ def is_chain(layers: Sequence[nn.Module], run: Callable[[], mx.array]) -> bool:
     calls: list[tuple[nn.Module, Any, Any]] = []
 
     def record(method: Any, *args: Any, **kwargs: Any) -> Any:
-        calls.append((method.__self__, args[0] if args else None, method(*args, **kwargs)))
-        return calls[-1][2]
+        output = method(*args, **kwargs)
+        calls.append((method.__self__, args[0] if args else None, _stream(output)))
+        return output
 
     with intercepted(layers, record):
         shape = run().shape
@@ -78,3 +85,8 @@ def is_chain(layers: Sequence[nn.Module], run: Callable[[], mx.array]) -> bool:
         and all(isinstance(x, mx.array) and x.shape == shape for _, *both in calls for x in both)
         and all(before[2] is after[1] for before, after in pairwise(calls))
     )
+
+
+def _stream(output: Any) -> Any:
+    """Gemma 4's layers return their keys and values too."""
+    return output[0] if isinstance(output, tuple) else output

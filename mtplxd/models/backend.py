@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from importlib.metadata import version
+from math import inf
 
 import mlx.core as mx
 import structlog
@@ -29,6 +30,9 @@ class Backend:
     most_chunk: int
     # The bits to which `quantize=auto` cuts a target. Stock MLX on a CPU is faster without.
     target_bits: int | None = None
+    # The least active parameters of a target for which the general drafter may pay. On a GPU its
+    # many small kernels cost more than its size suggests.
+    least_to_draft_for: float = 2.5e9
     memory_key: str | None = None  # in `mx.device_info()`, for a device with a limit of its own
     pool_bytes: int = 2**26  # of freed buffers that MLX may keep
     compiles_kernels: bool = False  # at first use, which takes minutes
@@ -84,9 +88,14 @@ CUDA = Backend(
     compiles_kernels=True,
 )
 CPU_NATIVE = Backend(
-    "cpu-native", NativeOperations(), least_chunk=24, most_chunk=240, target_bits=8
+    "cpu-native",
+    NativeOperations(),
+    least_chunk=24,
+    most_chunk=240,
+    target_bits=8,
+    least_to_draft_for=1e9,
 )
-CPU_STOCK = Backend("cpu-stock", Operations(), least_chunk=8, most_chunk=64)
+CPU_STOCK = Backend("cpu-stock", Operations(), least_chunk=8, most_chunk=64, least_to_draft_for=inf)
 
 
 def current_backend() -> Backend:

@@ -10,10 +10,11 @@ from typing import Any
 import mlx.nn as nn
 
 from mtplxd.checkpoints.config import text_config
-from mtplxd.models.adapters import has_adapter, text_model
+from mtplxd.models.adapters import text_model
 from mtplxd.models.backend import Backend
 from mtplxd.models.parts import ModelParts
 from mtplxd.models.protocols import Footprint
+from mtplxd.schema.model import ModelPath
 
 # MLX allocates as it queues work, and queues up to ten batches of operations ahead of the device.
 _LAYERS_IN_FLIGHT = 3
@@ -31,11 +32,11 @@ def footprint(
     parts: ModelParts,
     backend: Backend,
     kv_bits: int | None,
+    path: ModelPath,
 ) -> Footprint:
-    """Call this before the back end takes the model's layers over."""
     # mlx-lm's arguments have the defaults that a config may leave out, as Gemma 3's does.
     sources = getattr(getattr(text_model(model), "args", None), "__dict__", {}), text_config(config)
-    adapted = has_adapter(model)
+    is_packed = path != "fallback"
     layers = [layer for layer in getattr(model, "layers", [model]) if layer is not None]
     item = 4 if backend.native else parts.dtype.size
 
@@ -48,7 +49,7 @@ def footprint(
     captured = _AUX_COPIES * stated("hidden_size")
     per_row = (_LAYERS_IN_FLIGHT * _COPIES_IN_LAYER * outputs + captured) * item
     fixed = _LOGIT_ROWS * parts.vocab_size * 4
-    if backend.native and adapted:
+    if backend.native and is_packed:
         return Footprint(fixed, per_row)
 
     heads = stated("num_attention_heads", "n_heads", "n_head", otherwise=_USUAL_HEADS)
@@ -61,14 +62,15 @@ def footprint(
         state = stated("linear_num_value_heads") * stated("linear_value_head_dim")
         fixed += _STATES_IN_FLIGHT * state * stated("linear_key_head_dim") * 4
     scores = _LAYERS_IN_FLIGHT * (heads * item + 1)  # The mask takes a byte.
-    fused = backend.name == "metal" and adapted and not latent and size in _FUSED_ON_METAL
+    fused = backend.name == "metal" and is_packed and not latent and size in _FUSED_ON_METAL
     per_token = _LAYERS_IN_FLIGHT * widened * item
     return Footprint(fixed, per_row, _LAYERS_IN_FLIGHT if fused else scores, scores, per_token)
 
 
 def _outputs(layer: nn.Module, experts: int) -> int:
     """Of all a layer's matrices, for one row."""
-    shapes = [each.weight.shape for each in layer.modules() if "weight" in each]
+    matrices = (each.get("weight", each) for each in layer.modules())
+    shapes = [each.shape for each in matrices if hasattr(each, "shape")]
     return sum(
         shape[0] if len(shape) == 2 else min(shape[0], experts) * shape[1]
         for shape in shapes

@@ -42,7 +42,13 @@ class Operations:
         return mx.softmax(x, axis=-1, precise=True), mx.logsumexp(x, axis=-1, keepdims=True)
 
     def attention(
-        self, queries: mx.array, keys: mx.array, values: mx.array, scale: float, window: int | None
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        scale: float,
+        window: int | None,
+        sinks: mx.array | None = None,
     ) -> mx.array:
         """Causal attention of the last keys' queries. All are [1, heads, positions, channels]."""
         rows = queries.shape[2]
@@ -50,7 +56,9 @@ class Operations:
         if window and keys.shape[2] > window:
             keys, values = (each[:, :, -(window + rows - 1) :] for each in (keys, values))
             mask = mask and create_causal_mask(rows, keys.shape[2] - rows, window)
-        return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
+        return mx.fast.scaled_dot_product_attention(
+            queries, keys, values, scale=scale, mask=mask, sinks=sinks
+        )
 
     def bidirectional_attention(
         self, queries: mx.array, keys: mx.array, values: mx.array, scale: float, window: int | None
@@ -147,9 +155,15 @@ class NativeOperations(Operations):
         return tuple(cpu.native().softmax(x))
 
     def attention(
-        self, queries: mx.array, keys: mx.array, values: mx.array, scale: float, window: int | None
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        scale: float,
+        window: int | None,
+        sinks: mx.array | None = None,
     ) -> Any:
-        return cpu.native().attention(queries, keys, values, scale, window)
+        return cpu.native().attention(queries, keys, values, scale, window, sinks)
 
     def bidirectional_attention(
         self, queries: mx.array, keys: mx.array, values: mx.array, scale: float, window: int | None

@@ -1,8 +1,7 @@
 """Finds, in any mlx-lm model, where the hidden states end and the logits begin.
 
-The model types that have an adapter name their parts alike. The others name them as they please,
-and many scale or cap their logits. So their parts are found by watching one pass being built (it
-is never evaluated), and the model's own code runs on both sides of the cut.
+Model types name their parts as they please. So the parts are found by watching one pass being
+built, which is never evaluated.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +13,6 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
-from mtplxd.models.adapters import has_adapter, text_model
 from mtplxd.models.protocols import ForwardBatch
 
 _EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
@@ -29,7 +27,9 @@ class ModelParts:
     embedding: str | None
     projection: str | None  # The embedding again, if the two are tied.
     dtype: mx.Dtype  # Of the hidden states, as the model is stored.
+    hidden_size: int
     vocab_size: int
+    scales_logits: bool  # whether anything follows the projection, such as a scale or a cap
 
     @property
     def dtype_name(self) -> str:
@@ -45,31 +45,17 @@ class _Call(NamedTuple):
 
 
 def find_parts(model: nn.Module) -> ModelParts:
-    return _by_name(model) if has_adapter(model) else _by_tracing(model)
-
-
-def _by_name(model: nn.Module) -> ModelParts:
-    text = text_model(model)
-    prefix = "" if text is model else "language_model."
-    body, embedding = f"{prefix}model", f"{prefix}model.embed_tokens"
-    projection = f"{prefix}lm_head" if "lm_head" in text else embedding
-    dtype = text.model(mx.zeros((1, 1), mx.int32)).dtype
-    return ModelParts(
-        body, embedding, projection, dtype, module_at(model, projection).weight.shape[0]
-    )
-
-
-def _by_tracing(model: nn.Module) -> ModelParts:
     calls = _trace(model)
     logits = calls[-1].output
-    projection = None
+    projection, scales_logits = None, True
     while projection is None and calls[-1].output.shape == logits.shape:
         call = calls.pop()
         if isinstance(call.module, _MATRICES):
-            projection = call.path
+            projection, scales_logits = call.path, call.output is not logits
     embedding = next((call.path for call in calls if isinstance(call.module, _EMBEDDINGS)), None)
-    body = calls[-1]
-    return ModelParts(body.path, embedding, projection, body.output.dtype, logits.shape[-1])
+    path, _, hidden = calls[-1]
+    sizes = hidden.shape[-1], logits.shape[-1]
+    return ModelParts(path, embedding, projection, hidden.dtype, *sizes, scales_logits)
 
 
 def module_at(model: nn.Module, path: str) -> Any:
@@ -87,7 +73,8 @@ def intercept(module: nn.Module, handler: Callable[..., Any]) -> None:
         return lambda self, *args, **kwargs: handler(method.__get__(self), *args, **kwargs)
 
     names = [name for name in ("__call__", "as_linear") if name in dir(base)]
-    module.__class__ = type(base.__name__, (base,), {name: route(name) for name in names})
+    routes = {name: route(name) for name in names} | {"__module__": base.__module__}
+    module.__class__ = type(base.__name__, (base,), routes)
 
 
 @contextmanager
@@ -135,3 +122,11 @@ def _trace(model: nn.Module) -> list[_Call]:
     with intercepted([module for _, module in modules.values()], record):
         model(tokens, cache=make_prompt_cache(model))
     return calls
+
+
+def projection(model: nn.Module, parts: ModelParts) -> Callable[[mx.array], mx.array]:
+    """The output matrix, without any scale or cap that the model applies after it."""
+    assert parts.projection is not None
+    matrix = module_at(model, parts.projection)
+    layer: Callable[[mx.array], mx.array] = getattr(matrix, "as_linear", matrix)
+    return layer

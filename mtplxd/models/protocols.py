@@ -5,13 +5,13 @@ and V the vocabulary size.
 """
 
 from bisect import bisect_right
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import mlx.core as mx
 
-from mtplxd.schema.model import MAX_ROUND_TOKENS, ModelInfo
+from mtplxd.schema.model import MAX_ROUND_TOKENS, ModelInfo, ModelPath
 
 if TYPE_CHECKING:
     from mtplxd.models.backend import Backend
@@ -52,6 +52,9 @@ class ForwardBatch(NamedTuple):
 
 class LanguageModel(Protocol):
     """A stack of decoder layers with its embedding and output matrix: a target or a draft model."""
+
+    @property
+    def path(self) -> ModelPath: ...
 
     @property
     def cache_format(self) -> str:
@@ -127,6 +130,10 @@ DraftPasses = Generator[tuple[mx.array, mx.array | None], tuple[list[int], mx.ar
 
 class Drafter(Protocol):
     """What guesses the target's next tokens: an MTP head, a block drafter or a draft model."""
+
+    # For a drafter with another vocabulary: from the columns that were sampled from its logits, and
+    # their margins, to the drafts and theirs.
+    retokenize: Callable[[list[int], list[float]], tuple[list[int], list[float]]] | None = None
 
     def new_state(self) -> "DrafterState": ...
 

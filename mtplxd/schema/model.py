@@ -5,6 +5,8 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 Backend = Literal["metal", "cuda", "cpu-native", "cpu-stock"]
+# How a model's passes run. Requests share them on the first two.
+ModelPath = Literal["fused", "packed", "fallback"]
 
 MAX_DRAFTS = 15  # in one round, from any drafter
 MAX_ROUND_TOKENS = MAX_DRAFTS + 1
@@ -36,4 +38,6 @@ class ModelInfo(BaseModel):
     context_length: int
     vocab_size: int
     weight_bytes: int
+    path: ModelPath | None = None
+    drafter_kind: str | None = None  # such as "DFlash" or "draft model"
     drafts_in_blocks: bool = False  # One pass of the drafter makes all the drafts of a round.

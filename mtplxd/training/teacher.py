@@ -10,7 +10,7 @@ from mlx_lm.utils import dequantize_model
 from mtplxd.checkpoints.checkpoint import Checkpoint
 from mtplxd.errors import ModelError
 from mtplxd.loader.loading import read_weights
-from mtplxd.models import adapters, mlx_lm_loader
+from mtplxd.models import mlx_lm_loader
 from mtplxd.models.backend import current_backend
 from mtplxd.models.caches.mlx_lm import mlx_lm_cache_bytes
 from mtplxd.models.language_model import build_model
@@ -41,10 +41,8 @@ class Teacher:
         self.cache_bytes_per_token = mlx_lm_cache_bytes(cache, KVCache.step) // KVCache.step
         self.cache_bytes_per_token *= self.dtype.size // parts.dtype.size or 1
         self._target: LanguageModel | None = None
-        if backend.native and adapters.has_adapter(model):
+        if backend.native:
             self._target = build_model(model, parts, backend)
-        elif backend.native:
-            adapters.adapt_weights(model, backend, adapted=False)
         else:
             # Batches run faster on plain weights, which take up to eight times the memory.
             if 8 * nbytes < backend.capacity():

@@ -6,7 +6,6 @@ from typing import Any
 import mlx.core as mx
 
 from mtplxd.models.backend import current_backend
-from mtplxd.models.layers.mlp import GatedMLP
 
 # MLX's own softmax and sigmoid take a third of a training step on a CPU, so these use the back
 # end's operations, and need their gradients written out. `softmax` also gives the log-sum-exp.
@@ -35,8 +34,7 @@ def unroll(head: Any, embeddings: mx.array, states: mx.array, depth: int) -> Ite
     by the target up to i, and to the drafts of its own round.
     """
     block = head.layers[0]
-    attention, own = block.self_attn, block.mlp
-    mlp = GatedMLP(own.gate_proj, own.up_proj, own.down_proj, lambda x: x * sigmoid(x))
+    attention, mlp = block.self_attn, block.mlp
     batch, length, _ = states.shape
     groups, width = attention.n_kv_heads, attention.head_dim
     positions = mx.arange(length)
@@ -56,7 +54,9 @@ def unroll(head: Any, embeddings: mx.array, states: mx.array, depth: int) -> Ite
         attended = _attend(queries.reshape(batch, groups, -1, length, width), keys, values, causal)
         attended = attended.reshape(batch, -1, length, width).transpose(0, 2, 1, 3)
         x = x + attention.o_proj(attended.reshape(batch, length, -1))
-        states = head.norm(x + mlp(block.post_attention_layernorm(x)))
+        normed = block.post_attention_layernorm(x)
+        gate = mlp.gate_proj(normed)
+        states = head.norm(x + mlp.down_proj(gate * sigmoid(gate) * mlp.up_proj(normed)))
         yield states
 
 

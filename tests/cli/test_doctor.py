@@ -107,7 +107,7 @@ def test_the_self_test_is_reported_and_decides_the_status(examine, home, monkeyp
 
 @pytest.mark.skipif(not current_backend().native, reason="needs the native CPU kernels")
 def test_a_models_slow_parts_are_named(tmp_path, capsys):
-    main(["doctor", "--model", str(tiny_model(tmp_path, model_type="olmo2").folder)])
+    main(["doctor", "--model", str(tiny_model(tmp_path, model_type="gemma2").folder)])
     (line,) = (line for line in capsys.readouterr().out.splitlines() if line.split()[1] == "model")
     assert line.startswith("warning") and "attention layers run on MLX's slow" in line
 

@@ -4,7 +4,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 from mlx.utils import tree_map
-from mlx_lm.models import llama, qwen2, qwen3
+from mlx_lm.models import llama, olmo2, qwen2, qwen3, smollm3
 
 from mtplxd import cpu
 from mtplxd.cpu.library import native, threads
@@ -37,6 +37,11 @@ def build(family=llama, bits=None, **changes):
     return model
 
 
+def fuse(model, kv_bits=None):
+    cpu.accelerate(model, packed=True)
+    return cpu.fuse(model.layers, model.norm, kv_bits)
+
+
 def read(fused, x, cache):
     return fused(ForwardBatch.appending([Span(cache, len(x))], embeddings=x))
 
@@ -53,6 +58,9 @@ def in_passes(fused, x, sizes):
     [
         (llama, None, {}),
         (llama, 8, {"rope_scaling": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}),
+        (llama, None, {"rope_traditional": True}),
+        (llama, None, {"rope_scaling": LLAMA3_ROPE | {"rope_type": "yarn"}}),
+        (smollm3, None, {"no_rope_layer_interval": 2}),
         (qwen2, 4, {}),
         (qwen3, None, {"head_dim": 32}),
     ],
@@ -60,7 +68,7 @@ def in_passes(fused, x, sizes):
 def test_fused_blocks_match_mlx_lm(kernels, family, bits, changes):
     model = build(family, bits, **changes)
     expected = model(TOKENS[None, :40])[0]
-    found = in_passes(cpu.fuse(model.layers, model.norm), model.embed_tokens(TOKENS[:40]), [33, 1])
+    found = in_passes(fuse(model), model.embed_tokens(TOKENS[:40]), [33, 1])
     assert mx.abs(found - expected).max() < (1e-2 if bits else 1e-4)
 
 
@@ -68,7 +76,7 @@ def test_fused_blocks_match_mlx_lm(kernels, family, bits, changes):
 def test_keys_and_values_of_8_bits_change_the_states_a_little(kernels, size):
     model = build(head_dim=size)
     expected, x = model(TOKENS[None, :80])[0], model.embed_tokens(TOKENS[:80])
-    error = mx.abs(in_passes(cpu.fuse(model.layers, model.norm, 8), x, [70, 1]) - expected)
+    error = mx.abs(in_passes(fuse(model, 8), x, [70, 1]) - expected)
     assert 1e-4 < error.mean() < 0.02
     assert error.max() < 0.3
 
@@ -76,7 +84,7 @@ def test_keys_and_values_of_8_bits_change_the_states_a_little(kernels, size):
 @pytest.mark.parametrize(("bits", "kv_bits"), [(None, None), (8, None), (8, 8)])
 def test_bits_do_not_depend_on_how_rows_are_split_into_passes(kernels, bits, kv_bits):
     model = build(bits=bits, head_dim=48)
-    fused, x = cpu.fuse(model.layers, model.norm, kv_bits), model.embed_tokens(TOKENS)
+    fused, x = fuse(model, kv_bits), model.embed_tokens(TOKENS)
     whole = in_passes(fused, x, [300])
     assert mx.array_equal(in_passes(fused, x, [1]), whole)
     assert mx.array_equal(in_passes(fused, x, [2, 7, 41, 3, 4]), whole)
@@ -84,7 +92,7 @@ def test_bits_do_not_depend_on_how_rows_are_split_into_passes(kernels, bits, kv_
 
 def test_bits_do_not_depend_on_the_number_of_threads():
     model = build(bits=8)
-    fused, x = cpu.fuse(model.layers, model.norm), model.embed_tokens(TOKENS[:80])
+    fused, x = fuse(model), model.embed_tokens(TOKENS[:80])
     results = []
     for count in (1, 5, threads()):
         native().configure(native().variants()[0], count)
@@ -94,7 +102,7 @@ def test_bits_do_not_depend_on_the_number_of_threads():
 
 def test_fill_rollback_and_copy_leave_what_a_plain_pass_leaves():
     model = build(bits=8)
-    fused, x = cpu.fuse(model.layers, model.norm), model.embed_tokens(TOKENS[:40])
+    fused, x = fuse(model), model.embed_tokens(TOKENS[:40])
     expected, cache = in_passes(fused, x, [40]), fused.new_cache()
     fused.fill(ForwardBatch.appending([Span(cache, 25)], embeddings=x[:25]))
     cut = cache.copy(18)
@@ -107,7 +115,7 @@ def test_fill_rollback_and_copy_leave_what_a_plain_pass_leaves():
 
 def test_a_copy_shares_every_page_until_it_writes_to_one():
     model = build(bits=8)
-    fused, x = cpu.fuse(model.layers, model.norm), model.embed_tokens(TOKENS)
+    fused, x = fuse(model), model.embed_tokens(TOKENS)
     cache = fused.new_cache()
     mx.eval(read(fused, x[:290], cache), x)
     mx.synchronize()
@@ -123,7 +131,7 @@ def test_a_copy_shares_every_page_until_it_writes_to_one():
 
 def test_a_pass_refuses_rows_that_do_not_fit_its_caches():
     models = build(), build()
-    fused, other = (cpu.fuse(model.layers, model.norm) for model in models)
+    fused, other = (fuse(model) for model in models)
     x, cache = models[0].embed_tokens(TOKENS[:4]), fused.new_cache()
     for spans in [(cache, 3)], [(cache, 2), (cache, 2)], [(other.new_cache(), 4)], []:
         with pytest.raises(ValueError, match="native kernel needs"):
@@ -133,18 +141,9 @@ def test_a_pass_refuses_rows_that_do_not_fit_its_caches():
             wrong()
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"head_dim": 24},
-        {"rope_traditional": True},
-        {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 8},
-        {"bits": 6},
-    ],
-)
-def test_blocks_that_cannot_fuse_still_run_on_native_layers(changes):
-    model = build(**changes)
+@pytest.mark.parametrize(("family", "bits"), [(olmo2, None), (llama, 6)])
+def test_blocks_that_cannot_fuse_still_run_on_native_layers(family, bits):
+    model = build(family, bits)
     expected = model(TOKENS[None, :20])
-    assert cpu.fuse(model.layers, model.norm) is None
-    cpu.accelerate(model, adapted=False)
+    assert fuse(model) is None
     assert mx.abs(model(TOKENS[None, :20]) - expected).max() < 1e-4

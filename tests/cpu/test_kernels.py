@@ -148,7 +148,9 @@ def test_rope(kernels, rows, pairs, unturned, offset, traditional):
     periods = 1 + normal(pairs) ** 2
     options = {"traditional": traditional, "scale": 1.0, "offset": offset, "base": None}
     expected = mx.fast.rope(x, 2 * pairs, freqs=periods, **options)
-    assert_close(kernels.rope(x, (1 / periods).tolist(), traditional, [offset]), expected, 1e-4)
+    assert_close(
+        kernels.rope(x, (1 / periods).tolist(), traditional, mx.array(offset)), expected, 1e-4
+    )
 
 
 @few
@@ -189,10 +191,10 @@ def test_attention_on_int8(kernels, rows, past, tiles, window):
     assert (mx.abs(widened(k, k_scales) - x[:, :, :length]) <= 0.501 * steps).all()
     assert mx.abs(k[..., :32]).max(axis=-1).min() >= 126
     expected = kernels.attention(q, widened(k, k_scales), widened(v, v_scales), 0.1, window)
-    assert_close(kernels.attention(q, k, v, 0.1, window, [k_scales, v_scales]), expected)
+    assert_close(kernels.attention(q, k, v, 0.1, window, None, [k_scales, v_scales]), expected)
     for scales in [], [k_scales], [k_scales, v_scales[:, :1]]:
         with pytest.raises(ValueError, match="int8 with its scales"):
-            kernels.attention(q, k, v, 0.1, window, scales)
+            kernels.attention(q, k, v, 0.1, window, None, scales)
 
 
 @few
@@ -252,7 +254,7 @@ def test_wrong_shapes_never_reach_a_kernel(kernels):
         lambda: kernels.rms_norm(normal(2, 8), normal(9), 1e-5),
         lambda: kernels.attention(q, q[:, :, :2], q[:, :, :2], 1.0, None),
         lambda: kernels.sample(normal(2, 8), [(0, 1.0, 0, 1.0, 0.0)] * 3),
-        lambda: kernels.rope(q, [1.0] * 9, False, [0]),
+        lambda: kernels.rope(q, [1.0] * 9, False, mx.array(0)),
     ):
         with pytest.raises(ValueError, match="native kernel needs"):
             call()

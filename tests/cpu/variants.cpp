@@ -37,7 +37,7 @@ static void products(const Device& device, int bits, int group, int inputs) {
   const Row weights = normal(outputs * inputs, 1 / std::sqrt(inputs)), x = normal(rows * inputs);
   Matrix matrix{};
   matrix.inputs = inputs, matrix.outputs = outputs, matrix.bits = bits, matrix.group = group;
-  matrix.wide_scales = true;
+  matrix.wide_scales = true, matrix.stride = outputs;
   matrix.tile_words = (bits == 32 ? inputs : inputs / group * (lines + 2)) * TILE;
   std::vector<uint32_t> words(2 * matrix.tile_words);
   matrix.words = words.data();

@@ -63,8 +63,8 @@ def test_a_model_that_cannot_be_split_is_refused_with_the_reason(case, ranks, wa
         share(golden(case), ranks, wanted)
 
 
-def test_a_model_with_no_adapter_is_refused(tmp_path):
-    with pytest.raises(ModelError, match="no adapter for its layers"):
+def test_a_model_of_another_type_is_refused(tmp_path):
+    with pytest.raises(ModelError, match="cannot split its type"):
         share(tiny_model(tmp_path, model_type="phi3").settings(), 2)
 
 

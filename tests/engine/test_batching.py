@@ -12,8 +12,12 @@ from mtplxd import cpu
 from mtplxd.engine.request import BlockingCollector, Request, SamplingParams
 from mtplxd.errors import MtplxError
 from tests.support.engines import Oracle, WatchedTarget, engine_for, together
+from tests.support.model_types import tiny_config
 from tests.support.models import golden_case, golden_copy, keep_last_layers, tiny_model
+from tests.support.vocabularies import foreign_pair
 
+# These have a draft model with another vocabulary.
+OF_ANY_TYPE = ["smollm3", "gpt_oss", "olmo2"]
 FAMILIES = [
     "dense",
     "qwen3_5_hf",
@@ -24,6 +28,7 @@ FAMILIES = [
     "gemma4_centroid",
     "glm4_moe",
     "deepseek_v3",
+    *OF_ANY_TYPE,
 ]
 VOCABULARY = 320
 
@@ -132,6 +137,8 @@ def test_a_request_gets_what_it_gets_alone_at_depth_0(family, native, tmp_path, 
     if family == "dense":
         settings = tiny_model(tmp_path, head=True).settings(quantize="8" if native else "none")
         opening = list(b"one two one two one two one")
+    elif family in OF_ANY_TYPE:
+        settings, opening = foreign_pair(tmp_path, **tiny_config(family)), list(range(40, 70))
     else:
         settings = golden_copy(family, tmp_path, dtype=None if native else mx.float32)
         opening = golden_case(family)["input_ids"]
@@ -143,6 +150,8 @@ def test_a_request_gets_what_it_gets_alone_at_depth_0(family, native, tmp_path, 
         longest = 300
     chance, target = random.Random(family), WatchedTarget()
     requests = random_requests(chance, opening, count, longest)
+    if family in OF_ANY_TYPE:  # Noise decides, so that a random draft model is often right.
+        requests[0] = replace(requests[0], sampling=SamplingParams(9.0, seed=0))
 
     with engine_for(
         settings,

@@ -1,6 +1,5 @@
 """A smaller model as the drafter."""
 
-import json
 import shutil
 from dataclasses import replace
 
@@ -39,7 +38,8 @@ KINDS = {
     "fused": {},
     "window": {"model_type": "gemma3_text", "sliding_window": 8, "sliding_window_pattern": 2},
     "hybrid": HYBRID,
-    "traced": {"model_type": "olmo2"},
+    "packed": {"model_type": "olmo2"},
+    "fallback": {"model_type": "gemma2"},
 }
 
 
@@ -151,16 +151,10 @@ def test_a_hybrid_on_the_fused_blocks_can_draft_for_another_family():
     assert texts[0] == texts[1]
 
 
-def test_another_vocabulary_or_a_model_as_large_is_refused_with_the_reason(tmp_path):
+def test_a_model_as_large_is_refused_with_the_reason(tmp_path):
     settings = pair(tmp_path)
     with pytest.raises(ModelError, match="must be smaller"):
         load_model(Settings(model=settings.head, head=settings.model))
-    file = tmp_path / "small/tokenizer.json"
-    tokenizer = json.loads(file.read_text())
-    tokenizer["model"]["vocab"] |= {"a": 98, "b": 97}
-    file.write_text(json.dumps(tokenizer))
-    with pytest.raises(ModelError, match="token 97 is 'b' in it, and 'a' in"):
-        load_model(settings)
 
 
 def test_one_stall_does_not_make_catching_up_look_dear():

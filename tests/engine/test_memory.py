@@ -26,7 +26,9 @@ def request(name, length, tokens, **fields):
 def test_growing_and_a_hit_with_no_room_for_a_copy_stay_within_the_budget(tmp_path, fused):
     if not cpu.active():
         pytest.skip("slow without the native kernels")
-    settings = tiny_model(tmp_path, rope_traditional=not fused, **CACHE_HEAVY).settings()
+    settings = tiny_model(
+        tmp_path, model_type="llama" if fused else "olmo2", **CACHE_HEAVY
+    ).settings()
     budget = load_model(settings).cache_bytes(1100)
 
     def small_chunks(model):

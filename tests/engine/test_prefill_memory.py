@@ -65,10 +65,10 @@ def test_a_long_prefill_with_heads_of_256_stays_under_the_plan(tmp_path, monkeyp
         ({"head_dim": 128}, 8),
         ({"intermediate_size": 2048, "num_hidden_layers": 4}, None),
         (LATENT | {"model_type": "deepseek_v3", "num_hidden_layers": 1}, None),
-        (MANY_HEADS | {"model_type": "olmo2"}, None),
+        (MANY_HEADS | {"model_type": "gemma2"}, None),
         ("qwen3_5_moe", None),
     ],
-    ids=["scores", "widened", "activations", "latent", "traced", "delta and experts"],
+    ids=["scores", "widened", "activations", "latent", "fallback", "delta and experts"],
 )
 def test_the_footprint_bounds_a_chunk(tmp_path, kind, kv_bits):
     settings = golden(kind) if isinstance(kind, str) else tiny_model(tmp_path, **kind).settings()

@@ -2,12 +2,14 @@
 
 import itertools
 import random
+from unittest.mock import Mock
 
 import mlx.core as mx
 import pytest
 
 from mtplxd.drafters.mtp.one_layer import QUEUE_ROWS
 from mtplxd.loader.loading import load_model
+from mtplxd.models import adapters
 from tests.support.driver import Driver, assert_close, forward
 from tests.support.models import MAMBA, golden_copy, rewrite, tiny_model
 
@@ -32,7 +34,10 @@ def models(tmp_path_factory):
     new = tmp_path_factory.mktemp
     settings = {k: golden_copy(v, new("m"), dtype=mx.float32) for k, v in GOLDEN_KINDS.items()}
     settings |= {k: tiny_model(new("m"), **v).settings() for k, v in TINY_KINDS.items()}
-    return {kind: load_model(each) for kind, each in settings.items()}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(adapters, "adapt_layers", Mock(side_effect=adapters.UnpackableError))
+        fallback = {"stock window": load_model(settings.pop("stock window"))}
+    return fallback | {kind: load_model(each) for kind, each in settings.items()}
 
 
 @pytest.fixture(params=[*GOLDEN_KINDS, *TINY_KINDS])

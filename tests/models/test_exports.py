@@ -19,7 +19,7 @@ KINDS = {
     "shared window": "gemma4_centroid",
     "window": WINDOW,
     "stock bfloat16": WINDOW | {"dtype": mx.bfloat16},
-    "traced": {"model_type": "olmo2"},
+    "fallback": {"model_type": "gemma2"},
     "traced mamba": MAMBA,
     "traced window": STOCK_WINDOW,
 }
@@ -115,6 +115,6 @@ def test_arrays_of_another_shape_or_length_are_refused(models, name):
 
 
 def test_the_format_differs_where_the_bits_do(models):
-    names = [name for name in NAMES if name.split()[0] in ("window", "stock")] + ["traced"]
+    names = [name for name in NAMES if name.split()[0] in ("window", "stock")] + ["fallback"]
     names += [name for name in ("fused", "fused kv8") if cpu.active()]
     assert len({models[name].target.cache_format for name in names}) == len(names)

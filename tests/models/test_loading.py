@@ -222,7 +222,7 @@ def test_loading_and_running_leave_mlx_as_it_was_for_the_rest_of_the_process():
 
 @pytest.mark.skipif(not cpu.active(), reason="needs the native CPU kernels")
 def test_what_the_kernels_leave_to_mlx_is_named(tmp_path):
-    settings = tiny_model(tmp_path, model_type="olmo2").settings()
+    settings = tiny_model(tmp_path, model_type="gemma2").settings()
     with capture_logs() as logs:
         load_model(settings)
     assert sum("attention layers run on MLX's slow" in line["event"] for line in logs) == 1

@@ -107,8 +107,8 @@ def test_one_seed_gives_one_text_at_every_depth_and_load(tmp_path, kernels, kind
     assert any(each.usage.rejected_draft_tokens for each in outcomes.values())
 
 
-def test_a_model_with_no_adapter_says_so_and_keeps_its_cache(tmp_path):
-    settings = tiny_model(tmp_path, model_type="olmo2").settings()
+def test_a_fallback_model_says_so_and_keeps_its_cache(tmp_path):
+    settings = tiny_model(tmp_path, model_type="gemma2").settings()
     with capture_logs() as logs:
         wide, narrow = with_and_without(settings)
     assert sum("kv_bits does not apply" in each["event"] for each in logs) == 1

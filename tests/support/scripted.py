@@ -209,6 +209,8 @@ class Stateless:
 class ListDrafter:
     """A drafter whose subclass says, by `guess`, what each draft's logits are."""
 
+    retokenize = None
+
     def new_state(self):
         return Stateless()
 

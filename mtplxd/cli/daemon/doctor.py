@@ -112,7 +112,7 @@ def _config(settings: Settings) -> Finding:
 def _model(settings: Settings) -> Finding:
     from mtplxd.checkpoints import hub
     from mtplxd.loader.inspection import inspect
-    from mtplxd.models import adapters
+    from mtplxd.loader.loading import slow_parts_notice
     from mtplxd.models.backend import default_model
 
     name = settings.model or default_model()
@@ -123,7 +123,7 @@ def _model(settings: Settings) -> Finding:
         return "ok", f"{name} will be downloaded at the first start."
     except MtplxError as error:
         return "warning", str(error)
-    return ("warning", f"{name}: {adapters.slow_parts_notice(left)}.") if left else ("ok", name)
+    return ("warning", f"{name}: {slow_parts_notice(left)}.") if left else ("ok", name)
 
 
 def _listed_models(settings: Settings) -> Finding:

@@ -106,17 +106,17 @@ INLINE void score_rows(const Attention& job, int length, size_t stride) {
 }
 
 // Leaves e^(score - max) in place, and returns the sum.
-float exponentiate(float* scores, int hidden, int visible, int padded) {
+float exponentiate(float* scores, int hidden, int visible, int padded, const float* sink) {
   for (int i = 0; i < hidden; i++) scores[i] = -INF;
   for (int i = visible; i < padded; i++) scores[i] = -INF;
-  float top = row_maximum(scores, padded);
+  const float top = larger(row_maximum(scores, padded), sink ? *sink : -INF);
   Floats total{};
   for (int i = 0; i < padded; i += LANES) {
     Floats weight = exponential(load<Floats>(scores + i) - top);
     store(scores + i, weight);
     total += weight;
   }
-  return sum(total);
+  return sum(total) + (sink ? exponential(splat(*sink - top))[0] : 0);
 }
 
 // The weights of a page's positions, times their values' scales for this channel.
@@ -191,8 +191,8 @@ __attribute__((noinline)) void attend_queries(const Attention job) {
   }
   float totals[COUNT];
   for (int q = 0; q < COUNT; q++) {
-    totals[q] =
-        exponentiate(job.scores + size_t(q) * padded, job.hidden[q], job.visible[q], padded);
+    totals[q] = exponentiate(job.scores + size_t(q) * padded, job.hidden[q], job.visible[q], padded,
+                             job.sinks[q]);
   }
   mix_values<COUNT, Stored>(job, length, padded);
   for (int q = 0; q < COUNT; q++) {

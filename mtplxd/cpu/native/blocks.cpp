@@ -14,7 +14,7 @@ class Pass {
         stack(stack),
         spans(spans),
         width(stack.final_norm.gain.size()),
-        rotation(stack.attention.frequencies) {
+        rotations(stack.ropes.begin(), stack.ropes.end()) {
     const AttentionShape& shape = stack.attention;
     for (size_t index = 0; index < spans.size(); index++) {
       const Span& span = spans[index];
@@ -24,7 +24,9 @@ class Pass {
                        span.rows * (shape.heads / shape.key_heads));
     }
     rows = owners.size();
-    for (int position : positions) rotation.add_position(position);
+    for (Rotation& rotation : rotations) {
+      for (int position : positions) rotation.add_position(position);
+    }
     size_t widest_input = 0, widest_output = 0;
     for (const Block& block : stack.blocks) {
       widest_input = std::max<size_t>(
@@ -52,7 +54,7 @@ class Pass {
     device.for_rows(rows, block.input.outputs, [&](int row) {
       auto place = [&](const Norm& norm, float* head) {
         if (!norm.gain.empty()) normalize(norm, head, head);
-        rotation.apply(row, false, head);
+        rotations[block.rope_index].apply(row, head);
       };
       for (int head = 0; head < shape.heads; head++)
         place(block.query_norm, query(block, row, head));
@@ -107,11 +109,11 @@ class Pass {
   }
 
   void feed_forward(const Block& block) {
-    project(block.output, residual, true, [](int, float*) {});
+    add_to_residual(block, block.output, [](int, float*) {});
     project(block.gate_up, projected, false, [&](int row, float* input) {
       normalize(block.before_mlp, residual + row * width, input);
     });
-    project(block.down, residual, true, [&](size_t row, float* input) {
+    add_to_residual(block, block.down, [&](size_t row, float* input) {
       const float* gate = projected + row * block.gate_up.outputs;
       kernels.activate(Activation::silu, gate, gate + block.down.inputs, block.down.inputs, input);
     });
@@ -140,13 +142,24 @@ class Pass {
 
   // make_input(row, input) writes a row of the matrix's input.
   template <class MakeInput>
-  void project(const Matrix& matrix, float* out, bool accumulate, const MakeInput& make_input) {
-    const size_t size = matrix.inputs;
+  void project(const Projection& projection, float* out, bool accumulate,
+               const MakeInput& make_input) {
+    const size_t size = projection.inputs;
     device.for_rows(rows, 4 * size, [&](int row) {
       make_input(row, inputs + row * size);
-      kernels.prepare(matrix, inputs + row * size, prepared + row * size);
+      kernels.prepare(projection.matrices[0], inputs + row * size, prepared + row * size);
     });
-    multiply_prepared(device, matrix, prepared, rows, out, accumulate);
+    multiply_prepared(device, projection.matrices, prepared, rows, out, accumulate);
+  }
+
+  template <class MakeInput>
+  void add_to_residual(const Block& block, const Projection& last, const MakeInput& make_input) {
+    project(last, residual, true, [&](int row, float* input) {
+      make_input(row, input);
+      for (int i = 0; block.residual_scale != 1 && i < last.inputs; i++) {
+        input[i] *= block.residual_scale;
+      }
+    });
   }
 
   float* query(const Block& block, size_t row, int head) {
@@ -248,7 +261,7 @@ class Pass {
   const Stack& stack;
   const std::vector<Span>& spans;
   const size_t width;
-  Rotation rotation;
+  std::vector<Rotation> rotations;
   std::vector<int> first_rows, owners;  // of each span; of each row
   std::vector<QueryGroup> query_groups;
   int rows;

@@ -14,8 +14,9 @@ struct Norm {
 struct AttentionShape {
   int heads, key_heads, head_size;
   float scale;
-  bool gated;                      // each query is followed by a gate for its head's output
-  std::vector<float> frequencies;  // one for each pair of channels that rotates
+  bool gated;  // each query is followed by a gate for its head's output
+
+  bool operator==(const AttentionShape&) const = default;
 };
 
 struct DeltaShape {
@@ -25,25 +26,39 @@ struct DeltaShape {
   // What the recurrence needs of a token: the channels, then write and decay gates for each head.
   int tape_width() const { return channels() + 2 * heads; }
   size_t state_size() const { return size_t(heads) * value_size * key_size; }
+  bool operator==(const DeltaShape&) const = default;
 };
 
-// The input matrix of an attention block gives queries, keys and values. That of a gated delta
-// block gives a row of the tape, then the output gate.
+// Matrices that share an input, and whose products lie side by side.
+struct Projection {
+  std::vector<Matrix> matrices;
+  int inputs, outputs;
+};
+
+// One decoder block. The input projection of an attention block gives queries, keys and values.
+// That of a gated delta block gives a row of the tape, then the output gate.
 struct Block {
-  Matrix input, output, gate_up, down;
   Norm before_mixer, before_mlp, query_norm, key_norm, output_norm;
+  float residual_scale;  // of what the mixer and the MLP add
+  AttentionShape attention;
+  Rope rope;
+  DeltaShape delta;
   std::vector<float> taps;  // [tap][channel]; empty in an attention block
   std::vector<float> decay_rate, decay_bias;
-  int slot;  // its place among the blocks of its kind
+  Projection input, output, gate_up, down;
+  int slot;        // its place among the blocks of its kind
+  int rope_index;  // in the stack's
 
   bool is_delta() const { return !taps.empty(); }
 };
 
+// Blocks of one kind have one shape.
 struct Stack {
   std::vector<Block> blocks;
   Norm final_norm;
   AttentionShape attention;
   DeltaShape delta;
+  std::vector<Rope> ropes;
   PageLayout pages;
 };
 

@@ -56,28 +56,29 @@ std::vector<array> softmax(const array& x) {
 }
 
 array rope(const array& x, const std::vector<float>& frequencies, bool interleaved,
-           const std::vector<int>& offsets) {
+           const array& offsets) {
   require(is_float(x) && x.ndim() >= 3 && 2 * frequencies.size() <= size_t(x.shape(-1)),
           "a pair of channels for each frequency");
   require(offsets.size() == 1 || offsets.size() == size_t(x.shape(0)), "an offset for each batch");
   const int positions = x.shape(-2), size = x.shape(-1);
-  return operation(x.shape(), mx::float32, {x}, [=](auto& device, Views& in, Views& out) {
-    Rotation rotation(frequencies);
-    for (int offset : offsets) {
+  const std::vector<array> inputs{x, as(mx::int32, offsets)};
+  return operation(x.shape(), mx::float32, inputs, [=](auto& device, Views& in, Views& out) {
+    const Rope rope{frequencies, interleaved, 1};
+    Rotation rotation(rope);
+    for (int offset : std::span(in[1].flat<int>(), in[1].size)) {
       for (int step = 0; step < positions; step++) rotation.add_position(offset + step);
     }
-    const size_t batch_rows = in[0].size / size / offsets.size();
+    const size_t batch_rows = in[0].size / size / in[1].size;
     const float* x = in[0].flat();
     device.for_rows(in[0].size / size, size, [&](size_t row) {
       std::copy_n(x + row * size, size, out[0].flat() + row * size);
-      rotation.apply(row / batch_rows * positions + row % positions, interleaved,
-                     out[0].flat() + row * size);
+      rotation.apply(row / batch_rows * positions + row % positions, out[0].flat() + row * size);
     });
   });
 }
 
 array attend(const array& queries, const array& keys, const array& values, float scale,
-             std::optional<int> window, const std::vector<array>& scales) {
+             std::optional<int> window, const Optional& sinks, const std::vector<array>& scales) {
   std::vector<array> inputs{queries, keys, values};
   for (const array& x : inputs) {
     require(x.size() && x.ndim() == 4 && x.shape(0) == 1 && x.shape(3) % TILE == 0,
@@ -98,6 +99,9 @@ array attend(const array& queries, const array& keys, const array& values, float
               values.shape(1) == key_heads && values.shape(2) == length && rows <= length &&
               reach > 0,
           "keys and values that fit the queries");
+  require(!sinks || sinks->shape() == mx::Shape{heads}, "a sink for each head");
+  const bool has_sinks = sinks.has_value();
+  if (has_sinks) inputs.push_back(floats(*sinks));
   Work work = [=](auto& device, Views& in, Views& out) {
     for (View& view : in) view.rows();
     auto at = [](View& view, int head, int row) {
@@ -126,6 +130,7 @@ array attend(const array& queries, const array& keys, const array& values, float
         const int head = group.key_head * heads_per_key + (group.first + slot) % heads_per_key;
         job.queries[slot] = (float*)at(in[0], head, row);
         job.outputs[slot] = (float*)at(out[0], head, row);
+        if (has_sinks) job.sinks[slot] = (const float*)in.back().memory + head;
         job.visible[slot] = length - rows + row + 1;
         job.hidden[slot] = std::max(0, job.visible[slot] - reach);
       }

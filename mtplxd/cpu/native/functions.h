@@ -17,11 +17,12 @@ array activate(Activation kind, const array& x);
 std::vector<array> softmax(const array& x);
 // x is [batch, ..., positions, channels], and `offsets` the first position of each of the batch.
 array rope(const array& x, const std::vector<float>& frequencies, bool interleaved,
-           const std::vector<int>& offsets);
+           const array& offsets);
 // All are [1, heads, positions, channels]. The queries are those of the last keys, and each sees
 // its own key and those before it, `window` at most. Keys and values of int8 come with `scales`.
+// `sinks` has a score for each head, which takes weight from the keys.
 array attend(const array& queries, const array& keys, const array& values, float scale,
-             std::optional<int> window, const std::vector<array>& scales);
+             std::optional<int> window, const Optional& sinks, const std::vector<array>& scales);
 // Rows of whole tiles as int8, and their scales. See Precision.
 std::vector<array> to_int8(const array& x);
 // x is [1, positions, channels], and taps [channels, width, 1].

@@ -22,6 +22,7 @@ struct Matrix {
   bool wide_scales;
   size_t tile_words;
   const float* bias;  // may be null
+  int stride;         // between the rows of a product, which may lie beside other products
 };
 
 // How keys and values are kept, by the bits of a channel. With int8, each SCALED channels of a
@@ -40,6 +41,7 @@ struct Attention {
   float scale;
   const float* queries[CAPACITY];
   float* outputs[CAPACITY];
+  const float* sinks[CAPACITY];  // a score that takes weight and has no value; may be null
   int hidden[CAPACITY], visible[CAPACITY];  // each query sees the keys from one up to the other
   Precision precision;
   // Without pages, they are in MLX's layout: a row for each position, and its scales in another.

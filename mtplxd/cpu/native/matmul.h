@@ -111,7 +111,7 @@ __attribute__((noinline)) void multiply_rows(const Matrix& matrix, int tile, con
   UNROLLED for (int v = 0; v < PER_TILE; v++) {
     int column = tile * TILE + v * LANES, left = matrix.outputs - column;
     UNROLLED for (int r = 0; r < ROWS; r++) {
-      float* to = out + size_t(r) * matrix.outputs + column;
+      float* to = out + size_t(r) * matrix.stride + column;
       Floats y = totals[r][v];
       if (matrix.bias) y += load_some(matrix.bias + column, left);
       if (accumulate) y += load_some(to, left);
@@ -136,7 +136,7 @@ void multiply(const Matrix& matrix, int tile, const uint32_t* x, int rows, float
                     : matrix.bits == 16 ? multiply_rows<16, ROWS>
                                         : multiply_rows<32, ROWS>;
       kernel(matrix, tile, x + size_t(first) * matrix.inputs, prefetch,
-             out + size_t(first) * matrix.outputs, accumulate);
+             out + size_t(first) * matrix.stride, accumulate);
     });
     first += count;
   }

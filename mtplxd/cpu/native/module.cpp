@@ -67,7 +67,7 @@ NB_MODULE(_native, module) {
   module.def("softmax", softmax);
   module.def("rope", rope);
   module.def("attention", attend, "queries"_a, "keys"_a, "values"_a, "scale"_a, "window"_a.none(),
-             "scales"_a = std::vector<array>());
+             "sinks"_a = nb::none(), "scales"_a = std::vector<array>());
   module.def("to_int8", to_int8);
   module.def("depthwise_conv", depthwise_conv);
   module.def("gated_delta", gated_delta);
@@ -80,12 +80,30 @@ NB_MODULE(_native, module) {
              return std::make_shared<Weights>(weight, scales, biases, bias, bits);
            }),
            "weight"_a, "scales"_a.none(), "biases"_a.none(), "bias"_a.none(), "bits"_a)
+      .def_ro("shape", &Weights::shape)
       .def("matmul", &Weights::matmul)
       .def("expert_matmul", &Weights::expert_matmul)
       .def("shortlist", &Weights::shortlist)
       .def("lookup", &Weights::lookup);
   nb::class_<AttentionShape>(module, "AttentionShape")
-      .def(nb::init<int, int, int, float, bool, Floats>());
+      .def(nb::init<int, int, int, float, bool>());
+  nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float>());
+  nb::class_<Rope>(module, "Rope").def(nb::init<std::vector<float>, bool, float>());
+  nb::class_<BlockDescription>(module, "Block")
+      .def(nb::init<>())
+      .def_rw("weights", &BlockDescription::weights)
+      .def_rw("before_mixer", &Block::before_mixer)
+      .def_rw("before_mlp", &Block::before_mlp)
+      .def_rw("query_norm", &Block::query_norm)
+      .def_rw("key_norm", &Block::key_norm)
+      .def_rw("output_norm", &Block::output_norm)
+      .def_rw("residual_scale", &Block::residual_scale)
+      .def_rw("attention", &Block::attention)
+      .def_rw("rope", &Block::rope)
+      .def_rw("delta", &Block::delta)
+      .def_rw("taps", &Block::taps)
+      .def_rw("decay_rate", &Block::decay_rate)
+      .def_rw("decay_bias", &Block::decay_bias);
   nb::class_<DeltaShape>(module, "DeltaShape").def(nb::init<int, int, int, int, int>());
   nb::class_<StackCache>(module, "StackCache")
       .def_ro("offset", &StackCache::offset)
@@ -106,10 +124,9 @@ NB_MODULE(_native, module) {
       .def("restore_rows", &StackCache::restore_rows)
       .def("restore_rest", &StackCache::restore_rest);
   nb::class_<FusedStack>(module, "FusedStack")
-      .def(nb::new_([](const std::vector<BlockArguments>& blocks, NormArguments final_norm,
-                       AttentionShape attention, DeltaShape delta, int bits) {
+      .def(nb::new_([](const std::vector<BlockDescription>& blocks, Norm final_norm, int bits) {
         require(bits == 8 || bits == 16 || bits == 32, "keys and values of 8, 16 or 32 bits");
-        return std::make_shared<FusedStack>(blocks, final_norm, attention, delta, Precision(bits));
+        return std::make_shared<FusedStack>(blocks, final_norm, Precision(bits));
       }))
       .def("new_cache",
            [](const FusedStack& stack) { return StackCache(stack.shared_from_this()); })

@@ -11,36 +11,46 @@ namespace mtplx {
 namespace {
 
 // Rows that meet the same weights, few enough to stay in the second-level cache.
+constexpr int BAND_ROWS = 48;  // a multiple of each variant's rows per pass
 struct Band {
   const Matrix* matrix;
   int first, rows;
 };
 
 void add_bands(std::vector<Band>& bands, const Matrix& matrix, int first, int rows) {
-  constexpr int MOST = 48;  // a multiple of each variant's rows per pass
-  for (int done = 0; done < rows; done += MOST) {
-    bands.push_back({&matrix, first + done, std::min(MOST, rows - done)});
+  for (int done = 0; done < rows; done += BAND_ROWS) {
+    bands.push_back({&matrix, first + done, std::min(BAND_ROWS, rows - done)});
   }
 }
 
 void multiply_bands(const Device& device, const std::vector<Band>& bands, const uint32_t* x,
-                    float* out, bool accumulate) {
+                    float* out) {
   if (bands.empty()) return;
   const int tiles = divide_up(bands[0].matrix->outputs, TILE);
   device.pool.run(bands.size() * tiles, [&](int piece) {
     const auto& [matrix, first, rows] = bands[piece / tiles];
     device.kernels.multiply(*matrix, piece % tiles, x + size_t(first) * matrix->inputs, rows,
-                            out + size_t(first) * matrix->outputs, accumulate);
+                            out + size_t(first) * matrix->outputs, false);
   });
 }
 
 }  // namespace
 
-void multiply_prepared(const Device& device, const Matrix& matrix, const uint32_t* x, int rows,
-                       float* out, bool accumulate) {
-  std::vector<Band> bands;
-  add_bands(bands, matrix, 0, rows);
-  multiply_bands(device, bands, x, out, accumulate);
+void multiply_prepared(const Device& device, std::span<const Matrix> matrices, const uint32_t* x,
+                       int rows, float* out, bool accumulate) {
+  int tiles = 0;
+  for (const Matrix& matrix : matrices) tiles += divide_up(matrix.outputs, TILE);
+  device.pool.run(divide_up(rows, BAND_ROWS) * tiles, [&](int piece) {
+    const Matrix* matrix = matrices.data();
+    const size_t first = piece / tiles * BAND_ROWS;
+    float* to = out + first * matrix->stride;
+    int tile = piece % tiles;
+    for (; tile * TILE >= matrix->outputs; matrix++) {
+      tile -= divide_up(matrix->outputs, TILE), to += matrix->outputs;
+    }
+    device.kernels.multiply(*matrix, tile, x + first * matrix->inputs,
+                            std::min<int>(BAND_ROWS, rows - first), to, accumulate);
+  });
 }
 
 void matmul(const Device& device, const Matrix& matrix, const float* x, int rows, float* out) {
@@ -49,7 +59,7 @@ void matmul(const Device& device, const Matrix& matrix, const float* x, int rows
   device.for_rows(rows, width, [&](int row) {
     device.kernels.prepare(matrix, x + row * width, prepared + row * width);
   });
-  multiply_prepared(device, matrix, prepared, rows, out, false);
+  multiply_prepared(device, {&matrix, 1}, prepared, rows, out, false);
 }
 
 void expert_matmul(const Device& device, const std::vector<Matrix>& experts, const float* x,
@@ -70,7 +80,7 @@ void expert_matmul(const Device& device, const std::vector<Matrix>& experts, con
     add_bands(bands, experts[expert_of(order[first])], first, end - first);
   }
   float* sorted = scratch<float>(rows * outputs);
-  multiply_bands(device, bands, prepared, sorted, false);
+  multiply_bands(device, bands, prepared, sorted);
   for (int row = 0; row < rows; row++) {
     std::copy_n(sorted + row * outputs, outputs, out + order[row] * outputs);
   }
@@ -129,21 +139,21 @@ void shortlist(const Device& device, const Matrix& rough, const Matrix& exact,
 }
 
 void Rotation::add_position(int position) {
-  for (float frequency : frequencies_) {
-    cosines_.push_back(std::cos(position * frequency));
-    sines_.push_back(std::sin(position * frequency));
+  for (float frequency : rope_.frequencies) {
+    cosines_.push_back(rope_.scale * std::cos(position * frequency));
+    sines_.push_back(rope_.scale * std::sin(position * frequency));
   }
 }
 
-void Rotation::apply(int row, bool interleaved, float* channels) const {
-  const size_t pairs = frequencies_.size();
+void Rotation::apply(int row, float* channels) const {
+  const size_t pairs = rope_.frequencies.size();
   const float *cosines = cosines_.data() + row * pairs, *sines = sines_.data() + row * pairs;
   auto turn = [&](int i, float& a, float& b) {
     const float x = a, y = b;
     a = x * cosines[i] - y * sines[i];
     b = x * sines[i] + y * cosines[i];
   };
-  if (interleaved) {
+  if (rope_.interleaved) {
     for (size_t i = 0; i < pairs; i++) turn(i, channels[2 * i], channels[2 * i + 1]);
   } else {
     for (size_t i = 0; i < pairs; i++) turn(i, channels[i], channels[i + pairs]);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 #include <vector>
 
 #include "kernels.h"
@@ -33,9 +34,9 @@ T* scratch(size_t size) {
   return memory.data();
 }
 
-// Rows that are already prepared, `matrix.inputs` words apart.
-void multiply_prepared(const Device&, const Matrix&, const uint32_t* x, int rows, float* out,
-                       bool accumulate);
+// Rows that are already prepared, `inputs` words apart. The matrices' products lie side by side.
+void multiply_prepared(const Device&, std::span<const Matrix>, const uint32_t* x, int rows,
+                       float* out, bool accumulate);
 void matmul(const Device&, const Matrix&, const float* x, int rows, float* out);
 // Multiplies each row by the expert that `choices` names for it.
 void expert_matmul(const Device&, const std::vector<Matrix>& experts, const float* x,
@@ -44,15 +45,24 @@ void read_row(const Matrix&, int row, float* out);
 void shortlist(const Device&, const Matrix& rough, const Matrix& exact, const uint32_t* places,
                const float* x, int rows, float* out);
 
-// The cosines and sines of rotary embedding, for the rows of a pass.
+// A rotary embedding. With no frequencies, it leaves a head as it is.
+struct Rope {
+  std::vector<float> frequencies;  // one for each pair of channels that rotates
+  bool interleaved;
+  float scale;  // of the channels that rotate
+
+  bool operator==(const Rope&) const = default;
+};
+
+// A rotary embedding's cosines and sines, for the rows of a pass.
 class Rotation {
  public:
-  explicit Rotation(const std::vector<float>& frequencies) : frequencies_(frequencies) {}
+  explicit Rotation(const Rope& rope) : rope_(rope) {}
   void add_position(int position);
-  void apply(int row, bool interleaved, float* channels) const;
+  void apply(int row, float* channels) const;
 
  private:
-  const std::vector<float>& frequencies_;
+  const Rope& rope_;
   std::vector<float> cosines_, sines_;
 };
 

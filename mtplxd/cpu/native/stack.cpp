@@ -65,61 +65,76 @@ std::vector<Buffer> StackCache::pages_between(int start, int stop) const {
   return pages;
 }
 
-FusedStack::FusedStack(const std::vector<BlockArguments>& blocks, NormArguments final_norm,
-                       AttentionShape attention, DeltaShape delta, Precision precision) {
-  const size_t width = final_norm.first.size();
-  require(!blocks.empty() && attention.head_size > 0 && attention.head_size % TILE == 0 &&
-              attention.key_heads > 0 && attention.heads > 0 &&
-              attention.heads % attention.key_heads == 0 &&
-              2 * attention.frequencies.size() <= size_t(attention.head_size),
-          "whole groups of heads whose size is a multiple of 16");
-  auto norm = [](const NormArguments& given, size_t size, bool optional = false) {
-    require(given.first.size() == size || (optional && given.first.empty()),
-            "a gain for each channel");
-    return Norm{given.first, given.second};
-  };
-  stack_ = {{}, norm(final_norm, width), attention, delta, {}};
-  stack_.pages = {0, attention.key_heads, attention.head_size, precision};
-  for (const auto& [weights, norms, vectors] : blocks) {
-    require(std::ranges::all_of(weights, [](auto& given) { return bool(given); }),
-            "four matrices a block");
-    auto matrix = [&](int index, size_t inputs, size_t outputs) {
-      const Matrix& found = weights[index]->matrices[0];
-      require(size_t(found.inputs) == inputs && size_t(found.outputs) == outputs,
-              "matrices that fit together");
-      weights_.push_back(weights[index]);
-      return found;
-    };
-    Block block{};
-    const int mlp = weights[3]->matrices[0].inputs;
-    block.gate_up = matrix(2, width, 2 * mlp), block.down = matrix(3, mlp, width);
-    block.before_mixer = norm(norms[0], width), block.before_mlp = norm(norms[1], width);
-    block.taps = vectors[0], block.decay_rate = vectors[1], block.decay_bias = vectors[2];
+FusedStack::FusedStack(const std::vector<BlockDescription>& blocks, const Norm& final_norm,
+                       Precision precision)
+    : stack_{} {
+  const size_t width = final_norm.gain.size();
+  auto fits = [](const Norm& norm, size_t size) { return norm.gain.size() == size; };
+  int attention_blocks = 0;
+  for (const BlockDescription& given : blocks) {
+    Block& block = stack_.blocks.emplace_back(given);
+    require(std::ranges::all_of(given.weights, [](auto& each) { return each.size() && each[0]; }),
+            "four projections a block");
+    require(fits(block.before_mixer, width) && fits(block.before_mlp, width), "two norms a block");
+    const int mlp = given.weights[3][0]->matrices[0].inputs;
+    block.gate_up = adopt(given.weights[2], width, 2 * mlp);
+    block.down = adopt(given.weights[3], mlp, width);
+    int projected, mixed;
     if (block.is_delta()) {
+      const DeltaShape& delta = block.delta;
+      require(!delta_blocks_ || delta == stack_.delta, "delta blocks of one shape");
       require(delta.key_heads > 0 && delta.heads > 0 && delta.heads % delta.key_heads == 0 &&
                   delta.key_size > 0 && delta.value_size > 0 && delta.taps > 1 &&
                   block.taps.size() == size_t(delta.taps) * delta.channels() &&
                   block.decay_rate.size() == size_t(delta.heads) &&
                   block.decay_bias.size() == size_t(delta.heads),
               "taps for each channel, and a decay for each head");
-      const int mixed = delta.heads * delta.value_size;
-      block.input = matrix(0, width, delta.tape_width() + mixed);
-      block.output = matrix(1, mixed, width);
-      block.query_norm = norm(norms[2], delta.key_size);
-      block.key_norm = norm(norms[3], delta.key_size);
-      block.output_norm = norm(norms[4], delta.value_size);
-      block.slot = delta_blocks_++;
+      require(fits(block.query_norm, delta.key_size) && fits(block.key_norm, delta.key_size) &&
+                  fits(block.output_norm, delta.value_size),
+              "a gain for each channel");
+      mixed = delta.heads * delta.value_size, projected = delta.tape_width() + mixed;
+      stack_.delta = delta, block.slot = delta_blocks_++;
     } else {
-      const int size = attention.head_size, mixed = attention.heads * size;
-      block.input =
-          matrix(0, width, mixed * (attention.gated ? 2 : 1) + 2 * attention.key_heads * size);
-      block.output = matrix(1, mixed, width);
-      block.query_norm = norm(norms[2], size, true), block.key_norm = norm(norms[3], size, true);
-      block.slot = stack_.pages.blocks++;
+      const AttentionShape& shape = block.attention;
+      const int size = shape.head_size;
+      require(!attention_blocks || shape == stack_.attention, "attention blocks of one shape");
+      require(size > 0 && size % TILE == 0 && shape.key_heads > 0 && shape.heads > 0 &&
+                  shape.heads % shape.key_heads == 0 &&
+                  2 * block.rope.frequencies.size() <= size_t(size),
+              "whole groups of heads whose size is a multiple of 16");
+      for (const Norm* norm : {&block.query_norm, &block.key_norm}) {
+        require(fits(*norm, size) || fits(*norm, 0), "a gain for each channel");
+      }
+      mixed = shape.heads * size;
+      projected = mixed * (shape.gated ? 2 : 1) + 2 * shape.key_heads * size;
+      block.rope_index = std::ranges::find(stack_.ropes, block.rope) - stack_.ropes.begin();
+      if (size_t(block.rope_index) == stack_.ropes.size()) stack_.ropes.push_back(block.rope);
+      stack_.attention = shape, block.slot = attention_blocks++;
     }
-    stack_.blocks.push_back(block);
+    block.input = adopt(given.weights[0], width, projected);
+    block.output = adopt(given.weights[1], mixed, width);
   }
-  require(stack_.pages.blocks > 0, "a block with attention");
+  require(attention_blocks > 0, "a block with attention");
+  stack_.final_norm = final_norm;
+  stack_.pages = {attention_blocks, stack_.attention.key_heads, stack_.attention.head_size,
+                  precision};
+}
+
+Projection FusedStack::adopt(const std::vector<std::shared_ptr<Weights>>& group, size_t inputs,
+                             size_t outputs) {
+  Projection projection{{}, int(inputs), 0};
+  for (const auto& weights : group) {
+    require(weights && weights->matrices.size() == 1, "one matrix for each layer");
+    Matrix& matrix = projection.matrices.emplace_back(weights->matrices[0]);
+    const Matrix& first = projection.matrices[0];
+    require(matrix.bits == first.bits && matrix.group == first.group,
+            "one packing for the matrices that share an input");
+    require(size_t(matrix.inputs) == inputs, "matrices that fit together");
+    matrix.stride = outputs, projection.outputs += matrix.outputs;
+    weights_.push_back(weights);
+  }
+  require(size_t(projection.outputs) == outputs, "matrices that fit together");
+  return projection;
 }
 
 size_t FusedStack::state_bytes() const {

@@ -49,18 +49,16 @@ class StackCache {
   int tape_rows_ = 0, taped_ = 0, kept_ = 0;
 };
 
-using Floats = std::vector<float>;
-using NormArguments = std::pair<Floats, float>;
-// In the order of Block's fields.
-using BlockArguments = std::tuple<std::array<std::shared_ptr<Weights>, 4>,
-                                  std::array<NormArguments, 5>, std::array<Floats, 3>>;
+// A block as Python describes it, with the weights of its four projections.
+struct BlockDescription : Block {
+  std::array<std::vector<std::shared_ptr<Weights>>, 4> weights;
+};
 // A cache, its rows in the pass, and whether they may be rolled back.
 using SpanArguments = std::tuple<StackCache*, int, bool>;
 
 class FusedStack : public std::enable_shared_from_this<FusedStack> {
  public:
-  FusedStack(const std::vector<BlockArguments>&, NormArguments final_norm, AttentionShape,
-             DeltaShape, Precision);
+  FusedStack(const std::vector<BlockDescription>&, const Norm& final_norm, Precision);
 
   // The hidden states and the auxiliary ones, or a placeholder if they are not wanted. The caches are no part of
   // MLX's graph, so the caller must queue each result for evaluation before it starts another pass.
@@ -72,6 +70,7 @@ class FusedStack : public std::enable_shared_from_this<FusedStack> {
 
  private:
   friend class StackCache;
+  Projection adopt(const std::vector<std::shared_ptr<Weights>>&, size_t inputs, size_t outputs);
   size_t page_bytes() const { return stack_.pages.page_bytes(); }
   size_t state_bytes() const;
   size_t tape_bytes(int rows) const;

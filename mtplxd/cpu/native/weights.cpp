@@ -42,7 +42,7 @@ Weights::Weights(mx::array weight, std::optional<mx::array> scales, std::optiona
   require((weight.ndim() == 2 || weight.ndim() == 3) && weight.size(),
           "a matrix, or one for each expert");
   Matrix matrix{};
-  matrix.outputs = weight.shape(-2);
+  matrix.stride = matrix.outputs = weight.shape(-2);
   int groups = 1, scale_lines = 0;
   if (scales) {
     require(weight.dtype() == mx::uint32 && (bits == 4 || bits == 8), "weights of 4 or 8 bits");
@@ -64,6 +64,8 @@ Weights::Weights(mx::array weight, std::optional<mx::array> scales, std::optiona
     if (bits == 32) weight = floats(weight);
   }
   matrix.bits = bits;
+  shape.assign(weight.shape().begin(), weight.shape().end());
+  shape.back() = matrix.inputs;
   const size_t experts = weight.ndim() == 3 ? weight.shape(0) : 1,
                tiles = divide_up(matrix.outputs, TILE);
   const int lines = size_t(matrix.inputs) * bits / 32 / groups;

@@ -21,6 +21,7 @@ class Weights : public std::enable_shared_from_this<Weights> {
   mx::array shortlist(const mx::array& x, const mx::array& rows, const Weights& exact) const;
 
   std::vector<Matrix> matrices;
+  std::vector<int> shape;
 
  private:
   std::shared_ptr<char> memory_;

@@ -53,6 +53,7 @@ def attach(layers: BlockLayers, target: LoadedTarget) -> tuple[Drafter, int]:
     copied = None if target.backend.on_gpu else target.stored_output
     embed, output = target.embedding(), draft_output(replace(target, stored_output=copied), None)
     adapters.adapt_weights(layers, target.backend)
+    adapters.adapt_layers(layers, [], target.backend)
     drafter = BlockDrafter(layers, embed, output, target)
     target.language_model.capture(layers.config.target_layer_ids)
     return drafter, output.nbytes
@@ -70,7 +71,7 @@ class BlockDrafter(Drafter):
     ) -> None:
         config = layers.config
         self.output, self.width = output, config.hidden_size
-        self._layers, self._embed = layers, embed
+        self._layers, self._embed, self._operations = layers, embed, target.backend.operations
         self._block: int = config.block_size
         self._masks = [config.mask_token_id] * (self._block - 1)
         self._is_trimmable = target.language_model.new_cache().is_trimmable
@@ -88,7 +89,7 @@ class BlockDrafter(Drafter):
 
     def fill(self, cache: LayerCaches, aux: mx.array) -> None:
         context = self._layers.context(aux)
-        caches = begin_pass(ForwardBatch.appending([Span(cache, len(aux))]))
+        caches = begin_pass(ForwardBatch.appending([Span(cache, len(aux))]), self._operations)
         for layer, own in zip(self._layers.layers, caches, strict=True):
             layer.self_attn.append(context, own)
 
@@ -125,7 +126,9 @@ class BlockDrafter(Drafter):
         spans = [Span(s.cache, n + self._block, True) for s, n in zip(states, counts, strict=True)]
         tokens = mx.array([token for last in last_tokens for token in (last, *self._masks)])
         blocks = self._embed(tokens).reshape(len(states), self._block, -1)
-        hidden = self._layers(blocks, contexts, begin_pass(ForwardBatch.appending(spans)))
+        hidden = self._layers(
+            blocks, contexts, begin_pass(ForwardBatch.appending(spans), self._operations)
+        )
         for state in states:
             state.cache.rollback(self._block)
         return hidden

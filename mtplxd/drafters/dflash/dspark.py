@@ -11,7 +11,7 @@ from mtplxd.drafters.dflash.dflash import DFlash, DFlashConfig, block_family
 from mtplxd.drafters.family import LoadedTarget
 from mtplxd.errors import ModelError
 from mtplxd.models import weights
-from mtplxd.models.language_model import projection
+from mtplxd.models.parts import projection
 from mtplxd.models.protocols import Drafter
 
 _COPIES = ("embed_tokens", "lm_head")  # of the target's, which serve in their place

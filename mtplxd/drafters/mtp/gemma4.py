@@ -16,8 +16,8 @@ from mtplxd.drafters.family import Family, LoadedTarget, require_same
 from mtplxd.errors import ModelError
 from mtplxd.models import adapters, weights
 from mtplxd.models.caches.layers import LayerCaches
-from mtplxd.models.layers.attention import SharedKV
-from mtplxd.models.layers.batch import Positions
+from mtplxd.models.layers.batch import CachedKV
+from mtplxd.models.operations import Operations
 from mtplxd.models.protocols import Drafter, DrafterState, DraftPasses
 from mtplxd.models.rows import join, take
 from mtplxd.schema.model import DepthRange
@@ -88,6 +88,7 @@ class _Assistant(Drafter):
     layers: _Layers
     body: Any
     owners: dict[str, int]
+    operations: Operations
 
     def new_state(self) -> "_State":
         return _State()
@@ -105,21 +106,24 @@ class _Assistant(Drafter):
         tokens = mx.array(list(last_tokens), mx.int32)
         hidden = join([state.hidden for state in states if state.hidden is not None])
         while True:
-            shared = {kind: _shared_kv(target_caches, layer) for kind, layer in self.owners.items()}
             embedded = body.embed_tokens(tokens) * body.embed_scale
-            x = layers.pre_projection(mx.concatenate([embedded, hidden], axis=-1))[None]
+            x = layers.pre_projection(mx.concatenate([embedded, hidden], axis=-1))[:, None]
+            shared = {kind: self._shared(target_caches, kind) for kind in self.owners}
+            # Every draft of a round asks from the same position.
+            positions = mx.array([cache.offset for cache in target_caches], mx.int32)
             for layer in layers.layers:
-                x, _, _ = layer(x, shared_kv=shared[layer.layer_type])
-            y = layers.norm(x[0])
+                x, _, _ = layer(x, shared_kv=[shared[layer.layer_type]] * 2, offset=positions)
+            y = layers.norm(x[:, 0])
             going, tokens = yield layers.logits(y), None
             target_caches = [target_caches[index] for index in going]
             hidden = layers.post_projection(take(y, going))
 
-
-def _shared_kv(caches: Sequence[LayerCaches], layer: int) -> SharedKV:
-    """One target layer's keys and values. Every draft of a round asks from the same position."""
-    visible = [cache.layers[layer].visible(cache.offset - 1) for cache in caches]
-    return SharedKV(visible, [1] * len(caches), Positions([cache.offset for cache in caches]))
+    def _shared(self, caches: Sequence[LayerCaches], kind: str) -> CachedKV:
+        """The target's keys and values for one kind of layer."""
+        layers = [cache.layers[self.owners[kind]] for cache in caches]
+        size = self.body.layers[self.owners[kind]].self_attn.head_dim
+        visible = [layer.visible(layer.offset - 1) for layer in layers]
+        return CachedKV(visible, [1] * len(layers), self.operations, size, layers[0].window)
 
 
 @dataclass
@@ -147,10 +151,11 @@ class _State(DrafterState):
 
 def _attach(layers: _Layers, target: LoadedTarget) -> tuple[Drafter, int]:
     body = adapters.text_model(target.model).model
-    windows = [body.window_size if each.self_attn.is_sliding else None for each in layers.layers]
-    adapters.adapt_layers(layers.layers, windows, target.backend)
+    if target.language_model.path == "fallback":
+        raise ModelError("it reads the model's keys and values, which mlx-lm's own caches hold")
     adapters.adapt_weights(layers, target.backend)
-    return _Assistant(layers, body, _owners(body)), 0
+    adapters.adapt_layers(layers, [], target.backend)
+    return _Assistant(layers, body, _owners(body), target.backend.operations), 0
 
 
 GEMMA4 = Family(

@@ -10,13 +10,13 @@ from typing import Any, Protocol, cast
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.cache import KVCache
 
 from mtplxd import cpu
 from mtplxd.drafters.family import LoadedTarget
-from mtplxd.drafters.output import DraftOutput, Output, draft_output
+from mtplxd.drafters.output import DraftOutput, draft_output
 from mtplxd.models import adapters
 from mtplxd.models.backend import Backend
-from mtplxd.models.layers.attention import Attention
 from mtplxd.models.layers.batch import begin_pass
 from mtplxd.models.protocols import Cache, Drafter, DrafterState, DraftPasses, ForwardBatch, Span
 from mtplxd.models.rows import join, last_rows, take
@@ -62,14 +62,14 @@ class _PackedBlock:
     """A `Block` on MLX's graph."""
 
     def __init__(self, layers: HeadLayers, backend: Backend, kv_bits: int | None) -> None:
-        self._layers = layers
-        self._make_cache = adapters.adapt_layers(layers.layers, [None], backend, kv_bits)
+        self._layers, self._operations = layers, backend.operations
+        self._make_cache = adapters.adapt_layers(layers, [KVCache()], backend, kv_bits)
         self._sample = self._make_cache()
 
     def __call__(self, batch: ForwardBatch) -> mx.array:
-        x, (caches,) = cast(mx.array, batch.embeddings), begin_pass(batch)
-        output: mx.array = self._layers.norm(self._layers.layers[0](x[None], None, caches))
-        return output.squeeze(0)
+        x, (caches,) = cast(mx.array, batch.embeddings), begin_pass(batch, self._operations)
+        output: mx.array = self._layers.norm(self._layers.layers[0](x[:, None], None, caches))
+        return output.squeeze(1)
 
     def fill(self, batch: ForwardBatch) -> None:
         self(batch)  # The output is dropped unevaluated, so it costs nothing.
@@ -91,15 +91,10 @@ def attach(
     """Take over a head's layers, as `build_model` does a target's."""
     backend, kv_bits = target.backend, target.settings.kv_bits
     embed, output = target.embedding(), draft_output(target, vocabulary)
-    block: Block | None = cpu.fuse(layers.layers, layers.norm, kv_bits) if backend.native else None
-    if block is None:
-        block = _PackedBlock(layers, backend, kv_bits)
-    else:
-        layers.layers = []
     adapters.adapt_weights(layers, backend)
-    if backend.on_gpu and isinstance(layers.layers[0].self_attn, Attention):
-        halves = _compiled_halves(embed, layers, output)
-        return _CompiledHead(embed, layers, block, output, *halves), output.nbytes
+    block: Block = _PackedBlock(layers, backend, kv_bits)
+    if backend.native:
+        block = cpu.fuse(layers.layers, layers.norm, kv_bits) or block
     return OneLayerHead(embed, layers, block, output), output.nbytes
 
 
@@ -131,65 +126,19 @@ class OneLayerHead(Drafter):
         hidden = join([each for _, queued in queues for each in queued])
         while True:
             spans = [Span(state.cache, n, True) for state, n in zip(states, counts, strict=True)]
-            hidden, logits = self.guess(tokens, hidden, spans, output)
+            hidden = self.block(ForwardBatch.appending(spans, embeddings=self.rows(tokens, hidden)))
+            hidden = take(hidden, last_rows(counts))
             for state in states:
                 state.speculated += 1
-            going, tokens = yield logits, None
+            going, tokens = yield output(hidden), None
             states, hidden, counts = (
                 [states[i] for i in going],
                 take(hidden, going),
                 [1] * len(going),
             )
 
-    def guess(
-        self, tokens: mx.array, hidden: mx.array, spans: Sequence[Span], output: Output
-    ) -> tuple[mx.array, mx.array]:
-        """Compute some rows. Returns the head's output and logits after each sequence's last."""
-        hidden = self.block(ForwardBatch.appending(spans, embeddings=self.rows(tokens, hidden)))
-        hidden = take(hidden, last_rows(span.rows for span in spans))
-        return hidden, output(hidden)
-
     def rows(self, tokens: mx.array, hidden: mx.array) -> mx.array:
         return self.layers.join(self.embed(tokens), hidden)
-
-
-@dataclass(frozen=True)
-class _CompiledHead(OneLayerHead):
-    """A head for a GPU, which waits while Python builds a graph: all but attention is compiled."""
-
-    before_attention: Callable[..., Any]
-    after_attention: Callable[..., Any]
-
-    def guess(
-        self, tokens: mx.array, hidden: mx.array, spans: Sequence[Span], output: Output
-    ) -> Any:
-        x, projected, gates = self.before_attention(tokens, hidden)
-        mixed = self.layers.layers[0].self_attn.mix(
-            projected, *begin_pass(ForwardBatch.appending(spans))
-        )
-        last = last_rows(span.rows for span in spans)
-        places = mx.array(last) if len(last) < len(tokens) else None
-        return self.after_attention(x, mixed, gates, places, output is self.output.whole)
-
-
-def _compiled_halves(
-    embed: Callable[[mx.array], mx.array], layers: HeadLayers, output: DraftOutput
-) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    layer = layers.layers[0]
-
-    def before(tokens: mx.array, hidden: mx.array) -> Any:
-        x = layers.join(embed(tokens), hidden)[None]
-        return x, *layer.self_attn.project(layer.input_layernorm(x))
-
-    def after(
-        x: mx.array, mixed: mx.array, gates: list[mx.array], places: mx.array | None, whole: bool
-    ) -> Any:
-        x = x + layer.self_attn.merge(mixed, gates)
-        x = x if places is None else x[:, places]
-        hidden = layers.norm(x + layer.mlp(layer.post_attention_layernorm(x))).squeeze(0)
-        return hidden, (output.whole if whole else output.usual)(hidden)
-
-    return mx.compile(before), mx.compile(after)
 
 
 class OneLayerState(DrafterState):

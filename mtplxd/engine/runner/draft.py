@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
 
 import mlx.core as mx
 
@@ -12,19 +12,24 @@ from mtplxd.engine.kv.cache_pool import SequenceCache
 from mtplxd.engine.runner.sampling import Sampler
 from mtplxd.models.protocols import LoadedModel
 from mtplxd.models.rows import join, split, take, to_ints
+from mtplxd.schema.model import MAX_DRAFTS
 
 
 @dataclass
 class Drafts:
     """A step's drafts, by each request's index in the batch.
 
-    Drafts stay on the device unless a cutoff has to see them.
+    Drafts stay on the device unless a cutoff or a tokenizer has to see them.
     """
 
     num_verified: list[int]  # how many of each request's drafts go through the target
     passes: list[mx.array] = field(default_factory=list)  # the drafts of each of the drafter's
     places: dict[int, list[int]] = field(default_factory=dict)  # a request's, in all the passes
     on_host: dict[int, tuple[list[int], list[float]]] = field(default_factory=dict)  # and margins
+
+    def count(self, index: int) -> int:
+        """The number of drafts that a request has so far."""
+        return len(self.on_host[index][0]) if index in self.on_host else len(self.passes)
 
     def pack(self, requests: Sequence[ScheduledRequest]) -> mx.array:
         """The target's input: each request's tokens, then its drafts that are to be verified."""
@@ -41,9 +46,7 @@ class Drafts:
         tokens = mx.array(known, mx.int32)
         if self.on_host or not self.passes:
             return tokens
-        tokens = mx.concatenate([*self.passes, tokens])[mx.array(order)]
-        mx.async_eval(tokens)  # The drafter runs while the target's graph is built.
-        return tokens
+        return mx.concatenate([*self.passes, tokens])[mx.array(order)]
 
 
 def draft(
@@ -59,7 +62,9 @@ def draft(
     if not active:
         return drafts
     assert model.drafter
-    has_cutoff = any(requests[index].cutoff for index in active)
+    retokenize = model.drafter.retokenize
+    on_host = retokenize is not None or any(requests[index].cutoff for index in active)
+    sampled = {index: (list[int](), list[float]()) for index in active}
     passes = model.drafter.draft(
         [caches[index].drafter for index in active],
         [requests[index].token_ids[-1] for index in active],
@@ -67,19 +72,28 @@ def draft(
     )
     logits, confidence = next(passes)
     while True:
-        depth = len(drafts.passes) + 1
-        rows = [samplers[index].row(depth - 1, batch.draft_top_p) for index in active]
+        rows = [samplers[index].row(drafts.count(index), batch.draft_top_p) for index in active]
         logits = _penalize(logits, drafts, active, samplers)
         tokens, margins = model.backend.operations.sample(logits, rows)
         for place, index in enumerate(active, sum(map(len, drafts.passes))):
             drafts.places.setdefault(index, []).append(place)
-            drafts.num_verified[index] = depth
         drafts.passes.append(tokens)
+        mx.async_eval(tokens)  # The device runs this pass while the next graph is built.
 
-        stopped = set[int]()
-        if has_cutoff and margins is not None:
-            stopped = _apply_cutoffs(drafts, requests, active, margins, confidence)
-        kept = [n for n, i in enumerate(active) if requests[i].depth > depth and i not in stopped]
+        if on_host:
+            kept = []
+            for place, (index, token, margin) in enumerate(
+                zip(active, *_to_host(tokens, margins, confidence), strict=True)
+            ):
+                sampled[index][0].append(token)
+                sampled[index][1].append(margin)
+                so_far = retokenize(*sampled[index]) if retokenize else sampled[index]
+                if _judge(drafts, index, requests[index], *so_far):
+                    kept.append(place)
+        else:
+            for index in active:
+                drafts.num_verified[index] = len(drafts.passes)
+            kept = [n for n, i in enumerate(active) if requests[i].depth > len(drafts.passes)]
         if not kept:
             return drafts
         active = [active[place] for place in kept]
@@ -100,26 +114,29 @@ def _penalize(
     return join(rows)
 
 
-def _apply_cutoffs(
-    drafts: Drafts,
-    requests: Sequence[ScheduledRequest],
-    active: list[int],
-    margins: mx.array,
-    confidence: mx.array | None,
-) -> set[int]:
-    """Bring the last pass's drafts to the host. Returns the requests that are to draft no more."""
-    tokens, stopped = drafts.passes[-1], set()
+def _to_host(
+    tokens: mx.array, margins: mx.array | None, confidence: mx.array | None
+) -> tuple[list[int], list[float]]:
+    """One pass's drafts and their margins, which are 0 on a back end that gives none."""
     mx.eval(tokens, margins, confidence)
-    if confidence is None:
-        leads = cast(list[float], margins.tolist())
-    else:
-        leads = [margin_for(odds) for odds in cast(list[float], confidence.tolist())]
-    for index, token, margin in zip(active, to_ints(tokens), leads, strict=True):
-        token_ids, own_margins = drafts.on_host.setdefault(index, ([], []))
-        token_ids.append(token)
-        own_margins.append(margin)
-        if cutoff := requests[index].cutoff:
-            drafts.num_verified[index], goes_on = cutoff.judge(own_margins)
-            if not goes_on:
-                stopped.add(index)
-    return stopped
+    if confidence is not None:
+        return to_ints(tokens), list(map(margin_for, cast(list[float], confidence.tolist())))
+    return to_ints(tokens), [0.0] * len(tokens) if margins is None else cast(Any, margins.tolist())
+
+
+def _judge(
+    drafts: Drafts,
+    index: int,
+    request: ScheduledRequest,
+    token_ids: list[int],
+    margins: list[float],
+) -> bool:
+    """Note a request's drafts so far, and how many to verify. Returns whether to draft more."""
+    token_ids, margins = token_ids[: request.depth], margins[: request.depth]
+    verified, goes_on = len(token_ids), len(token_ids) < request.depth
+    if request.cutoff:
+        verified, goes_on = request.cutoff.judge(margins)
+    drafts.on_host[index] = token_ids, margins if any(margins) else []
+    drafts.num_verified[index] = verified
+    # In another vocabulary, a draft may take several passes.
+    return goes_on and len(drafts.passes) < min(2 * request.depth, MAX_DRAFTS)

@@ -39,6 +39,7 @@ class QuantizedKV(ABC):
         values: Any,
         scale: float,
         window: int | None,
+        sinks: mx.array | None = None,
     ) -> mx.array:
         """`Operations.attention` with these keys. The result may have channels to spare."""
 
@@ -59,8 +60,9 @@ class Half(QuantizedKV):
         values: "Half",
         scale: float,
         window: int | None,
+        sinks: mx.array | None = None,
     ) -> mx.array:
-        return operations.attention(queries, self.parts[0], values.parts[0], scale, window)
+        return operations.attention(queries, self.parts[0], values.parts[0], scale, window, sinks)
 
 
 class Symmetric(QuantizedKV):
@@ -79,9 +81,10 @@ class Symmetric(QuantizedKV):
         values: "Symmetric",
         scale: float,
         window: int | None,
+        sinks: mx.array | None = None,
     ) -> Any:
         channels, scales = zip(self.parts, values.parts, strict=True)
-        return cpu.native().attention(queries, *channels, scale, window, scales)
+        return cpu.native().attention(queries, *channels, scale, window, sinks, scales)
 
 
 class Affine(QuantizedKV):
@@ -105,6 +108,7 @@ class Affine(QuantizedKV):
         values: "Affine",
         scale: float,
         window: int | None,
+        sinks: mx.array | None = None,
     ) -> mx.array:
         _, heads, rows, _ = queries.shape
         _, key_heads, length, _ = self.parts[0].shape
@@ -118,7 +122,13 @@ class Affine(QuantizedKV):
         scores = self._times(shared, transpose=True).reshape(1, heads, rows, length)
         if rows > 1 or (window and length > window):
             scores = mx.where(create_causal_mask(rows, length - rows, window), scores, -mx.inf)
-        weights = mx.softmax(scores, axis=-1, precise=True).reshape(1, key_heads, -1, length)
+        if sinks is not None:
+            sinks = mx.broadcast_to(sinks[:, None, None].astype(scores.dtype), (1, heads, rows, 1))
+            scores = mx.concatenate([scores, sinks], axis=-1)
+        weights = mx.softmax(scores, axis=-1, precise=True)
+        weights = (weights if sinks is None else weights[..., :-1]).reshape(
+            1, key_heads, -1, length
+        )
         return values._times(weights, transpose=False).reshape(1, heads, rows, -1)
 
     @property

@@ -1,41 +1,92 @@
-"""One layer's view of a forward batch. mlx-lm's code passes it along in place of a cache."""
+"""One layer's view of a forward batch, which mlx-lm's code takes for its own cache.
+
+mlx-lm's layers get a pass's R rows as a batch of R sequences of one token, [R, 1, H], with an
+offset for each. So their own code does all that concerns one row, the rotary embedding included.
+Only attention mixes rows, and there `attention` runs in place of mlx-lm's function.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
 
-from mtplxd.models.protocols import ForwardBatch, Span
-from mtplxd.models.rows import join, split
+from mtplxd.models.caches.quantized import QuantizedKV
+from mtplxd.models.operations import Operations
+from mtplxd.models.protocols import ForwardBatch
+from mtplxd.models.rows import join, padded, split
 
 
-class Positions:
-    """The rotary position of each row of a pass."""
+class Window(NamedTuple):
+    """What stands in for the mask of a sliding window."""
 
-    def __init__(self, positions: Sequence[int]) -> None:
-        self.values, first = positions, positions[0]
-        is_one_run = list(positions) == list(range(first, first + len(positions)))
-        self._each = None if is_one_run else mx.array(list(positions), mx.int32)
+    size: int
 
-    def rotate(self, rope: Callable[..., mx.array], x: mx.array) -> mx.array:
-        """Apply `rope` to heads [1, heads, R, channels]."""
-        if self._each is None:
-            return rope(x, offset=self.values[0])
-        # MLX takes an offset for each entry of the batch axis.
-        return rope(x.swapaxes(0, 2), offset=self._each).swapaxes(0, 2)
+
+@dataclass(frozen=True)
+class CachedKV:
+    """The keys and values that each sequence's rows can see in one layer."""
+
+    visible: Sequence[Sequence[Any]]  # arrays [1, heads, positions, channels], or `QuantizedKV`s
+    counts: Sequence[int]  # of each sequence's queries, which belong to its last keys
+    operations: Operations
+    value_size: int  # before padding
+    window: int | None = None
+    dtype: mx.Dtype = mx.float32
+
+    def astype(self, dtype: mx.Dtype) -> Self:
+        """Some models widen their keys. Attention does that itself, to the queries' type."""
+        return self
+
+    def attend(
+        self,
+        queries: mx.array,
+        scale: float,
+        sinks: mx.array | None = None,
+        *,
+        causal: bool = True,
+    ) -> mx.array:
+        """Rotated queries [1, heads, R, channels] to their outputs."""
+        operations, mixed = self.operations, []
+        parts = split(padded(queries, operations.channel_multiple), self.counts, axis=2)
+        for own, (keys, values) in zip(parts, self.visible, strict=True):
+            if isinstance(keys, QuantizedKV):
+                mixed.append(keys.attention(operations, own, values, scale, self.window, sinks))
+            elif causal:
+                mixed.append(operations.attention(own, keys, values, scale, self.window, sinks))
+            else:
+                mixed.append(
+                    operations.bidirectional_attention(own, keys, values, scale, self.window)
+                )
+        output = join(mixed, axis=2)
+        return output if output.shape[-1] == self.value_size else output[..., : self.value_size]
 
 
 class LayerBatch:
     """Each sequence's cache for one layer, its number of rows, and the rows' positions."""
 
-    def __init__(self, spans: Sequence[Span], positions: Positions, layer: int) -> None:
-        self.caches = [span.cache.layers[layer] for span in spans]
-        self.counts = [span.rows for span in spans]
-        self.spans, self.positions = spans, positions
+    def __init__(
+        self, batch: ForwardBatch, offset: mx.array, operations: Operations, layer: int
+    ) -> None:
+        self.caches = [span.cache.layers[layer] for span in batch.spans]
+        self.counts = [span.rows for span in batch.spans]
+        self.spans, self.offset, self.operations = batch.spans, offset, operations
         self.keys: list[mx.array] = []  # mlx-lm's pipelines make these wait for what they send
 
-    def make_mask(self, *args: Any, **kwargs: Any) -> None:
-        """mlx-lm asks its caches for masks, and our layers need none."""
+    def make_mask(self, rows: int, window_size: int | None = None, **_: Any) -> Window | None:
+        return Window(window_size) if window_size else None
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[CachedKV, CachedKV]:
+        cached = self.append(swap_rows(keys), swap_rows(values))
+        return cached, cached
+
+    def append(self, *heads: mx.array) -> CachedKV:
+        """Add keys and values [1, heads, R, channels] to each sequence's cache."""
+        multiple = self.operations.channel_multiple
+        parts = (split(padded(each, multiple), self.counts, axis=2) for each in heads)
+        visible = [cache.append(*own) for cache, *own in zip(self.caches, *parts, strict=True)]
+        size, window = heads[-1].shape[-1], self.caches[0].window
+        return CachedKV(visible, self.counts, self.operations, size, window, heads[-1].dtype)
 
     def each(self, compute: Callable[..., mx.array], *packed: mx.array, axis: int) -> mx.array:
         """Join `compute(index, *rows)` over the sequences, with `axis` as that of the rows."""
@@ -43,10 +94,34 @@ class LayerBatch:
         return join([compute(index, *rows) for index, rows in enumerate(parts)], axis)
 
 
-def begin_pass(batch: ForwardBatch) -> list[LayerBatch]:
+def begin_pass(batch: ForwardBatch, operations: Operations) -> list[LayerBatch]:
     """Count a batch's rows into its caches, and return each layer's view of it."""
-    spans, positions = batch.spans, Positions(batch.positions)
-    for span in spans:
+    for span in batch.spans:
         span.cache.offset += span.rows
         span.cache.reserve(span.cache.offset)
-    return [LayerBatch(spans, positions, layer) for layer in range(len(spans[0].cache.layers))]
+    offset, layers = mx.array(list(batch.positions), mx.int32), batch.spans[0].cache.layers
+    return [LayerBatch(batch, offset, operations, layer) for layer in range(len(layers))]
+
+
+def attention(
+    queries: mx.array,
+    keys: Any,
+    values: Any,
+    cache: Any,
+    scale: float,
+    mask: Any,
+    sinks: mx.array | None = None,
+) -> mx.array:
+    """mlx-lm's `scaled_dot_product_attention`, for what `update_and_fetch` has returned."""
+    if cache is None and isinstance(keys, mx.array):  # a pass for the logits, never evaluated
+        return queries[..., : values.shape[-1]]
+    if not (isinstance(keys, CachedKV) and keys is values and isinstance(mask, Window | None)):
+        raise TypeError("attention got keys, values or a mask that the model made itself")
+    if mask and mask.size < (keys.window or mask.size + 1):
+        keys = replace(keys, window=mask.size)
+    return swap_rows(keys.attend(swap_rows(queries), scale, sinks))
+
+
+def swap_rows(heads: mx.array) -> mx.array:
+    """Heads [R, heads, 1, channels] to [1, heads, R, channels], or back."""
+    return heads if heads.shape[0] == heads.shape[2] else heads.swapaxes(0, 2)

@@ -6,26 +6,28 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mtplxd.cpu import class_name
 from mtplxd.models.caches.export import Shapes, require
 from mtplxd.models.layers.batch import LayerBatch
 from mtplxd.models.operations import Operations
 
 _QK_NORM_EPS = 1e-6
+_LAYERS = ("mlx_lm.models.qwen3_5.GatedDeltaNet", "mlx_lm.models.qwen3_next.Qwen3NextGatedDeltaNet")
 
 
 class DeltaNet(nn.Module):
     """The gated delta layer of Qwen3.5 and Qwen3-Next, run on the weights of mlx-lm's."""
 
-    def __init__(self, layer: nn.Module, operations: Operations) -> None:
+    def __init__(self, layer: nn.Module) -> None:
         super().__init__()
-        self.layer, self._operations = layer, operations
-        self._shapes = Shapes()
+        self.layer = layer
 
-    def new_cache(self) -> "DeltaState":
-        return DeltaState(self._operations, self._shapes)
+    @staticmethod
+    def fits(module: nn.Module) -> bool:
+        return class_name(module) in _LAYERS
 
     def __call__(self, x: mx.array, mask: None, cache: LayerBatch) -> Any:
-        layer, operations = self.layer, self._operations
+        layer, operations, x = self.layer, cache.operations, x.swapaxes(0, 1)
         mixed, gate, write, forget = self._project(x)
         decay = operations.decay(layer.A_log, forget, layer.dt_bias)
 
@@ -35,7 +37,7 @@ class DeltaNet(nn.Module):
         output = cache.each(recur, mixed, decay, operations.sigmoid(write), axis=1)
         normed = operations.rms_norm(output, layer.norm.weight, layer.norm.eps)
         gate = operations.silu(gate.reshape(output.shape).astype(mx.float32))
-        return layer.out_proj((gate * normed).astype(output.dtype).flatten(2))
+        return layer.out_proj((gate * normed).astype(output.dtype).reshape(x.shape[1], 1, -1))
 
     def _recur(
         self,
@@ -45,12 +47,12 @@ class DeltaNet(nn.Module):
         decay: mx.array,
         write: mx.array,
     ) -> mx.array:
-        layer, operations, rows = self.layer, self._operations, mixed.shape[1]
+        layer, operations, rows = self.layer, cache.operations, mixed.shape[1]
         size = layer.head_k_dim
         if cache.history is None:
             cache.history = mx.zeros((1, layer.conv_kernel_size - 1, layer.conv_dim), mixed.dtype)
             cache.state = mx.zeros((1, layer.num_v_heads, layer.head_v_dim, size))
-            self._shapes.learn(cache.arrays())
+            cache.shapes.learn(cache.arrays())
         window = mx.concatenate([cache.history, mixed], axis=1)
         channels = operations.silu(operations.depthwise_conv(window, layer.conv1d.weight))
         queries, keys, values = mx.split(channels, [layer.key_dim, 2 * layer.key_dim], axis=-1)
@@ -85,7 +87,7 @@ class DeltaState:
     def __init__(self, operations: Operations, shapes: Shapes) -> None:
         self.history: mx.array | None = None
         self.state: mx.array | None = None
-        self._operations, self._shapes = operations, shapes
+        self.operations, self.shapes = operations, shapes
         # For each reversible pass: the convolution's window, the inputs and the state before.
         self._passes: list[tuple[mx.array, Sequence[mx.array], mx.array]] = []
 
@@ -96,7 +98,7 @@ class DeltaState:
         """`window` is the history, then the new rows' inputs to the convolution."""
         assert self.state is not None
         self._passes = [*self._passes, (window, inputs, self.state)] if reversible else []
-        output, self.state = self._operations.gated_delta(inputs, self.state)
+        output, self.state = self.operations.gated_delta(inputs, self.state)
         # Contiguous, so that the cache does not keep a whole prefill chunk alive.
         self.history = mx.contiguous(window[:, inputs[0].shape[1] :])
         return output
@@ -111,10 +113,10 @@ class DeltaState:
             count = inputs[0].shape[1]
             kept = max(0, count - rows)
             rows -= count - kept
-            self.history, self.state = self._operations.replay(window, inputs, self.state, kept)
+            self.history, self.state = self.operations.replay(window, inputs, self.state, kept)
 
     def copy(self, length: int, capacity: int) -> "DeltaState":
-        twin = DeltaState(self._operations, self._shapes)
+        twin = DeltaState(self.operations, self.shapes)
         twin.history, twin.state = self.history, self.state  # Neither is written in place.
         return twin
 
@@ -122,7 +124,7 @@ class DeltaState:
         return list(map(mx.contiguous, self.arrays()))
 
     def restore_rest(self, arrays: Sequence[mx.array], length: int) -> None:
-        require(self._shapes.check(arrays) == 1)
+        require(self.shapes.check(arrays) == 1)
         self.history, self.state = arrays
 
     def bytes_at(self, tokens: int, chunk: int) -> int:

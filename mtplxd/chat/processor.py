@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
+from mtplxd.chat.escaping import Escaper
 from mtplxd.chat.grammar.compiler import GrammarCompiler
 from mtplxd.chat.grammar.masks import Masks
 from mtplxd.chat.json_schema import Inliner
@@ -16,7 +17,7 @@ from mtplxd.chat.prompt.history import refuse_new_attachment
 from mtplxd.chat.prompt.infill import infill_prompt
 from mtplxd.chat.prompt.template import ChatTemplate, load_template
 from mtplxd.chat.sampling import choose_sampling, model_defaults
-from mtplxd.chat.vocabulary import Escaper, Vocabulary
+from mtplxd.checkpoints.vocabulary import Vocabulary
 from mtplxd.engine.request import Request
 from mtplxd.errors import RequestError
 from mtplxd.schema.base import MAX_CHOICES, ConversationRequest, refuse_long_history

@@ -187,6 +187,7 @@ def inspect(args: Namespace) -> int:
             "Depths": f"{depths.minimum} to {depths.maximum}, default {depths.default}"
             if depths.maximum
             else "0 (plain decoding)",
+            "Passes": report.passes,
             "Memory": memory,
             "Next step": report.next_step,
         }

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from mtplxd.chat.vocabulary import Vocabulary
+from mtplxd.checkpoints.vocabulary import Vocabulary
 
 # Bytes that are no part of a whole character, as `surrogateescape` spells them.
 _STRAY_BYTES = re.compile("([\udc80-\udcff]+)")

@@ -51,6 +51,14 @@ class Report:
     no_shared_passes: str | None = None  # the reason
     left_to_mlx: list[str] = field(default_factory=list)  # by the native CPU kernels
 
+    @property
+    def passes(self) -> str:
+        if self.shares_passes is None:
+            return "known once it is downloaded"
+        if self.shares_passes:
+            return "requests share passes"
+        return f"each request has passes of its own, since {self.no_shared_passes}"
+
 
 def inspect(name: str, settings: Settings) -> Report:
     """Raises ModelError for a target that cannot run. A faulty head is only reported."""

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from mtplxd.chat.vocabulary import Escaper, Vocabulary
+from mtplxd.chat.escaping import Escaper
+from mtplxd.checkpoints.vocabulary import Vocabulary
 from mtplxd.errors import RequestError
 from tests.support.chat import FAMILIES, QUESTION, TOOLS, Bench, family_bench, template_bench, tool
 from tests.support.scripted import EOS, ScriptedModel

@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerFast
 
 from mtplxd.chat.output.deltas import collect
 from mtplxd.chat.output.parser import Detokenizer
-from mtplxd.chat.vocabulary import Vocabulary
+from mtplxd.checkpoints.vocabulary import Vocabulary
 from mtplxd.engine.request import Token
 from tests.support.chat import template_bench
 from tests.support.scripted import EOS

@@ -19,9 +19,9 @@ from mtplxd.api.http.bodies import parse_object
 from mtplxd.chat.output.deltas import collect
 from mtplxd.chat.output.parser import Detokenizer, ReplyParser
 from mtplxd.chat.output.text_parser import StopStrings, TextParser
-from mtplxd.chat.vocabulary import Vocabulary
 from mtplxd.checkpoints import checkpoint
 from mtplxd.checkpoints.config import context_length, read_config
+from mtplxd.checkpoints.vocabulary import Vocabulary
 from mtplxd.controller.startup import make_controller
 from mtplxd.controller.store import Store
 from mtplxd.engine.request import Outcome, Token

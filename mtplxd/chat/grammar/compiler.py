@@ -13,7 +13,7 @@ from mtplxd.chat.lark import Lark, any_of, literal
 from mtplxd.chat.output.text_parser import ReplyFormat
 from mtplxd.chat.tool_calls import harmony
 from mtplxd.chat.tool_calls.prompted import Prompted
-from mtplxd.chat.vocabulary import Vocabulary
+from mtplxd.checkpoints.vocabulary import Vocabulary
 from mtplxd.errors import RequestError
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from mtplxd.chat.output.deltas import Content, Delta, Logprob
 from mtplxd.chat.output.text_parser import TextParser
-from mtplxd.chat.vocabulary import Vocabulary
+from mtplxd.checkpoints.vocabulary import Vocabulary
 from mtplxd.engine.request import Outcome, Token
 
 # OpenAI's stand-in for minus infinity, which JSON cannot hold.

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 
+from mtplxd.chat.escaping import MARK
 from mtplxd.chat.prompt.capabilities import Message, TemplateCapabilities
 from mtplxd.chat.tool_calls.base import CallFormat, to_json
 from mtplxd.chat.tool_calls.json_formats import Kimi
 from mtplxd.chat.tool_calls.prompted import Prompted
-from mtplxd.chat.vocabulary import MARK
 from mtplxd.errors import RequestError
 from mtplxd.schema.conversation import PastCall, Turn
 

@@ -1,6 +1,6 @@
 """Fill-in-the-middle prompts, which ask a model for the text between a prefix and a suffix."""
 
-from mtplxd.chat.vocabulary import Vocabulary
+from mtplxd.checkpoints.vocabulary import Vocabulary
 from mtplxd.errors import RequestError
 
 _BAR = "\uff5c"

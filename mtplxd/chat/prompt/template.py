@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateSyntaxError
 
 from mtplxd import paths
+from mtplxd.chat.escaping import MARK, Escaper
 from mtplxd.chat.output.text_parser import ThinkingTags
 from mtplxd.chat.prompt.capabilities import EFFORTS, Message, TemplateCapabilities, probe
 from mtplxd.chat.prompt.history import join_replies, strict_messages, to_messages
@@ -16,7 +17,7 @@ from mtplxd.chat.prompt.tools import declare
 from mtplxd.chat.tool_calls import harmony
 from mtplxd.chat.tool_calls.json_formats import DeepSeek, Kimi
 from mtplxd.chat.tool_calls.prompted import Prompted, describe_tools
-from mtplxd.chat.vocabulary import MARK, Escaper, Vocabulary
+from mtplxd.checkpoints.vocabulary import Vocabulary
 from mtplxd.errors import RequestError, UsageError
 from mtplxd.schema.base import replace_lone_surrogates
 from mtplxd.schema.conversation import Conversation, PastCall, Turn

@@ -6,7 +6,7 @@ from typing import Any
 
 from mtplxd.chat import json_schema
 from mtplxd.chat.json_schema import Schema
-from mtplxd.chat.vocabulary import CUT
+from mtplxd.checkpoints.vocabulary import CUT
 from mtplxd.schema.conversation import Tool
 
 # Gemma 4's template skips a parameter that has one of these names.

@@ -118,12 +118,16 @@ def _model(settings: Settings) -> Finding:
     name = settings.model or default_model()
     try:
         hub.locate(name, with_code=settings.trust_remote_code, download=False)
-        left = inspect(name, settings.model_copy(update={"head": "none"})).left_to_mlx
+        report = inspect(name, settings)
     except hub.NotDownloadedError:
         return "ok", f"{name} will be downloaded at the first start."
     except MtplxError as error:
         return "warning", str(error)
-    return ("warning", f"{name}: {slow_parts_notice(left)}.") if left else ("ok", name)
+    drafter = report.head if report.head_status in ("usable", "unchecked") else None
+    found = f"{name}: {report.passes}, and {drafter or 'only the context'} drafts for it."
+    if report.left_to_mlx:
+        return "warning", f"{found} Note that {slow_parts_notice(report.left_to_mlx)}."
+    return "ok" if report.shares_passes else "warning", found
 
 
 def _listed_models(settings: Settings) -> Finding:

@@ -45,10 +45,15 @@ def _model(stats: Stats) -> dict[str, str]:
         "model": f"{model.id} ({model.family}, quantization {model.quantization}, "
         f"context {model.context_length})",
         "back end": model.backend,
+        "passes": "one for each request (the log says why)"
+        if model.path == "fallback"
+        else f"shared by all requests ({model.path})",
         "head": model.head or "none, so decoding is plain apart from drafts from the context",
     }
     if model.backend == "cpu-stock":
         lines["back end"] += " (slow: see `mtplxd doctor`)"
+    if model.drafter_kind:
+        lines["head"] += f" ({model.drafter_kind})"
     if stats.head_probably_mismatched:
         lines["head"] += " (almost never accepted, so probably mismatched)"
     if model.head:

@@ -1,23 +1,21 @@
-"""A tokenizer's vocabulary: text to tokens, each token's bytes, and special-token escaping."""
+"""A tokenizer's vocabulary: text to tokens, and each token's bytes."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import replace
-from itertools import chain, groupby
+from itertools import chain
 from typing import Any
-
-from mtplxd.schema.conversation import PastCall, Turn
 
 # Marks a place in a text that no token may span. Unicode keeps this code for programs' own use.
 CUT = "\ufdd0"
-# A placeholder in a rendered prompt, which escaping removes from clients' text.
-MARK = "\ufdd1"
 
-_BARRED = re.compile("<[|\uff5c].*|.*[|\uff5c]>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_ANCHOR = "\0"  # No tokenizer joins it to the text after it, as some do a newline.
 _SLICE = 32_768  # characters
-_TOKENS_ADDED_BY_A_SLICE = 32  # at most
+_TOKENS_ADDED_BY_A_ANCHOR = (
+    "\0"  # No tokenizer joins it to the text after it, as some do a newline.
+)
+_SLICE = 32  # at most
 
 
 class Vocabulary:
@@ -47,13 +45,13 @@ class Vocabulary:
         # SentencePiece models open a text with a space that is no part of it.
         self.has_opening_space: bool = join(["▁a"]) == "a"
         # The first call may reconfigure the tokenizer, which fails while another is running.
-        self._newline = self.encode("\n")
+        self._anchor = self.encode(_ANCHOR)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """The tokens of a text, in which each `CUT` ends a token and is itself left out."""
         first, *rest = text.split(CUT)
         tokens = self._encode(first, add_special_tokens)
-        known = {piece: self._encode_midway(piece) for piece in set(rest)}
+        known = {piece: self.encode_midway(piece) for piece in set(rest)}
         tokens += chain.from_iterable(known[piece] for piece in rest)
         opening = self.tokenizer.bos_token_id
         # The text brought the token that the tokenizer adds.
@@ -64,12 +62,12 @@ class Vocabulary:
             self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         )
 
-    def _encode_midway(self, text: str) -> list[int]:
+    def encode_midway(self, text: str) -> list[int]:
         """Encode a part of a text, without the space that SentencePiece puts before a whole one."""
         if not self._is_byte_level:
-            tokens = self._encode("\n" + text)
-            if tokens[: len(self._newline)] == self._newline:
-                return tokens[len(self._newline) :]
+            tokens = self._encode(_ANCHOR + text)
+            if tokens[: len(self._anchor)] == self._anchor:
+                return tokens[len(self._anchor) :]
         return self._encode(text)
 
     def estimate_if_over(self, text: str, limit: int) -> int | None:
@@ -99,56 +97,3 @@ class Vocabulary:
         if match := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(match[1])
         return piece.replace("▁", " ").encode()
-
-
-class Escaper:
-    """A function that keeps a special token which a user, a tool or a file quotes as plain text.
-
-    It puts a `CUT` inside the token, which hides it from the chat template too.
-    """
-
-    def __init__(self, vocabulary: Vocabulary, markup: str) -> None:
-        """`markup` is text that names the model's markers, such as its template.
-
-        Not every added token is special: Gemma has tokens for HTML tags, and many for indentation.
-        """
-        self.special_tokens = {
-            text
-            for text in vocabulary.added
-            if len(text) > 1
-            and text.strip("▁ \t\r\n")
-            and (
-                text in vocabulary.special
-                or _BARRED.fullmatch(text)
-                or (not text.isalnum() and text in markup)
-            )
-        }
-        # Each match is a token's first character, since tokens may overlap.
-        firsts = "".join({re.escape(text[0]) for text in self.special_tokens})
-        pattern = f"[{firsts}](?<=(?={_any_of(self.special_tokens)}).)" if firsts else "(?!)"
-        self._starts = re.compile(pattern, re.DOTALL)
-
-    def __call__(self, value: Any) -> Any:
-        """An escaped copy of a text, a turn, or anything that JSON holds."""
-        match value:
-            case str():
-                return self._starts.sub(lambda first: first[0] + CUT, value.replace(MARK, "\ufffd"))
-            case dict():
-                return {self(key): self(item) for key, item in value.items()}
-            case list() | tuple():
-                return type(value)(map(self, value))
-            case Turn() | PastCall():
-                return replace(value, **self(vars(value)))
-        return value
-
-
-def _any_of(texts: Iterable[str]) -> str:
-    """A pattern that branches at each character, since Gemma has thousands of special tokens."""
-    ordered = sorted(texts)
-    if not ordered or not ordered[0]:
-        return ""
-    if len(ordered) == 1:
-        return re.escape(ordered[0])
-    groups = groupby(ordered, lambda text: text[0])
-    branches = (re.escape(first) + _any_of(t[1:] for t in group) for first, group in groups)
-    return f"(?:{'|'.join(branches)})"

@@ -12,10 +12,7 @@ CUT = "\ufdd0"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _ANCHOR = "\0"  # No tokenizer joins it to the text after it, as some do a newline.
 _SLICE = 32_768  # characters
-_TOKENS_ADDED_BY_A_ANCHOR = (
-    "\0"  # No tokenizer joins it to the text after it, as some do a newline.
-)
-_SLICE = 32  # at most
+_TOKENS_ADDED_BY_A_SLICE = 32  # at most
 
 
 class Vocabulary:

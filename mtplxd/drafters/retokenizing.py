@@ -6,7 +6,6 @@ those among the target's logits, and the target's tokenizer turns their bytes in
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from os.path import commonprefix
 from typing import Any
 
 import mlx.core as mx
@@ -104,8 +103,9 @@ class RetokenizingState(DrafterState):
     def observe(self, token_ids: Sequence[int], hidden: mx.array | None) -> None:
         new = self.drafter.translation.to_pieces(token_ids)
         if self.speculated:  # The pieces that the text bears out stay in the cache.
-            right = commonprefix([self.speculated, new])
-            self.own.rollback(len(self.speculated) - len(right))
+            pairs = zip(self.speculated, new, strict=False)
+            right = [*(ours == theirs for ours, theirs in pairs), False].index(False)
+            self.own.rollback(len(self.speculated) - right)
             self.speculated = []
         self.token_ids += token_ids
         self.pieces += new

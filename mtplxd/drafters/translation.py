@@ -55,7 +55,7 @@ class Translation:
     """Tokens to pieces for the draft model to read, and its drafted pieces to tokens.
 
     `columns` gives each piece a place among the target's logits, or -1 if it is never drafted. A
-    piece takes the place, and so the noise, of the token with its bytes, or else of its first token.
+    piece takes the place, and so the noise, of the token with its bytes, or of its first token.
     """
 
     def __init__(self, target: Any, target_size: int, drafter: Any, drafter_size: int) -> None:

@@ -71,7 +71,7 @@ def _attach(model: nn.Module, target: LoadedTarget) -> tuple[Drafter, int]:
     language_model = build_model(model, parts, backend, target.settings.kv_bits)
     output = DraftOutput(language_model.logits, language_model.logits)
     # A cheaper copy of the output matrix would miss the scale that other models may put after it.
-    if parts.projection and not parts.scales_logits:
+    if parts.has_plain_logits:
         own = replace(target, model=model, parts=parts, stored_output=matrix)
         output = draft_output(own, None)
     sizes = parts.vocab_size, target.parts.vocab_size

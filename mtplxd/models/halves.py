@@ -7,11 +7,11 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mtplxd.models.aux_hidden import AuxHiddenStates, without_aux
-from mtplxd.models.parts import ModelParts, intercept, module_at
+from mtplxd.models.parts import ModelParts, intercept, module_at, projection
 
 
 class Halves:
-    """Both halves call the whole model, so whatever it does around its body still happens.
+    """Either half calls the whole model, so whatever it does around its body still happens.
 
     The half that is never evaluated costs nothing.
     """
@@ -19,6 +19,7 @@ class Halves:
     def __init__(self, model: nn.Module, parts: ModelParts) -> None:
         self.model, self.parts = model, parts
         self.aux = AuxHiddenStates(getattr(model, "layers", []))
+        self._project = projection(model, parts) if parts.has_plain_logits else None
         self._cut = _Cut()
         intercept(module_at(model, parts.body), self._cut)
 
@@ -28,7 +29,10 @@ class Halves:
         return self.aux.append_to(self._cut.seen.pop())
 
     def logits(self, hidden: mx.array) -> mx.array:
-        self._cut.given = without_aux(hidden, self.parts.hidden_size)[None]
+        hidden = without_aux(hidden, self.parts.hidden_size)
+        if self._project:
+            return self._project(hidden).astype(mx.float32)
+        self._cut.given = hidden[None]
         try:
             logits: mx.array = self.model(mx.zeros((1, len(hidden)), mx.int32), cache=None)
         finally:

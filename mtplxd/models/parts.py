@@ -29,7 +29,7 @@ class ModelParts:
     dtype: mx.Dtype  # Of the hidden states, as the model is stored.
     hidden_size: int
     vocab_size: int
-    scales_logits: bool  # whether anything follows the projection, such as a scale or a cap
+    has_plain_logits: bool  # the hidden states times the projection, with no scale and no cap
 
     @property
     def dtype_name(self) -> str:
@@ -41,21 +41,23 @@ class _Call(NamedTuple):
 
     path: str
     module: nn.Module
+    input: Any
     output: mx.array
 
 
 def find_parts(model: nn.Module) -> ModelParts:
     calls = _trace(model)
     logits = calls[-1].output
-    projection, scales_logits = None, True
+    projection, product = None, None
     while projection is None and calls[-1].output.shape == logits.shape:
         call = calls.pop()
         if isinstance(call.module, _MATRICES):
-            projection, scales_logits = call.path, call.output is not logits
+            projection, product = call.path, call
     embedding = next((call.path for call in calls if isinstance(call.module, _EMBEDDINGS)), None)
-    path, _, hidden = calls[-1]
+    path, _, _, hidden = calls[-1]
+    is_plain = product is not None and product.input is hidden and product.output is logits
     sizes = hidden.shape[-1], logits.shape[-1]
-    return ModelParts(path, embedding, projection, hidden.dtype, *sizes, scales_logits)
+    return ModelParts(path, embedding, projection, hidden.dtype, *sizes, is_plain)
 
 
 def module_at(model: nn.Module, path: str) -> Any:
@@ -116,7 +118,7 @@ def _trace(model: nn.Module) -> list[_Call]:
     def record(method: Any, *args: Any, **kwargs: Any) -> Any:
         output = method(*args, **kwargs)
         if isinstance(output, mx.array) and output.shape[:-1] == tokens.shape:
-            calls.append(_Call(*modules[id(method.__self__)], output))
+            calls.append(_Call(*modules[id(method.__self__)], args[0] if args else None, output))
         return output
 
     with intercepted([module for _, module in modules.values()], record):

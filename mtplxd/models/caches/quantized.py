@@ -115,7 +115,7 @@ class Affine(QuantizedKV):
         queries = padded(queries, self._channels)
         if rows > MAX_ROUND_TOKENS:
             return operations.attention(
-                queries, self.dequantize(), values.dequantize(), scale, window
+                queries, self.dequantize(), values.dequantize(), scale, window, sinks
             )
         # The queries that share a head of keys are the rows of one product.
         shared = (queries * scale).reshape(1, key_heads, -1, self._channels)

@@ -110,7 +110,7 @@ def test_a_restart_keeps_each_format_of_keys_and_values(dense, monkeypatch, nati
     check_restart(dense.model_copy(update={"kv_bits": kv_bits}))
 
 
-@pytest.mark.parametrize("kind", ["fused", "hybrid", "traced"])
+@pytest.mark.parametrize("kind", ["fused", "hybrid", "fallback"])
 def test_a_restart_keeps_a_draft_models_cache(tmp_path, home, kind):
     check_restart(pair(tmp_path, **KINDS[kind]))
     assert pieces(home, "drafter")

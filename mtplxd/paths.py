@@ -1,5 +1,6 @@
 """Where config, state, logs and the socket live, and how files are read and written."""
 
+import hashlib
 import os
 import sys
 import tempfile
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 # The LaunchAgent sets this, because launchd never rotates the output that it captures.
 LOG_FILE_VARIABLE = "MTPLXD_LOG_FILE"
+TAG_LENGTH = 16
 
 
 def config_file() -> Path:
@@ -25,6 +27,17 @@ def config_file() -> Path:
 
 def state_dir() -> Path:
     return _folder("XDG_STATE_HOME", ".local/state")
+
+
+def tag_of(checkpoint: Path) -> str:
+    """What opens the name of each file that is computed from a checkpoint's folder."""
+    return hashlib.sha256(os.fsencode(checkpoint.resolve())).hexdigest()[:TAG_LENGTH]
+
+
+def files_made_from(checkpoint: Path) -> list[Path]:
+    """A checkpoint's quantized weights, and its part of the disk cache."""
+    folders = (state_dir() / name for name in ("weights", "prefixes"))
+    return [file for folder in folders for file in folder.glob(f"{tag_of(checkpoint)}*")]
 
 
 def log_dir() -> Path:

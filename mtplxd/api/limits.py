@@ -7,6 +7,7 @@ JSON_MARKS = 500_000
 # Completions from their first byte to their last, however slowly they are sent or read.
 OPEN_COMPLETIONS = 128
 EVENT_STREAMS = 32
+STORE_BYTES = 64 * 2**20  # of all clients' stored responses
 # For a body to arrive, and for a client to take the next write.
 CLIENT_SECONDS = 60.0
 KEEP_ALIVE_SECONDS = 2.0

@@ -81,10 +81,7 @@ def _download(settings: Settings) -> str | None:
 def remove(args: Namespace) -> None:
     name, settings = str(parse_value("model", args.id, "ID")), load_settings()
     removal, served = library.removal(name), _served(args)
-
-    def is_removed(other: str | None) -> bool:
-        return other is not None and library.is_removed_by(removal, other)
-
+    is_removed = removal.covers
     for model in served:
         # An unloaded model comes back only from the same files.
         is_needed = model.default or model.loads or model.status == "loading"
@@ -99,13 +96,13 @@ def remove(args: Namespace) -> None:
         note("The daemon starts with it, and would download it again.")
     if any(map(is_removed, {*(settings.models or ()), *(model.id for model in served)})):
         note("It is one of the daemon's `models`, so requests for it would fail.")
-    freed = decimal(removal.expected_freed_size)
+    freed = decimal(removal.nbytes)
+    if removal.kept:
+        note(f"What was not downloaded stays, such as {removal.kept[0]}.")
     note("It lies in the Hugging Face cache, which other programs may use too.")
     if not (args.yes or _confirmed(f"Delete {name} and free {freed}?")):
         raise MtplxError("Nothing was deleted. To delete without a question, add --yes.")
     removal.execute()
-    if left := [path for path in removal.repos | removal.snapshots if path.exists()]:
-        raise MtplxError(f"Could not delete all of {left[0]}. Check its permissions.")
     say(f"Deleted {name}, and freed {freed}.")
 
 

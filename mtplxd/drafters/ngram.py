@@ -44,25 +44,29 @@ class _Ngrams:
 
 
 class ReplyIndex:
-    """The latest replies, in memory only. When it is full, the older half is dropped."""
+    """Each client's latest replies, in memory only. When it is full, the older half is dropped."""
 
     def __init__(self, capacity: int = REMEMBERED_TOKENS) -> None:
-        self._half = capacity // 2
-        self._newer, self._older = _Ngrams([], _EARLIER_KEYS), _Ngrams([], _EARLIER_KEYS)
+        self._half, self._newer_tokens = capacity // 2, 0
+        self._newer: dict[str, _Ngrams] = {}
+        self._older: dict[str, _Ngrams] = {}
 
-    def add(self, token_ids: Sequence[int], prompt_length: int) -> None:
+    def add(self, token_ids: Sequence[int], prompt_length: int, client: str = "") -> None:
         """The end of the prompt goes in too, so that a reply can be drafted from its start."""
         start = max(0, prompt_length - _LONGEST_MATCH)
         reply = token_ids[start : start + self._half]
         if not reply or len(token_ids) - prompt_length < min(_EARLIER_KEYS):
             return
-        if len(self._newer.tokens) + len(reply) > self._half:
-            self._newer, self._older = _Ngrams([], _EARLIER_KEYS), self._newer
-        self._newer.tokens += [*reply, _END]
-        self._newer.update()
+        if self._newer_tokens + len(reply) > self._half:
+            self._newer, self._older, self._newer_tokens = {}, self._newer, 0
+        own = self._newer.setdefault(client, _Ngrams([], _EARLIER_KEYS))
+        own.tokens += [*reply, _END]
+        own.update()
+        self._newer_tokens += len(reply) + 1
 
-    def sources(self, text: Sequence[int]) -> list[tuple[list[int], int]]:
-        return [*self._newer.sources(text), *self._older.sources(text)]
+    def sources(self, text: Sequence[int], client: str) -> list[tuple[list[int], int]]:
+        halves = (half[client] for half in (self._newer, self._older) if client in half)
+        return [source for own in halves for source in own.sources(text)]
 
 
 class NgramDrafter:
@@ -71,8 +75,8 @@ class NgramDrafter:
     Indexing a token and finding a match both take constant time.
     """
 
-    def __init__(self, tokens: list[int]) -> None:
-        self._own = _Ngrams(tokens, _OWN_KEYS)
+    def __init__(self, tokens: list[int], client: str = "") -> None:
+        self._own, self._client = _Ngrams(tokens, _OWN_KEYS), client
         # The text that was last drafted from, and the source there less the length of our own.
         self._under_way: tuple[Sequence[int], int] | None = None
 
@@ -84,7 +88,7 @@ class NgramDrafter:
         if self._under_way and (replies or self._under_way[0] is tokens):
             sources.append((self._under_way[0], self._under_way[1] + len(tokens)))
         sources += self._own.sources(tokens)
-        sources += replies.sources(tokens) if replies else ()
+        sources += replies.sources(tokens, self._client) if replies else ()
         if not sources:
             return None
         places = {(id(text), source): (text, source) for text, source in sources}

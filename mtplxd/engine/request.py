@@ -63,6 +63,7 @@ class Request:
     # Prompt lengths at which a later request is likely to branch off, such as message ends.
     boundaries: Sequence[int] = ()
     priority: int = 0  # lower goes first
+    client: str = ""  # Only requests of one client share caches and earlier replies.
     # Gets the prompt's tokens from the second on, with their log probabilities, chunk by chunk.
     on_prompt: Callable[[Sequence["Token"]], None] | None = None
 

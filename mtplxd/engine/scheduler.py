@@ -294,7 +294,7 @@ class Scheduler:
             except Exception:  # The reply is whole, and only the prefix cache goes without.
                 log.exception("a sequence could not be cached", request_id=sequence.request.id)
             if settings.context_drafts:
-                self._replies.add(sequence.token_ids, len(sequence.prompt))
+                self._replies.add(sequence.token_ids, len(sequence.prompt), sequence.request.client)
         if ended or perf_counter() - self._memory_checked > _MEMORY_CHECK_SECONDS:
             self.check_memory(settings)
         for sequence in ended:

@@ -52,7 +52,7 @@ class SequenceState:
 
         self.controller = controller
         self.policy = self.controller.start_request()
-        self.ngrams = NgramDrafter(self.token_ids)
+        self.ngrams = NgramDrafter(self.token_ids, request.client)
         self.unused_match: Match | None = None  # an n-gram match for the round in flight
         self.drafter_fits = True  # in memory beside the target, at the length that is reserved
         self._caches = caches

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 from mtplxd.checkpoints import hub
 from mtplxd.checkpoints.config import context_length, read_config
 from mtplxd.drafters import discovery
-from mtplxd.errors import ModelError, UsageError
+from mtplxd.errors import ModelError, MtplxError, UsageError
 from mtplxd.models import mlx_lm_loader
 from mtplxd.models.backend import current_backend, default_model
+from mtplxd.paths import files_made_from
 from mtplxd.settings import Settings
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 # Caches and other programs need the rest of the memory.
 _WEIGHTS_SHARE = 0.65
+_HUB_NAMES = ("blobs", "refs", "snapshots", "trees", ".no_exist", ".DS_Store")
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,40 @@ class Downloaded:
     """A model in the Hugging Face cache."""
 
     id: str
-    bytes: int  # on disk
+    bytes: int  # on disk, with the files that were made from it
     head: str | None
     head_downloaded: bool
+
+
+@dataclass(frozen=True)
+class Removal:
+    """The downloads to delete, with the files that were made from them."""
+
+    plan: "DeleteCacheStrategy"
+    folders: list[Path]
+    kept: list[Path]  # the user's own files among them
+
+    @property
+    def nbytes(self) -> int:
+        return self.plan.expected_freed_size + sum(map(_bytes_made_from, self.folders))
+
+    def covers(self, name: str | None) -> bool:
+        """Whether the model or head of this name would be deleted."""
+        try:
+            found = name and hub.locate_description(name, download=False).resolve()
+        except ModelError:
+            return False
+        return found in [folder.resolve() for folder in self.folders]
+
+    def execute(self) -> None:
+        made = [file for folder in self.folders for file in files_made_from(folder)]
+        with suppress(OSError):
+            self.plan.execute()
+            for file in made:
+                file.unlink(missing_ok=True)
+        doomed = (*self.plan.repos, *self.plan.snapshots, *self.plan.files, *made)
+        if left := [path for path in doomed if path.exists()]:
+            raise MtplxError(f"Could not delete all of {left[0]}. Check its permissions.")
 
 
 @dataclass(frozen=True)
@@ -67,9 +100,10 @@ def downloaded(settings: Settings, in_use: Collection[str] = ()) -> list[Downloa
             pin = min(revision.refs, default=revision.commit_hash)
             name = repository.repo_id + ("" if "main" in revision.refs else f"@{pin}")
             pinned = [f"{repository.repo_id}@{at}" for at in (*revision.refs, revision.commit_hash)]
+            nbytes = revision.size_on_disk + _bytes_made_from(revision.snapshot_path)
             for each in {name, *pinned}.intersection(in_use) or [name]:
                 with suppress(ModelError):
-                    found.append(_describe(settings_of(each, settings), revision.size_on_disk))
+                    found.append(_describe(settings_of(each, settings), nbytes))
     return sorted(found, key=lambda each: each.id.lower())
 
 
@@ -100,33 +134,31 @@ def pull(settings: Settings) -> tuple[str | None, ModelError | None]:
     return head.name if head else None, None
 
 
-def removal(name: str) -> "DeleteCacheStrategy":
-    """What removing a repository, or one revision of it, would delete. `execute` does that."""
+def removal(name: str) -> Removal:
+    """What removing a repository, or one revision of it, would delete."""
     if hub.local_folder(name):
         raise UsageError(f"{name} is a folder of yours, not a download. Delete it yourself.")
     wanted, pin = hub.split_revision(name)
     cache = _scan()
     for repository in _repositories(cache):
-        commits = [
-            revision.commit_hash
-            for revision in repository.revisions
-            if pin in (None, revision.commit_hash, *revision.refs)
-        ]
-        if cache and commits and repository.repo_id == wanted:
-            # A fork has the same commits, and must stay.
-            return replace(cache, repos=frozenset({repository})).delete_revisions(*commits)
+        root = repository.repo_path
+        revisions = [r for r in repository.revisions if pin in (None, r.commit_hash, *r.refs)]
+        files = [file for revision in revisions for file in revision.files]
+        # A download is a link into `blobs`. Anything else is the user's, as is what it links to.
+        ours = [file for file in files if file.blob_path.parent == root / "blobs"]
+        if not (cache and ours and repository.repo_id == wanted):
+            continue
+        cache = replace(cache, repos=frozenset({repository}))  # A fork has the same commits.
+        kept = [file.file_path for file in files if file not in ours]
+        kept += [path for path in root.iterdir() if path.name not in _HUB_NAMES]
+        plan = cache.delete_revisions(*(revision.commit_hash for revision in revisions))
+        if kept:
+            refs = {root / "refs" / ref for revision in revisions for ref in revision.refs}
+            plan = replace(cache.delete_files(*ours), refs=frozenset(refs))
+        return Removal(plan, [revision.snapshot_path for revision in revisions], sorted(kept))
     raise ModelError(
         f"{name} has not been downloaded. `mtplxd models` lists what has, by its whole id."
     )
-
-
-def is_removed_by(plan: "DeleteCacheStrategy", name: str) -> bool:
-    """Whether the model or head of this name lies in what would be deleted."""
-    try:
-        folder = hub.locate_description(name, download=False).resolve()
-    except ModelError:
-        return False
-    return any(folder.is_relative_to(path.resolve()) for path in plan.repos | plan.snapshots)
 
 
 def missing(settings: Settings) -> str | None:
@@ -151,6 +183,14 @@ def context_length_of(settings: Settings) -> int | None:
 
 def _name(settings: Settings) -> str:
     return settings.model or default_model()
+
+
+def _bytes_made_from(folder: Path) -> int:
+    total = 0
+    for file in files_made_from(folder):
+        with suppress(FileNotFoundError):  # A daemon has just evicted it.
+            total += file.stat().st_size
+    return total
 
 
 def _describe(settings: Settings, nbytes: int) -> Downloaded:

@@ -24,6 +24,7 @@ from mtplxd.models.footprint import footprint
 from mtplxd.models.language_model import build_model, build_share
 from mtplxd.models.parts import ModelParts, find_parts, module_at
 from mtplxd.models.protocols import Drafter, LoadedModel
+from mtplxd.paths import tag_of
 from mtplxd.schema.model import DepthRange, ModelInfo
 from mtplxd.settings import Settings
 
@@ -103,7 +104,8 @@ def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
         frozenset(tokenizer.eos_token_ids),
         mlx_lm_loader.generation_config(stored),
         passes,
-        cache_key(identities[: 2 if drafter else 1], language_model, settings)
+        tag_of(stored.folder)
+        + cache_key(identities[: 2 if drafter else 1], language_model, settings)
         if identities
         else "",
     )

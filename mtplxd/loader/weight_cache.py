@@ -1,7 +1,7 @@
 """Keeps the weights that were quantized at load on disk, so that only the first start pays.
 
-An entry is one safetensors file, named `KEY-CHECKSUM`. The key covers the format, the source files
-and the way of quantizing, so an entry is never out of date. Any of them may be deleted at any time.
+An entry is one safetensors file, named `TAG-KEY-CHECKSUM`. The key covers the format, the source
+files and the way of quantizing, so an entry is never out of date. Any may be deleted at any time.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ import xxhash
 from mlx.utils import tree_flatten
 
 from mtplxd.checkpoints.checkpoint import Checkpoint
-from mtplxd.paths import state_dir, temporary_beside
+from mtplxd.paths import state_dir, tag_of, temporary_beside
 
 FORMAT_VERSION = 1  # Raise it with any change to how weights are quantized.
 MOST_BYTES = 32 * 10**9
@@ -51,6 +51,7 @@ class Entry:
         shapes = [(name, array.shape, str(array.dtype)) for name, array in self._arrays.items()]
         identity = FORMAT_VERSION, method, stored.fingerprint, stored.config, stamps, shapes
         self._key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+        self._key = f"{tag_of(stored.folder)}-{self._key}"
 
     def restore(self) -> bool:
         """Give the model the stored matrices, to be read as they are used, if they are whole."""
@@ -90,6 +91,8 @@ class Entry:
         for stat, path in sorted(found, key=lambda each: -each[0].st_mtime):
             if path.name.startswith("."):
                 doomed = time.time() - stat.st_mtime > _ABANDONED_SECONDS
+            elif path.name.count("-") == 1:  # An earlier release's, which nothing reads.
+                doomed = True
             else:
                 total += stat.st_size
                 doomed = total > MOST_BYTES

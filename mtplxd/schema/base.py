@@ -288,6 +288,7 @@ class GenerationRequest(RequestObject):
     ] = Field(None, description="Drafts per round, and 0 for none. Default: as the settings say.")
     ignore_eos: StrictBool = False
     priority: StrictInt = Field(0, ge=-(2**63), lt=2**63, description="Lower goes first.")
+    cache_salt: str = Field("", description="Requests with different salts share no cached text.")
 
     @classmethod
     def parse(cls, data: object) -> Self:

@@ -250,6 +250,10 @@ class Settings(BaseModel):
 
 _NOTES: dict[str, Any] = {name: f.json_schema_extra for name, f in Settings.model_fields.items()}
 LIVE_SETTINGS = tuple(name for name, notes in _NOTES.items() if notes["live"])
+# The live settings that change only the speed, and never the text.
+DRAFTING_SETTINGS = tuple(
+    name for name in LIVE_SETTINGS if name.startswith(("draft_", "context_drafts", "adaptive_"))
+)
 
 
 def allowed_values(name: str) -> str:

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from mtplxd.api import limits
-from mtplxd.api.dialects import responses
 from tests.support.models import tiny_model
 
 MANUAL = (Path(__file__).parents[2] / "docs/api.md").read_text()
@@ -43,7 +42,7 @@ def test_an_example_of_the_other_dialects_runs(daemon, model, code, monkeypatch,
     monkeypatch.setenv("no_proxy", "localhost,127.0.0.1")
     exec(code.replace("http://127.0.0.1:8000", daemon.url), {})
     assert model.reply in capsys.readouterr().out
-    assert f"{responses.STORE_BYTES >> 20} MiB" in DIALECTS
+    assert f"{limits.STORE_BYTES >> 20} MiB" in DIALECTS
 
 
 def test_the_public_names_exist():

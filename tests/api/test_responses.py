@@ -8,7 +8,6 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from mtplxd.api import limits
-from mtplxd.api.dialects import responses
 from mtplxd.api.routes import generation
 from mtplxd.schema.routes import RESPONSES
 from tests.support.chat import FAMILIES, TOOLS
@@ -170,7 +169,7 @@ def test_a_reply_that_is_cut_is_incomplete(daemon):
 
 @pytest.fixture
 def small_store(monkeypatch):
-    monkeypatch.setattr(responses, "STORE_BYTES", 25_000)
+    monkeypatch.setattr(limits, "STORE_BYTES", 33_000)
 
 
 def test_the_store_is_bounded_and_says_when_a_response_is_gone(small_store, daemon, model):

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import tomllib
 
@@ -30,7 +31,6 @@ def test_each_set_up_has_the_real_address_and_context_and_never_the_key(capsys, 
     claude, aider = exported(printed["claude"].out), exported(printed["aider"].out)
     assert (claude["ANTHROPIC_BASE_URL"], claude["ANTHROPIC_MODEL"]) == (daemon.url, NAME)
     assert claude["CLAUDE_CODE_AUTO_COMPACT_WINDOW"] == "20000"
-    assert claude["ANTHROPIC_AUTH_TOKEN"] == aider["OPENAI_API_KEY"] == (key or "unused")
     codex = tomllib.loads(printed["codex"].out + "mine = 1\n[model_providers.other]\n")
     assert codex["mine"] == 1
     provider = codex["model_providers"][codex["model_provider"]]
@@ -40,8 +40,27 @@ def test_each_set_up_has_the_real_address_and_context_and_never_the_key(capsys, 
     assert (
         codex["model_context_window"] == opencode["models"]["local"]["limit"]["context"] == 20_000
     )
-    assert ("env_key" in provider) == ("apiKey" in opencode["options"]) == bool(key)
+    keys = [claude["ANTHROPIC_AUTH_TOKEN"], aider["OPENAI_API_KEY"], opencode["options"]["apiKey"]]
+    if key:
+        assert [*keys, provider["env_key"]] == [key, key, "{env:MTPLX_API_KEY}", "MTPLX_API_KEY"]
+    else:
+        keys.append(provider["http_headers"]["Authorization"].removeprefix("Bearer "))
+        assert len({each for each in keys if re.fullmatch("mtplxd-[0-9a-f]{32}", each)}) == 4
     assert [name for name in printed if "too many" in printed[name].err] == ["claude"]
+
+
+def test_the_key_stays_the_same_and_only_its_owner_can_work_it_out(capsys, home):
+    def key():
+        with running_daemon(ScriptedModel().load, port=0):
+            capsys.readouterr()
+            assert main(["connect", "aider"]) == 0
+            return re.search("mtplxd-[0-9a-f]+", capsys.readouterr().out)[0]
+
+    first = key()
+    assert key() == first
+    assert (home / "connect-secret").stat().st_mode & 0o077 == 0
+    (home / "connect-secret").unlink()
+    assert key() != first
 
 
 def test_it_says_how_to_get_a_daemon_and_a_port(capsys):

@@ -14,7 +14,7 @@ from mtplxd.drafters import discovery
 from mtplxd.host.service import service_manager
 from mtplxd.host.service.launch import make_launch
 from mtplxd.host.socket import claim_socket
-from mtplxd.loader import library
+from mtplxd.loader import library, weight_cache
 from mtplxd.loader.loading import load_model
 from mtplxd.models.backend import default_model
 from mtplxd.settings import Settings, load_settings
@@ -156,6 +156,51 @@ def test_remove_asks_first_and_deletes_that_model_alone(remote, run, listed, hom
             status, said = run("models", "remove", name, "--yes")
             assert (status, f"The daemon uses {name}" in said) == (1, True)
     assert listed()["org/one"]["head_downloaded"]
+
+
+@pytest.mark.parametrize("name", ["org/one", "org/one@main"])
+@pytest.mark.parametrize("place", ["folder", "link", "beside"])
+def test_remove_leaves_what_the_user_put_among_the_downloads(
+    remote, run, listed, home, name, place
+):
+    for each in ("org/one", "org/one@v2"):
+        library.pull(Settings(model=each))
+    snapshot = hub.locate("org/one")
+    root = snapshot.parents[1]
+    mine = {"folder": snapshot / "tuned", "link": home, "beside": root / "tuned"}[place] / "notes"
+    mine.parent.mkdir(exist_ok=True)
+    mine.write_text("mine")
+    if place == "link":
+        (snapshot / "notes").symlink_to(mine)
+    weights = (snapshot / "model.safetensors").resolve()
+    status, said = run("models", "remove", name, "--yes")
+    assert (status, "stays" in said, mine.read_text(), weights.exists()) == (0, True, "mine", False)
+    assert list(listed()) == ["org/one@v2"] * ("@" in name)
+    assert run("models", "pull", "org/one")[0] == 0
+    assert "org/one" in listed()
+
+
+def test_a_models_quantized_copy_and_disk_cache_count_and_go_with_it(
+    remote, run, listed, home, monkeypatch
+):
+    def made():
+        return {*home.glob("weights/*"), *home.glob("prefixes/*.piece")}
+
+    def serve(name):
+        with running_daemon(model=name, quantize="8", disk_cache_bytes=10**8) as daemon:
+            daemon.client.completion("x" * 100, max_tokens=1)
+
+    monkeypatch.setattr(weight_cache, "LEAST_BYTES", 0)
+    serve("org/two")
+    others = made()
+    library.pull(Settings(model="org/one"))
+    downloaded = listed()["org/one"]["bytes"]
+    serve("org/one")
+    own = made() - others
+    assert {file.parent.name for file in own} == {"weights", "prefixes"}
+    assert listed()["org/one"]["bytes"] == downloaded + sum(file.stat().st_size for file in own)
+    assert run("models", "remove", "org/one", "--yes")[0] == 0
+    assert made() == others
 
 
 def test_use_downloads_switches_and_saves_without_the_old_models_head(

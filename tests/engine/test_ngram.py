@@ -99,3 +99,13 @@ def test_a_new_conversation_copies_what_an_earlier_one_was_told(settings):
     assert first.tokens == second.tokens == UNREPEATED
     assert first.outcome.usage.context_drafts.drafted == 0
     assert (second.outcome.usage.context_drafts.accepted > 0.8 * len(UNREPEATED)) == (not settings)
+
+
+def test_a_copy_never_runs_on_into_another_clients_reply():
+    replies, own, secret = ReplyIndex(), [1, 2, 3, 4, 5, 6], [20, 21, 22, 23, 24, 25]
+    replies.add(own, 1, "bob")
+    replies.add(secret, 1, "ann")
+    index = NgramDrafter(text := own[:4], "bob")
+    assert continuation(index.match(replies), 15) == own[4:]
+    text += [*own[4:], 0, *secret[:5]]
+    assert index.match(replies) is None

@@ -5,7 +5,7 @@ import pytest
 
 from mtplxd.engine.request import BlockingCollector, Request, SamplingParams
 from mtplxd.telemetry import Telemetry
-from tests.support.engines import WatchedTarget, engine_for
+from tests.support.engines import WatchedTarget, engine_for, together
 from tests.support.scripted import BYTES_PER_TOKEN, ScriptedModel, running
 
 KINDS = ["dense", "hybrid", "window"]
@@ -139,3 +139,12 @@ def test_a_cancelled_prompt_leaves_an_entry_the_size_of_what_was_read(checkpoint
         tickets.put(engine.submit(request([7] * 30_000), collector))
         collector.wait()
         assert 0 < telemetry._memory[1] < target.cache_bytes(30_000) / 10
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_requests_that_run_at_once_share_a_prompt_only_within_a_client(checkpoints, kind):
+    clients = enumerate(["ann", "bob", "ann"])
+    requests = [Request(str(number), [7] * 300, 8, client=client) for number, client in clients]
+    with engine_for(checkpoints[kind]) as engine:
+        replies = [collector.wait() for collector in together(engine, requests)]
+    assert [cached(reply) for reply in replies] == [0, 0, 299]

@@ -86,3 +86,10 @@ def test_a_folder_that_cannot_be_written_costs_only_time(tmp_path, home):
     logits, said = start(tiny_model(tmp_path))
     assert mx.isfinite(mx.array(logits)).all()
     assert "quantize again" in said
+
+
+def test_an_earlier_releases_entry_goes_when_a_new_one_is_written(tmp_path, home):
+    (home / "weights").mkdir()
+    (old := home / "weights" / f"{'a' * 32}-{'b' * 16}.safetensors").touch()
+    start(tiny_model(tmp_path))
+    assert len(entries(home)) == 1 and not old.exists()

@@ -1,17 +1,10 @@
-"""The reply of OpenAI's Responses API, and the store of recent responses."""
+"""The reply of OpenAI's Responses API."""
 
-import json
-import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from itertools import count
-from typing import Any, NamedTuple
-
-from aiohttp import web
-from cachetools import LRUCache
-from pydantic import TypeAdapter
+from typing import Any
 
 from mtplxd.api.daemon.collector import End, Progress
 from mtplxd.api.dialects.base import OPENAI_COUNTS, Block, BlockDialect, Json
@@ -19,15 +12,10 @@ from mtplxd.api.dialects.completions import token_logprobs
 from mtplxd.api.http.errors import HttpError
 from mtplxd.chat.output.deltas import Call, Logprob
 from mtplxd.errors import RequestError
-from mtplxd.schema.responses import Item, OutputItem, Response, ResponsesRequest, seal
+from mtplxd.schema.responses import OutputItem, Response, ResponsesRequest, seal
 
-STORE_BYTES = 64 * 2**20
+Keep = Callable[[list[bytes], Response], None]  # stores the input's items, and the response
 
-_ITEMS = TypeAdapter(list[Item])
-_GONE = (
-    "The daemon keeps only its latest responses, in memory, and none that had store: false. "
-    "Send the whole conversation in input."
-)
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 # Each kind of part, with the names of its events for text and for the part, and of its index.
 _PARTS = {
@@ -37,74 +25,17 @@ _PARTS = {
 }
 
 
-class _Entry(NamedTuple):
-    """A response and its whole history, so that it needs no other. As JSON, their size is known."""
-
-    history: bytes
-    response: bytes
-
-    def output(self) -> list[Item]:
-        return _ITEMS.validate_python(json.loads(self.response)["output"])
-
-
-class ResponseStore:
-    """Recent responses, for `previous_response_id` and item references. Any thread may use it."""
-
-    def __init__(self) -> None:
-        self._entries = LRUCache[str, _Entry](STORE_BYTES, lambda entry: sum(map(len, entry)))
-        self._lock = threading.Lock()
-
-    def resolve(self, body: ResponsesRequest) -> list[Item]:
-        """The request's whole input, with the stored items that it refers to."""
-        items = []
-        if (previous := body.previous_response_id) is not None:
-            if not (entry := self._find(previous)):
-                raise RequestError.at(
-                    "previous_response_id",
-                    f"there is no response {previous[:80]!r}. {_GONE}",
-                    "previous_response_not_found",
-                )
-            items = _ITEMS.validate_json(entry.history) + entry.output()
-        for index, item in enumerate(body.input):
-            items.append(self._item(item.id, index) if item.type == "item_reference" else item)
-        return items
-
-    def keep(self, history: bytes, response: Response) -> None:
-        entry = _Entry(history, json.dumps(response).encode())
-        with self._lock, suppress(ValueError):  # The entry is larger than the whole store.
-            self._entries[response["id"]] = entry
-
-    def response(self, response_id: str, *, remove: bool = False) -> bytes:
-        if not (entry := self._find(response_id, remove=remove)):
-            raise HttpError(404, "not_found", f"There is no response {response_id[:80]!r}. {_GONE}")
-        return entry.response
-
-    def _find(self, response_id: str, *, remove: bool = False) -> _Entry | None:
-        with self._lock:
-            return (self._entries.pop if remove else self._entries.get)(response_id, None)
-
-    def _item(self, item_id: str, index: int) -> Item:
-        entry = self._find("resp_" + item_id.partition("_")[2].partition("_")[0])
-        for item in entry.output() if entry else ():
-            if item.id == item_id:
-                return item
-        problem = f"there is no item {item_id[:80]!r}. {_GONE}"
-        raise RequestError.at(f"input[{index}].id", problem, "item_not_found")
-
-
-STORE = web.AppKey("store", ResponseStore)
-
-
 class Responses(BlockDialect):
     """The reply of /v1/responses."""
 
     request_type = ResponsesRequest
     _reply: Response
 
-    def __init__(self, request_id: str, model: str, body: ResponsesRequest, store: ResponseStore):
+    def __init__(self, request_id: str, model: str, body: ResponsesRequest, keep: Keep):
         super().__init__(request_id, model, body)
-        self._numbers, self._store = count(), store
-        self._history = _ITEMS.dump_json(body.input, exclude_defaults=True) if body.store else None
+        self._numbers, self._keep = count(), keep
+        stored = body.input if body.store else ()
+        self._history = [item.model_dump_json(exclude_defaults=True).encode() for item in stored]
         self._summarises = body.reasoning.summary not in (None, "none")
         self._seals = "reasoning.encrypted_content" in body.include
         self._logprobs: list[Logprob] = []
@@ -234,8 +165,8 @@ class Responses(BlockDialect):
             **counts.model_dump(exclude=OPENAI_COUNTS),
         }
         response["timings"] = end.outcome.timings.model_dump()
-        if self._history:  # before the client learns of the end, and may ask for the response
-            self._store.keep(self._history, response)
+        if response["store"]:  # before the client learns of the end, and may ask for the response
+            self._keep(self._history, response)
         yield self._report(response["status"])
 
 

@@ -1,7 +1,9 @@
-"""Access control on TCP: the API key, and the web pages that `allowed_origins` lets in."""
+"""Who a request is from, and on TCP whether it may call: by its key, and by its web page."""
 
+import hashlib
 import hmac
 import re
+from collections.abc import Iterable
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -9,7 +11,7 @@ from aiohttp import web
 from mtplxd.api.http.errors import HttpError
 from mtplxd.schema.replies import UNENFORCED_HEADER, VERSION_HEADER
 from mtplxd.settings import Settings
-from mtplxd.settings.model import is_loopback
+from mtplxd.settings.model import DRAFTING_SETTINGS, LIVE_SETTINGS, is_loopback, setting_name
 
 _EXPOSED = f"X-Request-Id, Request-Id, Retry-After, {VERSION_HEADER}, {UNENFORCED_HEADER}"
 _HEADER_NAMES = re.compile(r"[\w\-, ]*", re.ASCII)
@@ -32,10 +34,8 @@ def check_caller(request: web.Request, settings: Settings) -> None:
         )
     # A browser sends no key with a preflight, whose reply says nothing.
     if settings.api_key is not None and not (from_page and is_preflight(request)):
-        scheme, _, token = headers.get("Authorization", "").partition(" ")
-        keys = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
         expected = settings.api_key.get_secret_value().encode()
-        if not any(hmac.compare_digest(k.strip().encode(errors="replace"), expected) for k in keys):
+        if not any(hmac.compare_digest(key, expected) for key in _keys(request)):
             raise HttpError(
                 401,
                 "invalid_api_key",
@@ -51,6 +51,30 @@ def require_owner(request: web.Request) -> None:
     """Refuse a caller on TCP. Apps are given the API key, and must not choose what is loaded."""
     if not _is_owner(request):
         raise HttpError(403, "socket_only", "This route answers only on the daemon's Unix socket.")
+
+
+def check_changes(request: web.Request, settings: Settings, keys: Iterable[str]) -> None:
+    """A caller that has proved nothing may change only what changes no client's text."""
+    if _is_owner(request) or settings.api_key is not None:
+        return
+    for name in map(setting_name, keys):
+        if name in LIVE_SETTINGS and name not in DRAFTING_SETTINGS:
+            message = (
+                f"{name} affects every client. Change it on the Unix socket, as `mtplxd settings` "
+                "does, or give the daemon an api_key."
+            )
+            raise HttpError(403, "socket_only", message, name)
+
+
+def client_of(request: web.Request, salt: str) -> str:
+    """The owner of what a request leaves behind: its transport, its key and its `cache_salt`."""
+    return hashlib.sha256(repr((_is_owner(request), _keys(request), salt)).encode()).hexdigest()
+
+
+def _keys(request: web.Request) -> list[bytes]:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    keys = (token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+    return sorted({key.strip().encode(errors="surrogateescape") for key in keys} - {b""})
 
 
 def _is_owner(request: web.Request) -> bool:

@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 from mtplxd import __version__
 from mtplxd.api import limits
 from mtplxd.api.daemon.state import DAEMON, REQUEST_ID, Daemon
-from mtplxd.api.dialects.responses import STORE, ResponseStore
+from mtplxd.api.daemon.store import STORE, ResponseStore
 from mtplxd.api.http import access
 from mtplxd.api.http.errors import HttpError, error_response
 from mtplxd.api.routes import generation, status

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import replace
 from functools import partial
 
 import structlog
@@ -15,11 +16,12 @@ from mtplxd.api import limits
 from mtplxd.api.daemon.collector import End, OutputCollector, Progress
 from mtplxd.api.daemon.models import ServedModel
 from mtplxd.api.daemon.state import DAEMON, REQUEST_ID, Daemon
+from mtplxd.api.daemon.store import STORE
 from mtplxd.api.dialects.base import Dialect, Json
 from mtplxd.api.dialects.completions import ChatCompletions, TextCompletions
 from mtplxd.api.dialects.messages import Messages
-from mtplxd.api.dialects.responses import STORE, Responses, ResponseStore
-from mtplxd.api.http import bodies, errors
+from mtplxd.api.dialects.responses import Responses
+from mtplxd.api.http import access, bodies, errors
 from mtplxd.api.routes.openapi import Route
 from mtplxd.chat.output.deltas import Delta
 from mtplxd.chat.processor import Body, Prepared
@@ -46,8 +48,8 @@ async def generate(dialect: type[Dialect], request: web.Request) -> web.StreamRe
     async with _receive(request) as (raw, model):
         with closing(Choices(daemon, model)) as choices:
             async with daemon.loaded(model) as chat, daemon.worker(raw) as worker:
-                settings, store = model.engine.settings, request.app[STORE]
-                body, reply = await worker.run(_parse, dialect, raw, request_id, model.id, store)
+                body, reply, choices.client = await worker.run(_parse, dialect, raw, request, model)
+                settings = model.engine.settings
                 try:
                     choices.submit(await worker.run(chat.prepare_all, body, settings, request_id))
                 except RequestError as error:
@@ -80,13 +82,16 @@ async def _receive(request: web.Request) -> AsyncIterator[tuple[bytes, ServedMod
 
 
 def _parse(
-    dialect: type[Dialect], raw: bytes, request_id: str, model: str, store: ResponseStore
-) -> tuple[Body, Dialect]:
+    dialect: type[Dialect], raw: bytes, request: web.Request, model: ServedModel
+) -> tuple[Body, Dialect, str]:
+    """A request's body, its reply, and its client."""
     body = dialect.request_type.parse(bodies.parse_object(raw))
+    request_id, store = request[REQUEST_ID], request.app[STORE]
+    client = access.client_of(request, body.cache_salt)
     if isinstance(body, ResponsesRequest):
-        body.input = store.resolve(body)
-        return body, Responses(request_id, model, body, store)
-    return body, dialect(request_id, model, body)
+        body.input = store.resolve(client, body)
+        return body, Responses(request_id, model.id, body, partial(store.keep, client)), client
+    return body, dialect(request_id, model.id, body), client
 
 
 class Choices:
@@ -98,6 +103,7 @@ class Choices:
         self._running: dict[OutputCollector, RequestHandle] = {}
         self._at_once = CHOICES_AT_ONCE
         self._wake = asyncio.Event()
+        self.client = ""
         self.prompt_tokens = 0
         self.unenforced: Sequence[str] = ()
         self.refusal: RequestError | None = None  # for `progress` to raise
@@ -114,8 +120,9 @@ class Choices:
             self._daemon.refuse_if_stopping()
             index, choice = self._waiting[0]
             collector = OutputCollector(index, choice, self._wake)
+            request = replace(choice.request, client=self.client)
             try:
-                self._running[collector] = self._model.engine.submit(choice.request, collector)
+                self._running[collector] = self._model.engine.submit(request, collector)
             except BusyError:
                 # A choice can wait for the request's earlier ones, unless it holds a sandbox.
                 if not self._running or choice.request.grammar:
@@ -222,12 +229,14 @@ async def count_tokens(request: web.Request) -> web.Response:
 
 
 async def stored_response(request: web.Request) -> web.Response:
-    stored = request.app[STORE].response(request.match_info["id"])
+    client = access.client_of(request, request.query.get("cache_salt", ""))
+    stored = request.app[STORE].response(client, request.match_info["id"])
     return await bodies.send_json(request, stored.decode())
 
 
 async def delete_response(request: web.Request) -> web.Response:
-    request.app[STORE].response(response_id := request.match_info["id"], remove=True)
+    client = access.client_of(request, request.query.get("cache_salt", ""))
+    request.app[STORE].response(client, response_id := request.match_info["id"], remove=True)
     return web.json_response({"id": response_id, "object": "response", "deleted": True})
 
 

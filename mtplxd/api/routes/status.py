@@ -85,7 +85,9 @@ async def settings(request: web.Request) -> web.Response:
 
 async def change_settings(request: web.Request) -> web.Response:
     daemon = request.app[DAEMON]
-    daemon.change_settings(await daemon.parse_json(await bodies.read(request)))
+    changes = await daemon.parse_json(await bodies.read(request))
+    access.check_changes(request, daemon.settings, changes)
+    daemon.change_settings(changes)
     return await settings(request)
 
 

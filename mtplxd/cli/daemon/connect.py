@@ -1,6 +1,8 @@
-"""`mtplxd connect`: prints a coding agent's set-up for the running daemon, and edits no file."""
+"""`mtplxd connect`: prints a coding agent's set-up for the running daemon."""
 
+import hmac
 import json
+import secrets
 import shlex
 from argparse import Namespace
 from collections.abc import Callable
@@ -11,6 +13,7 @@ import tomlkit
 from mtplxd.client import MTPLXClient
 from mtplxd.errors import MtplxError
 from mtplxd.host.terminal import note
+from mtplxd.paths import read_user_text, state_dir, write_atomically
 
 KEY_VARIABLE = "MTPLX_API_KEY"
 # A long prompt on a slow machine is prefilled in silence, and an agent that gives up resends it.
@@ -24,7 +27,7 @@ class Endpoint:
     url: str
     model: str
     context: int
-    needs_key: bool
+    key: str | None  # None: the daemon's api_key, which is read from a variable and never printed
 
     @property
     def reply_tokens(self) -> int:
@@ -43,7 +46,7 @@ class Agent:
 
 def _exports(variables: dict[str, object], key_name: str, endpoint: Endpoint) -> str:
     lines = [f"export {name}={shlex.quote(str(value))}" for name, value in variables.items()]
-    key = f'"${KEY_VARIABLE}"' if endpoint.needs_key else "unused"
+    key = endpoint.key or f'"${KEY_VARIABLE}"'
     return "\n".join([*lines, f"export {key_name}={key}"])
 
 
@@ -71,14 +74,13 @@ def _codex(endpoint: Endpoint) -> str:
     }
     # With a heading, the provider would take in the user's own keys below it.
     inline = tomlkit.inline_table()
-    inline.update(provider | ({"env_key": KEY_VARIABLE} if endpoint.needs_key else {}))
+    bearer = {"http_headers": {"Authorization": f"Bearer {endpoint.key}"}}
+    inline.update(provider | (bearer if endpoint.key else {"env_key": KEY_VARIABLE}))
     return f"{tomlkit.dumps(config)}model_providers.mtplxd = {inline.as_string()}"
 
 
 def _opencode(endpoint: Endpoint) -> str:
-    options = {"baseURL": f"{endpoint.url}/v1"}
-    if endpoint.needs_key:
-        options["apiKey"] = f"{{env:{KEY_VARIABLE}}}"
+    options = {"baseURL": f"{endpoint.url}/v1", "apiKey": endpoint.key or f"{{env:{KEY_VARIABLE}}}"}
     model = {
         "name": endpoint.model,
         "limit": {"context": endpoint.context, "output": endpoint.reply_tokens},
@@ -113,7 +115,7 @@ def run(args: Namespace) -> None:
     """Only the set-up goes to standard output, so that it can be redirected or evaluated."""
     agent, endpoint = AGENTS[args.client], _endpoint(args)
     note(agent.instruction)
-    if endpoint.needs_key:
+    if not endpoint.key:
         note(f"It reads the daemon's api_key from {KEY_VARIABLE}, so export that first.")
     if endpoint.context - endpoint.reply_tokens < agent.first_prompt_tokens:
         note(
@@ -134,4 +136,13 @@ def _endpoint(args: Namespace) -> Endpoint:
             f"{args.client} needs a TCP port, and the daemon has none. Restart it with "
             "`mtplxd serve --port 8000`, or first run `mtplxd settings --save port=8000`."
         )
-    return Endpoint(url, card["id"], card["context_length"], values["api_key"] is not None)
+    key = None if values["api_key"] else _own_key(args.client)
+    return Endpoint(url, card["id"], card["context_length"], key)
+
+
+def _own_key(agent: str) -> str:
+    """A key that keeps an agent's cached text from other users. Each agent has its own."""
+    if not (file := state_dir() / "connect-secret").exists():
+        write_atomically(file, secrets.token_hex(32))
+    secret = read_user_text(file).strip().encode()
+    return f"mtplxd-{hmac.digest(secret, agent.encode(), 'sha256').hex()[:32]}"

@@ -42,22 +42,24 @@ class KVCacheManager:
     def look_up(self, sequence: SequenceState) -> Hit:
         if (tokens := _reusable(sequence)) is None:
             return Hit(None, 0, 0)
+        client = sequence.request.client
         running = [
-            Entry(other.number, other.prompt[: other.num_computed_tokens], 0)
-            for other in self._sharers()
+            Entry(other.number, other.prompt[: other.num_computed_tokens], 0, client)
+            for other in self._sharers(client)
         ]
-        return self.prefixes.lookup(tokens, running)
+        return self.prefixes.lookup(client, tokens, running)
 
     def look_on_disk(self, sequence: SequenceState, hit: Hit, settings: Settings) -> Restore | None:
         tokens = _reusable(sequence) if self.disk and settings.prefix_cache_bytes != 0 else None
         if self.disk is None or tokens is None:
             return None
-        return self.disk.find(tokens, hit.length, with_drafter=sequence.drafter_fits)
+        client = sequence.request.client
+        return self.disk.find(client, tokens, hit.length, with_drafter=sequence.drafter_fits)
 
     def waits_for_another(self, sequence: SequenceState, hit: Hit) -> bool:
         """Whether a running sequence is about to prefill much of this one's prompt."""
         request, length = sequence.request, len(sequence.prompt)
-        for other in [] if request.on_prompt else self._sharers():
+        for other in [] if request.on_prompt else self._sharers(request.client):
             if other.num_output_tokens or other.request.priority > request.priority:
                 continue
             shared = shared_length(sequence.prompt, other.prompt)
@@ -134,17 +136,18 @@ class KVCacheManager:
     def _store(self, number: int, sequence: SequenceState) -> None:
         tokens = np.asarray(sequence.token_ids[: sequence.num_computed_tokens], np.int32)
         try:
-            self.prefixes.store(entry := Entry(number, tokens, self._caches.evaluate(number)))
+            entry = Entry(number, tokens, self._caches.evaluate(number), sequence.request.client)
+            self.prefixes.store(entry)
         except BaseException:
             self._caches.free(number)
             raise
         if self.disk:
             self.disk.saver.note(entry, sequence, is_last=sequence not in self._running)
 
-    def _sharers(self) -> list[SequenceState]:
-        """The running sequences whose work others may start from."""
+    def _sharers(self, client: str) -> list[SequenceState]:
+        """The running sequences whose work a client's other requests may start from."""
         running = self._running if self.prefixes.budget else []
-        return [each for each in running if not each.has_ended]
+        return [each for each in running if each.request.client == client and not each.has_ended]
 
 
 def _reusable(sequence: SequenceState) -> Tokens | None:

@@ -23,6 +23,7 @@ class Entry:
     cache: int  # its number in the pool
     tokens: Tokens
     nbytes: int
+    client: str
 
 
 class Hit(NamedTuple):
@@ -68,11 +69,11 @@ class PrefixCache:
         self.nbytes -= entry.nbytes
         self._free(entry.cache)
 
-    def lookup(self, tokens: Tokens, running: Sequence[Entry] = ()) -> Hit:
-        """The longest usable entry. A prompt's last token is always computed anew."""
+    def lookup(self, client: str, tokens: Tokens, running: Sequence[Entry] = ()) -> Hit:
+        """The client's longest usable entry. A prompt's last token is always computed anew."""
         best, best_length, most_shared = None, 0, 0
         for entry in (*reversed(self._entries), *running):  # of equals, the most recent serves
-            shared = shared_length(entry.tokens, tokens)
+            shared = shared_length(entry.tokens, tokens) if entry.client == client else 0
             most_shared = max(most_shared, shared)
             if shared == len(entry.tokens) < len(tokens) and entry not in running:
                 length = shared
@@ -102,7 +103,7 @@ class PrefixCache:
     def _supersedes(self, new: Entry, old: Entry) -> bool:
         if not self.is_trimmable and len(new.tokens) != len(old.tokens):
             return False
-        return shared_length(old.tokens, new.tokens) == len(old.tokens)
+        return old.client == new.client and shared_length(old.tokens, new.tokens) == len(old.tokens)
 
 
 def snapshot_lengths(prompt_length: int, boundaries: Sequence[int], shared: int) -> set[int]:

@@ -369,3 +369,15 @@ def test_sigkill_during_a_write_never_gives_a_wrong_token(checkpoints, home, tmp
                 assert [each.tokens for each in replies] == expected
                 restored += sum(map(cached, replies))
     assert in_mid_file and restored
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_what_one_client_stored_serves_no_other(checkpoints, kind):
+    def ask(engine, client, length):
+        return cached(engine.run(replace(request(TEXT[:length], [FIRST]), client=client)))
+
+    with storing(checkpoints[kind]) as engine:
+        ask(engine, "ann", FIRST + 5)
+    with storing(checkpoints[kind]) as engine:
+        assert ask(engine, "bob", FIRST + 20) == 0
+        assert ask(engine, "ann", FIRST + 20) >= FIRST

@@ -21,7 +21,7 @@ PIECE = {"rows": np.arange(2400, dtype=np.uint32).reshape(10, 240)}  # a file of
 
 def record(text, start, stop, key="a1"):
     tokens = np.asarray(text, np.int32)
-    return Record(key, "target", start, stop, digest(tokens[:start]), spell(tokens[start:stop]))
+    return Record(key, "target", start, stop, digest(tokens[:start], ""), spell(tokens[start:stop]))
 
 
 def add(store, token, pieces=3):
@@ -32,7 +32,7 @@ def add(store, token, pieces=3):
 
 def stored(store, token):
     store.refresh()
-    return rows(chain(store.index.along(np.full(100, token, np.int32)), "target", 100))
+    return rows(chain(store.index.along(np.full(100, token, np.int32), ""), "target", 100))
 
 
 def size(folder):
@@ -46,14 +46,14 @@ TEXTS = st.lists(st.integers(0, 1), max_size=12)
 def test_a_chain_gives_the_longest_shared_prefix_and_no_row_is_stored_twice(saves, prompt):
     index, origin = Index(), {}
     for text, step in saves:
-        have = rows(chain(index.along(np.asarray(text, np.int32)), "target", len(text)))
+        have = rows(chain(index.along(np.asarray(text, np.int32), ""), "target", len(text)))
         for start in range(have, len(text), step):
             index.add(new := record(text, start, min(start + step, len(text))))
             origin[new] = text
     prefixes = {tuple(text[: n + 1]) for text, _ in saves for n in range(len(text))}
     assert sum(each.stop - each.start for each in origin) == len(prefixes)
 
-    links, reached = chain(index.along(np.asarray(prompt, np.int32)), "target", 99), 0
+    links, reached = chain(index.along(np.asarray(prompt, np.int32), ""), "target", 99), 0
     for link in links:
         assert link.record.start <= reached < link.stop <= link.record.stop
         assert origin[link.record][: link.stop] == prompt[: link.stop]

@@ -16,7 +16,7 @@ from mtplxd.engine.kv.disk.saving import Saver
 from mtplxd.engine.kv.disk.store import Store
 from mtplxd.engine.kv.prefix_cache import Tokens
 from mtplxd.models.protocols import LoadedModel
-from mtplxd.paths import state_dir
+from mtplxd.paths import TAG_LENGTH, state_dir
 from mtplxd.settings import Settings
 
 _READ_AHEAD = 4  # pieces, which bounds both the memory and the time between two steps
@@ -108,6 +108,7 @@ class DiskCache:
 
     def __init__(self, model: LoadedModel, caches: CachePool, settings: Settings) -> None:
         key = hashlib.sha256(f"{FORMAT_VERSION} {model.cache_key}".encode()).hexdigest()[:32]
+        key = model.cache_key[:TAG_LENGTH] + key
         self._store = Store(state_dir() / "prefixes", key, settings.disk_cache_bytes)
         self._layout = Layout.of(model)
         self._reader = ThreadPoolExecutor(1, "mtplxd-disk-reader")
@@ -124,9 +125,11 @@ class DiskCache:
                 files = len(self._store.index.names())
                 log.info("using the disk cache", folder=str(self._store.folder), files=files)
 
-    def find(self, tokens: Tokens, in_memory: int, *, with_drafter: bool) -> Restore | None:
+    def find(
+        self, client: str, tokens: Tokens, in_memory: int, *, with_drafter: bool
+    ) -> Restore | None:
         """The longest stored cache for a prompt, if that beats going on from the one in memory."""
-        links = self._store.index.along(tokens)
+        links = self._store.index.along(tokens, client)
         links = links_to_restore(links, self._layout, len(tokens) - 1, with_drafter=with_drafter)
         if rows(links) - in_memory < max(_LEAST_GAIN, rows(links) // _SPEED_UP):
             return None

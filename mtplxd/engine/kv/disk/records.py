@@ -45,7 +45,7 @@ class Record:
     kind: Kind
     start: int
     stop: int
-    before: str  # the digest of the text up to `start`
+    before: str  # the digest of its client, and of the text up to `start`
     text: str  # its tokens as `spell` gives them, with one past `stop` if a row may depend on that
     drafter_rows: int = 0  # the drafter's rows that a snapshot goes with
 
@@ -63,8 +63,8 @@ def spell(tokens: Tokens) -> str:
     return tokens.tobytes().hex()
 
 
-def digest(tokens: Tokens) -> str:
-    return hashlib.sha256(tokens.data).hexdigest()
+def digest(tokens: Tokens, client: str) -> str:
+    return hashlib.sha256(client.encode() + tokens.tobytes()).hexdigest()
 
 
 def encode(record: Record, piece: Piece) -> bytes:
@@ -139,10 +139,10 @@ class Index:
                 if not siblings:
                     del self._following[record.start]
 
-    def along(self, tokens: Tokens) -> list[Link]:
+    def along(self, tokens: Tokens, client: str) -> list[Link]:
         """The records that start from a prefix of this text, in order, and how far each agrees."""
         found: list[Record] = []
-        running, hashed = hashlib.sha256(), 0
+        running, hashed = hashlib.sha256(client.encode()), 0
         with self._lock:
             for start in sorted(each for each in self._following if each <= len(tokens)):
                 running.update(tokens[hashed:start].data)

@@ -17,7 +17,7 @@ from mtplxd.engine.kv.cache_pool import CachePool
 from mtplxd.engine.kv.disk.layout import Layout, pack
 from mtplxd.engine.kv.disk.records import Kind, Link, Record, chain, digest, rows, snapshots, spell
 from mtplxd.engine.kv.disk.store import Store
-from mtplxd.engine.kv.prefix_cache import Entry, Tokens, shared_length
+from mtplxd.engine.kv.prefix_cache import Entry, shared_length
 from mtplxd.engine.sequence import SequenceState
 from mtplxd.models.protocols import Cache
 
@@ -111,6 +111,7 @@ class Saver:
             return False
         for other, theirs in noted.items():
             is_later = theirs.request > note.request and theirs.anchor > note.anchor
+            is_later &= other.client == entry.client
             if is_later and shared_length(entry.tokens, other.tokens) >= note.anchor:
                 later.add(theirs.request)
                 if len(later) == _KEPT_TURNS:
@@ -120,7 +121,7 @@ class Saver:
     def _save(self, entry: Entry, note: _Note, least_gain: int) -> bool:
         """Save one entry. Returns whether nothing of it is left to save."""
         store, tokens, state = self._store, entry.tokens, self._caches[entry.cache]
-        links = self._wait(self._writer.submit(self._renew, tokens, note.used))
+        links = self._wait(self._writer.submit(self._renew, entry, note.used))
         caches: dict[Kind, Cache] = {"target": state.target}
         if self._layout.stores_drafter and state.drafter and state.drafter.cache:
             caches["drafter"] = state.drafter.cache
@@ -131,10 +132,10 @@ class Saver:
             if gain < least_gain and note.kind == "turn":
                 return False
         rest = state.drafter.export_rest() if state.drafter else []
-        if not self._write_rows(caches, tokens, links, note.used):
+        if not self._write_rows(caches, entry, links, note.used):
             return True
         if self._layout.has_snapshots:
-            record = self._record(note.kind, tokens, note.anchor, len(tokens), caches)
+            record = self._record(note.kind, entry, note.anchor, len(tokens), caches)
             piece = pack(rest=rest, **{kind: each.export_rest() for kind, each in caches.items()})
             if self._wait(self._writer.submit(store.add, record, piece, note.used)):
                 turns = [link.record for link in links if link.record.kind == "turn"]
@@ -149,18 +150,18 @@ class Saver:
         had = {"target": rows(stored), "drafter": stored[-1].record.drafter_rows if stored else 0}
         return max(cache.offset - had[kind] for kind, cache in caches.items())
 
-    def _renew(self, tokens: Tokens, used: int) -> list[Link]:
+    def _renew(self, entry: Entry, used: int) -> list[Link]:
         """On the writer's thread: count what is stored of a text as used, and return it."""
         self._store.refresh()
-        links, length = self._store.index.along(tokens), len(tokens)
+        links, length = self._store.index.along(entry.tokens, entry.client), len(entry.tokens)
         serving = [*chain(links, "target", length), *chain(links, "drafter", length)]
         stored = snapshots(links, needs_drafter=self._layout.needs_drafter)
         serving += [link for link in stored if link is stored[-1] or link.record.kind == "opening"]
         self._store.touch([link.record for link in serving], used)
-        return self._store.index.along(tokens)
+        return self._store.index.along(entry.tokens, entry.client)
 
     def _write_rows(
-        self, caches: dict[Kind, Cache], tokens: Tokens, links: list[Link], used: int
+        self, caches: dict[Kind, Cache], entry: Entry, links: list[Link], used: int
     ) -> bool:
         """Write missing rows in order, so that an interrupted save leaves a usable prefix."""
         size, writing = self._layout.piece_rows, None
@@ -174,17 +175,18 @@ class Saver:
             piece = pack(rows=caches[kind].export_rows(start, stop))
             if writing and not self._wait(writing):
                 return False
-            record = self._record(kind, tokens, start, stop, {})
+            record = self._record(kind, entry, start, stop, {})
             writing = self._writer.submit(self._store.add, record, piece, used)
         return not writing or self._wait(writing)
 
     def _record(
-        self, kind: Kind, tokens: Tokens, start: int, stop: int, caches: dict[Kind, Cache]
+        self, kind: Kind, entry: Entry, start: int, stop: int, caches: dict[Kind, Cache]
     ) -> Record:
         # A head's row pairs a hidden state with the token after it.
-        own = spell(tokens[start : stop + (kind == "drafter")])
+        own = spell(entry.tokens[start : stop + (kind == "drafter")])
         drafted = caches["drafter"].offset if "drafter" in caches else 0
-        return Record(self._store.key, kind, start, stop, digest(tokens[:start]), own, drafted)
+        before = digest(entry.tokens[:start], entry.client)
+        return Record(self._store.key, kind, start, stop, before, own, drafted)
 
     def _wait(self, job: Future[Result]) -> Result:
         """Wait for the writer. An abandoned job finishes by itself, before any later one."""

@@ -71,11 +71,6 @@ HISTORIES = {
     "interrupted": [ASK, calls("Z2"), result("Z2", "Z3"), say("user", "Z4")],
     "no result": [ASK, calls("Z2"), say("user", "Z3")],
     "stray result": [ASK, say("assistant", "Z2"), result("x", "Z3")],
-    "old image": [
-        say("user", ["Z1", {"type": "image_url"}]),
-        say("assistant", "Z2"),
-        say("user", "Z3"),
-    ],
     "begun reply": [ASK, say("assistant", "Z2")],
 }
 COMPOSED = tool(
@@ -150,6 +145,19 @@ def round_trip(bench, markers):
     reply, _ = bench.parse(opened + written[start:].partition("<|im_end|>")[0], **fields)
     if decoded(reply)[:1] != [("write_file", ARGUMENTS)]:
         yield f"its own call is read as {reply.calls or reply.content!r}"
+    if template.call_format.frame:
+        made = bench.model.encode(opened + written[start:].partition("<|im_end|>")[0])
+        subset = {"type": "allowed_tools", "allowed_tools": {"tools": TOOLS[:1]}}
+        held, barred = (
+            len(bench.prepare(**fields, tool_choice=choice).request.grammar.masks(made))
+            for choice in (subset, "none")
+        )
+        if (
+            not barred
+            <= len(bench.model.encode((opened + written[start:]).split("twice")[0]))
+            < held
+        ):
+            yield "a mask bars an allowed call, or allows a barred one"
     with suppress(RequestError) if type(template.call_format) in UNFORCED else nullcontext():
         bench.prepare(**fields, tool_choice="required").request.grammar.close()
 

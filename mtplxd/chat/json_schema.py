@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 from typing import Any
 from urllib.parse import unquote
@@ -17,6 +17,7 @@ _NESTED = (
     *("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"),
     *("anyOf", "oneOf", "allOf", "not", "if", "then", "else", "contains"),
 )
+_MORE_KEYS = {"additionalProperties", "patternProperties", "minProperties", "allOf", "$ref"}
 # Definitions that each name the next twice would double in size with every one.
 _INLINED_CHARACTERS = 500_000
 _INLINED_DEPTH = 12
@@ -125,6 +126,43 @@ def map_children(schema: Schema, change: Callable[[Any], Any]) -> dict[str, Any]
         elif key in _NESTED:
             copy[key] = list(map(change, value)) if isinstance(value, list) else change(value)
     return copy
+
+
+def closed(schema: Schema) -> Schema:
+    """The schema without the keys that it neither lists nor asks for, which models invent for ever.
+
+    What follows the result follows the schema too.
+    """
+    shares_reference = False
+
+    def close(node: Any) -> Any:
+        nonlocal shares_reference
+        if not isinstance(node, dict):
+            return node
+        own = node.keys() & {"properties", "required"}
+        parts = node.keys() & {"$ref", *_UNIONS}
+        if "allOf" in node or len(parts) + bool(own) > 1:  # Several schemas describe one object.
+            shares_reference |= '"$ref"' in json.dumps(node)
+        else:
+            node = map_children(node, close)
+        listed = node.get("properties")
+        if not listed or not isinstance(listed, dict) or node.keys() & _MORE_KEYS:
+            return node
+        complete = properties(node, schema).keys() <= listed.keys()
+        return {**node, "additionalProperties": False} if complete else node
+
+    result: Schema = close(Inliner().inline(schema) if '"allOf"' in json.dumps(schema) else schema)
+    return schema if shares_reference else result
+
+
+def keywords(schema: object) -> Iterator[tuple[str, Any]]:
+    """Each keyword and its value, at any depth."""
+    if isinstance(schema, dict):
+        yield from schema.items()
+        children: list[object] = []
+        map_children(schema, children.append)
+        for child in children:
+            yield from keywords(child)
 
 
 def standalone(schema: Schema, root: Schema) -> Schema:

@@ -19,9 +19,9 @@ def any_of(choices: Iterable[str]) -> str:
     return f"({' | '.join(choices)})"
 
 
-def _without(marker: str) -> str:
-    pattern = re.sub(r"[^\w<>]", lambda c: rf"\x{{{ord(c[0]):x}}}", marker)
-    return f"(/(?s:.*)/ & ~/(?s:.*){pattern}(?s:.*)/)"
+def _without(*markers: str) -> str:
+    patterns = (re.sub(r"[^\w<>]", lambda c: rf"\x{{{ord(c[0]):x}}}", each) for each in markers)
+    return f"(/(?s:.*)/ & ~/(?s:.*)({'|'.join(patterns)})(?s:.*)/)"
 
 
 class Lark:
@@ -40,13 +40,13 @@ class Lark:
         spacing = _INDENTED if indented else _COMPACT
         return self.rule(f"%json {json.dumps({**schema, 'x-guidance': spacing})}")
 
-    def text_through(self, closer: str) -> str:
+    def text_through(self, closer: str, *barred: str) -> str:
         """Any text, then `closer`. The text cannot hold the closer, with or without its newline."""
-        body = f"{_without(closer.strip())} {literal(closer)}"
+        body = f"{_without(closer.strip(), *barred)} {literal(closer)}"
         return self.rule(body, name=f"TEXT_{closer.encode().hex().upper()}")
 
-    def text_without(self, marker: str) -> str:
-        return self.rule(_without(marker), name=f"FREE_{marker.encode().hex().upper()}")
+    def text_without(self, *markers: str) -> str:
+        return self.rule(_without(*markers), name="FREE_TEXT")
 
     def source(self, start: str) -> str:
         return "\n".join(

@@ -1,5 +1,6 @@
 """A parsed request body to the engine's `Request`, and to the parser of that request's output."""
 
+import json
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,10 +11,9 @@ from typing import Any, Self
 from mtplxd.chat.escaping import Escaper
 from mtplxd.chat.grammar.compiler import GrammarCompiler
 from mtplxd.chat.grammar.masks import Masks
-from mtplxd.chat.json_schema import Inliner
+from mtplxd.chat.json_schema import Inliner, keywords
 from mtplxd.chat.output.parser import Detokenizer, Echo, ReplyParser
 from mtplxd.chat.output.text_parser import ReplyFormat, StopStrings, TextParser
-from mtplxd.chat.prompt.history import refuse_new_attachment
 from mtplxd.chat.prompt.infill import infill_prompt
 from mtplxd.chat.prompt.template import ChatTemplate, load_template
 from mtplxd.chat.sampling import choose_sampling, model_defaults
@@ -21,7 +21,7 @@ from mtplxd.checkpoints.vocabulary import Vocabulary
 from mtplxd.engine.request import Request
 from mtplxd.errors import RequestError
 from mtplxd.schema.base import MAX_CHOICES, ConversationRequest, refuse_long_history
-from mtplxd.schema.conversation import Conversation
+from mtplxd.schema.conversation import Answer, Conversation, Turn
 from mtplxd.schema.model import ModelInfo
 from mtplxd.schema.requests import CompletionRequest
 from mtplxd.settings import Settings
@@ -99,17 +99,20 @@ class ChatProcessor:
 
     def prepare_all(self, body: Body, settings: Settings, request_id: str) -> list[Prepared]:
         """`n` choices for each prompt. Raises RequestError if this model cannot serve them."""
-        sampling = choose_sampling(body, settings, self._defaults, self._info.vocab_size)
         _, compiler = self.template(settings.chat_template)
         if isinstance(body, CompletionRequest):
             prompts = self._text_prompts(body)
         else:
             prompts = [self._chat_prompt(body, settings)]
-        if body.ignore_eos and prompts[0].reply.forced:
+        reply, defaults = prompts[0].reply, self._defaults
+        if reply.calls or reply.answer:  # Edits and JSON repeat text, which prose's penalty fights.
+            defaults = defaults.get("for_code", defaults)
+        sampling = choose_sampling(body, settings, defaults, self._info.vocab_size)
+        if body.ignore_eos and reply.forced:
             raise RequestError.at(
                 "ignore_eos", "a reply that follows a schema must be able to end."
             )
-        masks, unenforced = (None, ()) if body.ignore_eos else compiler.compile(prompts[0].reply)
+        masks, unenforced = (None, ()) if body.ignore_eos else compiler.compile(reply)
         limits = (body.max_completion_tokens, body.max_tokens, settings.max_reply_tokens)
         choices: list[Prepared] = []
         for prompt, number in product(prompts, range(body.n)):
@@ -122,7 +125,7 @@ class ChatProcessor:
                 draft_block_size=body.draft_block_size,
                 ignore_eos=body.ignore_eos,
                 top_logprobs=body.num_top_logprobs(),
-                grammar=masks.copy() if masks and choices else masks,
+                grammar=masks.for_choice(len(choices)) if masks else None,
                 boundaries=prompt.boundaries,
                 priority=body.priority,
             )
@@ -140,7 +143,7 @@ class ChatProcessor:
         """A file's chat template or the model's own, and the compiler that knows its markers."""
         with self._loading:
             if file not in self._templates:
-                template = load_template(self._vocabulary, self._info.id, file)
+                template = load_template(self._vocabulary, file)
                 # Added tokens that are only text, such as Gemma's HTML tags, stay allowed.
                 special = (template.escape if template else self._escape).special_tokens
                 markup = "".join(self._vocabulary.added.keys() - special)
@@ -158,19 +161,22 @@ class ChatProcessor:
                 "with `mtplxd generate --raw`, set chat_template, or load its instruct version.",
                 param=conversation.param,
             )
+        allowed = () if conversation.tool_mode == "none" else conversation.allowed_tools
+        tools = [tool for tool in conversation.tools if allowed is None or tool.name in allowed]
+        if tools and not template.call_format.frame:  # No mask can hold such calls to some tools.
+            conversation = replace(conversation, tools=tools)
         text, thinking, continued = template.render(conversation, settings.thinking)
         tokens = self._tokenize(text, conversation.param)
-        tools, forced = conversation.tools, conversation.forced_tool
-        callable_tools = [tool for tool in tools if forced in (None, tool.name)]
         reply = ReplyFormat(
             thinking=thinking,
             channels=template.capabilities.channels,
-            calls=template.call_format if tools else None,
-            tools={tool.name: {**tool.parameters, "type": "object"} for tool in callable_tools},
+            calls=template.call_format if conversation.tools else None,
+            tools={tool.name: {**tool.parameters, "type": "object"} for tool in tools},
+            barred={tool.name for tool in conversation.tools} - {tool.name for tool in tools},
             freeform={tool.name for tool in tools if tool.freeform},
             relaxable={tool.name for tool in tools if not tool.strict},
             must_call=conversation.tool_mode == "required",
-            single_call=bool(tools) and (forced is not None or not conversation.parallel_calls),
+            single_call=bool(tools) and not conversation.parallel_calls,
             answer=conversation.answer,
         )
         boundaries = template.boundaries(text, tokens)
@@ -242,12 +248,11 @@ class ChatProcessor:
 
 
 def _validated(conversation: Conversation) -> Conversation:
-    """Refuse what no template could serve. Keep only the tools to show, with references inlined."""
-    param, tools, forced = conversation.param, conversation.tools, conversation.forced_tool
+    """Refuse what no template could serve, and make the schemas ready to show."""
+    param, tools, allowed = conversation.param, conversation.tools, conversation.allowed_tools
     if not conversation.turns:
         raise RequestError.at(param, "give at least one message.")
     refuse_long_history(len(conversation.turns), param)
-    refuse_new_attachment(conversation.turns)
     if conversation.answer or conversation.tool_mode == "required":
         if conversation.continues:
             raise RequestError.at(
@@ -256,9 +261,27 @@ def _validated(conversation: Conversation) -> Conversation:
                 "leave out one or the other.",
             )
         conversation = replace(conversation, continues=False)
-    if forced is not None and all(tool.name != forced for tool in tools):
-        raise RequestError.at("tool_choice", f"{forced[:128]} is not in tools.")
-    if conversation.tool_mode == "required" and not tools:
+    if unknown := sorted(set(allowed or ()) - {tool.name for tool in tools}):
+        raise RequestError.at("tool_choice", f"{unknown[0][:128]} is not in tools.")
+    if conversation.tool_mode == "required" and not (tools if allowed is None else allowed):
         raise RequestError.at("tool_choice", "a call is required, so give tools.")
-    inline, shown = Inliner().inline, () if conversation.tool_mode == "none" else tools
-    return replace(conversation, tools=[replace(t, parameters=inline(t.parameters)) for t in shown])
+    if conversation.answer:
+        conversation = replace(
+            conversation, turns=_with_schema(conversation.turns, conversation.answer)
+        )
+    inline = Inliner().inline
+    return replace(conversation, tools=[replace(t, parameters=inline(t.parameters)) for t in tools])
+
+
+def _with_schema(turns: Sequence[Turn], answer: Answer) -> Sequence[Turn]:
+    """A grammar conveys no descriptions, so a schema that has any follows the last question."""
+    schema = {**answer.schema}
+    if answer.description:
+        schema["description"] = f"{answer.description}\n{schema.get('description', '')}".strip()
+    if not any(key == "description" and value for key, value in keywords(schema)):
+        return turns
+    at = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=0)
+    text = (
+        f"{turns[at].text}\n\nJSON Schema of the answer: {json.dumps(schema, ensure_ascii=False)}"
+    )
+    return [*turns[:at], replace(turns[at], text=text), *turns[at + 1 :]]

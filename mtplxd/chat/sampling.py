@@ -34,6 +34,8 @@ def model_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     # A model card's penalty is meant for sampling. Temperature 0 still gives the likeliest tokens.
     if generation_config.get("penalize_only_sampling") is True:
         defaults["when_greedy"] = {"presence_penalty": 0.0}
+    if isinstance(for_code := generation_config.get("for_code"), dict):
+        defaults["for_code"] = model_defaults({**generation_config, "for_code": None, **for_code})
     return defaults
 
 

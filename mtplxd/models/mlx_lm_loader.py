@@ -27,9 +27,10 @@ _QWEN3_5 = {
     "top_k": 20,
     "presence_penalty": 1.5,
     "penalize_only_sampling": True,
+    "for_code": {"temperature": 0.6, "presence_penalty": 0.0},
 }
 _GEMMA = {"temperature": 1.0, "top_p": 0.95, "top_k": 64}
-_FROM_CARDS = {
+_FROM_CARDS: dict[str, Any] = {
     **dict.fromkeys(("qwen3", "qwen3_moe"), _QWEN3),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _QWEN3_5),
     **dict.fromkeys(("gemma3", "gemma3_text", "gemma4", "gemma4_text"), _GEMMA),

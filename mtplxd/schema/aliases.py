@@ -1,8 +1,11 @@
 """Field aliases: the fields and special values of llama.cpp, Ollama, vLLM and LM Studio."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from mtplxd.errors import RequestError
+
+UNSUPPORTED = "this value is not supported; leave the field out"
 
 _ALIASES = {
     "max_tokens": ("n_predict", "num_predict", "max_new_tokens", "max_output_tokens"),
@@ -17,27 +20,31 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "function_call": ("none", "auto", ""),
     "modalities": (["text"],),
     "reasoning_format": ("auto", "deepseek", "parsed"),
+    "web_search_options": (False,),  # An empty object turns it on.
+    "resumption": ({"type": "disabled"},),
     **dict.fromkeys(("typical_p", "tfs_z", "length_penalty"), (1,)),
     **dict.fromkeys(("top_n_sigma", "t_max_predict_ms"), (0, -1)),
     **dict.fromkeys(
         (
-            *("audio", "functions", "web_search_options", "background", "conversation"),
+            *("audio", "functions", "background", "conversation"),
             *("adapters", "lora", "chat_template", "use_beam_search", "min_tokens", "bad_words"),
             *("allowed_token_ids", "truncate_prompt_tokens", "prompt_logprobs", "prompt_embeds"),
             *("mirostat", "top_a", "dry_multiplier", "xtc_probability", "dynatemp_range"),
             *("n_indent", "post_sampling_probs", "grammar", "structured_outputs"),
-            *("guided_regex", "guided_choice", "guided_grammar"),
+            *("guided_regex", "guided_choice", "guided_grammar", "no_repeat_ngram_size"),
+            *("documents", "images", "template", "moderation", "background_options"),
+            *("container", "mcp_servers", "compaction", "thread"),
         ),
         _OFF,
     ),
 }
 
 
-def resolve_aliases(given: dict[str, Any], refused: tuple[str, ...]) -> dict[str, Any]:
+def resolve_aliases(given: dict[str, Any], refused: Iterable[str]) -> dict[str, Any]:
     """A body in OpenAI's fields. Raises for a field that cannot be honoured, or is `refused`."""
     options = given.get("options")  # Ollama's
-    data = {**options, **given} if isinstance(options, dict) else given
-    data = {key: value for key, value in data.items() if value is not None}
+    sources = (options, given) if isinstance(options, dict) else (given,)
+    data = {key: value for each in sources for key, value in each.items() if value is not None}
     for name, aliases in _ALIASES.items():
         for alias in aliases:
             if alias in data:
@@ -50,6 +57,9 @@ def resolve_aliases(given: dict[str, Any], refused: tuple[str, ...]) -> dict[str
             raise _unsupported(name)
     if data.get("best_of", 1) not in (1, data.get("n")):
         raise _unsupported("best_of")
+    for window in ("repeat_last_n", "repetition_context_size"):  # The penalty counts all the text.
+        if data.get(window, -1) != -1 and data.get("repetition_penalty", 1) != 1:
+            raise _unsupported(window)
     return data
 
 
@@ -59,9 +69,7 @@ def as_given(name: str, given: dict[str, Any]) -> str:
 
 
 def _unsupported(name: str) -> RequestError:
-    return RequestError.at(
-        name, "this value is not supported; leave the field out.", "unsupported_parameter"
-    )
+    return RequestError.at(name, f"{UNSUPPORTED}.", "unsupported_parameter")
 
 
 def _special_values(data: dict[str, Any]) -> None:

@@ -1,13 +1,14 @@
 """What the requests of every API are built from: shared fields, content parts and tools."""
 
 import json
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
-    AliasChoices,
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -20,14 +21,14 @@ from pydantic import (
     WrapValidator,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import PydanticSerializationError, to_json
 
 from mtplxd.errors import RequestError
-from mtplxd.schema.aliases import as_given, resolve_aliases
+from mtplxd.schema.aliases import UNSUPPORTED, as_given, resolve_aliases
 from mtplxd.schema.conversation import (
     FREEFORM_KEY,
     Answer,
-    Attachment,
     Conversation,
     Effort,
     ThinkingMode,
@@ -52,6 +53,22 @@ Role = Literal["system", "developer", "user", "assistant", "tool", "function"]
 
 _TEXT = ("text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text")
 _THOUGHT = ("thinking", "reasoning", "redacted_thinking")
+# A tool's result may be any JSON, so there a part is told by its type and its payload together.
+_PAYLOADS = {
+    "text": _TEXT,
+    "source": ("image", "document", "search_result"),
+    "mimeType": ("image", "audio"),
+    "file": ("file",),
+    "tool_name": ("tool_reference",),
+    "type": ("image_url", "input_image", "input_audio", "input_file"),
+}
+# Claude Code opens its system prompt with a line that differs in every conversation.
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+# What a model is to read. A route refuses those that it does not have.
+_INPUTS = (
+    *("messages", "input", "prompt", "system", "instructions", "previous_response_id", "tools"),
+    *("text", "output_config", "output_format", "echo", "suffix"),
+)
 
 
 class RequestObject(BaseModel):
@@ -67,6 +84,20 @@ class RequestObject(BaseModel):
         return {key: value for key, value in data.items() if value is not None}
 
 
+def only(*harmless: object) -> AfterValidator:
+    """The check of a field that cannot be honoured, and would change the answer at other values."""
+
+    def check(value: object) -> object:
+        if value and value not in harmless:
+            raise ValueError(UNSUPPORTED)
+        return value
+
+    return AfterValidator(check)
+
+
+Unsupported = SkipJsonSchema[Annotated[Any, only()]]
+
+
 def as_parts(value: object) -> object:
     parts = [value] if isinstance(value, str | dict) else value
     if not isinstance(parts, list):
@@ -74,47 +105,92 @@ def as_parts(value: object) -> object:
     return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
 
 
-def _joined(value: object) -> object:
-    """Text that is itself a list of parts, as Mistral's thinking is."""
+def result_parts(value: object) -> object:
+    """A tool's result as parts. Any other JSON in it becomes text."""
+
+    def is_part(item: object) -> bool:
+        if not isinstance(item, dict):
+            return isinstance(item, str)
+        return any(key in item and item.get("type") in kinds for key, kinds in _PAYLOADS.items())
+
+    items = value if isinstance(value, list) and any(map(is_part, value)) else [value]
+    parts = [item if is_part(item) else json.dumps(item, ensure_ascii=False) for item in items]
+    return as_parts([] if value in (None, []) else parts)
+
+
+def _joined(value: object, separator: str = "") -> object:
+    """Text that is itself a list of parts, as Mistral's thinking and a document may be."""
     if not isinstance(value, list):
         return value
-    return "".join(str(part.get("text", "")) for part in value if isinstance(part, dict))
+    return separator.join(ContentPart.model_validate(part).text for part in value)
+
+
+def _document(part: dict[str, Any]) -> str:
+    match part:
+        case {"citations": {"enabled": True}}:
+            raise ValueError("citations are not supported; leave them out")
+        case {"source": {"type": "text", "data": body} | {"type": "content", "content": body}} | {
+            "type": "search_result",
+            "content": body,
+        }:
+            keys = (key for key in ("title", "source", "context") if isinstance(part.get(key), str))
+            return "\n".join([*(f"{key}: {part[key]}" for key in keys), str(_joined(body, "\n"))])
+    raise ValueError("this server reads only text; send the document as plain text")
 
 
 class ContentPart(RequestObject):
-    """Text, thinking, or an attachment, of which only the type is kept."""
+    """Text, thinking, or a document of text."""
 
-    type: str = "text"
-    text: Annotated[str, BeforeValidator(_joined)] = Field(
-        "", validation_alias=AliasChoices("text", "refusal", "thinking")
-    )
+    types: ClassVar[tuple[str, ...]] = (*_TEXT, *_THOUGHT)
+
+    type: str
+    text: Annotated[str, BeforeValidator(_joined)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _readable(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        kind = data.get("type") or "text"
+        if kind in ("document", "search_result"):
+            return {"type": "text", "text": _document(data)}
+        if kind not in cls.types:
+            raise ValueError(f"this server reads only text; remove the {str(kind)[:40]!r} part")
+        said = [data[key] for key in ("text", "refusal", "thinking") if key in data]
+        if kind in _TEXT and not said:
+            raise ValueError('give "text"')
+        return data | {"type": kind, "text": next(filter(None, said), "")}
 
 
-Content = Annotated[
-    Items[ContentPart],
-    BeforeValidator(as_parts, json_schema_input_type=str | list[ContentPart] | None),
-]
+_PARTS = str | list[ContentPart] | None
+Content = Annotated[Items[ContentPart], BeforeValidator(as_parts, json_schema_input_type=_PARTS)]
+_JSON = _PARTS | dict[str, Any] | list[Any] | float | bool
+Result = Annotated[Items[ContentPart], BeforeValidator(result_parts, json_schema_input_type=_JSON)]
 
 
-def turn_of(role: Role, parts: Iterable[tuple[int, ContentPart]], param: str) -> Turn:
-    """A message's turn. `parts` come with their indices in the list that `param` names."""
-    texts, thoughts, attachment = [], [], None
-    for index, part in parts:
-        if part.type in _TEXT:
-            texts.append(part.text)
-        elif part.type in _THOUGHT:
-            thoughts.append(part.text)
-        else:
-            kind = part.type[:40]
-            attachment = attachment or Attachment(kind, f"{param}[{index}]")
-            noun = kind.removeprefix("input_").removesuffix("_url")
-            texts.append(f"[{noun} left out: this model reads only text]")
-    text = "\n".join(texts)
+def turn_of(role: Role, parts: Sequence[ContentPart]) -> Turn:
     if role == "assistant":
-        return Turn(role, text, "\n".join(filter(None, thoughts)))
-    if role == "user":
-        return Turn(role, text, attachment=attachment)
-    return Turn("tool" if role in ("tool", "function") else "system", text)
+        thought = "\n".join(part.text for part in parts if part.type in _THOUGHT and part.text)
+        return Turn(role, "\n".join(p.text for p in parts if p.type not in _THOUGHT), thought)
+    texts = (part.text for part in parts)
+    if role in ("system", "developer"):
+        return Turn("system", "\n".join(filter(None, (_BILLING.sub("", text) for text in texts))))
+    return Turn("user" if role == "user" else "tool", "\n".join(texts))
+
+
+def described(description: str, **more: object) -> str:
+    """A tool's description, and those of its other fields for which templates have no place."""
+    lines = (f"{k}: {json.dumps(v, ensure_ascii=False)}" for k, v in more.items() if v)
+    return "\n".join(filter(None, [description, *lines]))
+
+
+def _called_directly(callers: list[str]) -> list[str]:
+    if "direct" not in callers:
+        raise ValueError('this server runs no code that could call a tool; allow "direct"')
+    return callers
+
+
+Callers = Annotated[Items[str], AfterValidator(_called_directly)]
 
 
 class Function(RequestObject):
@@ -140,29 +216,15 @@ def freeform_tool(name: str, description: str, format: dict[str, Any]) -> Tool:
     return Tool(name, description, parameters, freeform=True)
 
 
-def only_allowed(tools: Sequence[Tool], names: Iterable[str]) -> list[Tool]:
-    """The tools that `tool_choice` allows, each of which must be in `tools`."""
-    allowed = set(names)
-    if unknown := sorted(allowed - {tool.name for tool in tools}):
-        raise RequestError.at("tool_choice", f"{unknown[0]} is not in tools.")
-    return [tool for tool in tools if tool.name in allowed]
-
-
 class Thinking(RequestObject):
     """Anthropic's switch for thinking."""
 
-    type: Literal["enabled", "disabled", "adaptive"] = "enabled"
+    # Under `between_tools`, a reply does not think before it starts.
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"] = "enabled"
 
     @property
     def mode(self) -> ThinkingMode:
-        return "on" if self.type == "enabled" else "off" if self.type == "disabled" else self.type
-
-
-class Reasoning(RequestObject):
-    """OpenAI's options for thinking."""
-
-    effort: Effort | None = None
-    summary: str | None = None
+        return self.type if self.type == "adaptive" else "on" if self.type == "enabled" else "off"
 
 
 def replace_lone_surrogates(text: str) -> str:
@@ -187,7 +249,8 @@ def _explain(error: ValidationError, given: dict[str, Any], unions: dict[str, st
         path, message = path[:1], unions[str(path[0])]
     path = (as_given(str(path[0]), given), *path[1:])
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in path)[1:]
-    return RequestError.at(param, f"{message}.", "invalid_value")
+    code = "unsupported_parameter" if message == UNSUPPORTED else "invalid_value"
+    return RequestError.at(param, f"{message}.", code)
 
 
 def refuse_long_history(messages: int, param: str) -> None:
@@ -229,6 +292,7 @@ class JsonSchema(RequestObject):
     """The schema that a reply must follow."""
 
     definition: Annotated[dict[str, Any], BeforeValidator(_decoded)] = Field(alias="schema")
+    description: str = ""
     strict: StrictBool = False
 
 
@@ -254,7 +318,6 @@ class StreamOptions(RequestObject):
 class GenerationRequest(RequestObject):
     """The fields that every request for text has."""
 
-    refused: ClassVar[tuple[str, ...]] = ()  # fields of other routes
     unions: ClassVar[dict[str, str]] = {}  # the error's message, for each field of several types
 
     model: str | None = Field(None, description="One of `models`; any other name gets the default.")
@@ -295,8 +358,9 @@ class GenerationRequest(RequestObject):
         """Validate decoded JSON. Raises a RequestError that names the field at fault."""
         if not isinstance(data, dict):
             raise RequestError("The request body must be a JSON object.")
+        refused = (name for name in _INPUTS if name not in cls.model_fields)
         try:
-            return cls.model_validate(resolve_aliases(_encodable(data), cls.refused))
+            return cls.model_validate(resolve_aliases(_encodable(data), refused))
         except ValidationError as error:
             raise _explain(error, data, cls.unions) from None
         except RecursionError:
@@ -306,8 +370,8 @@ class GenerationRequest(RequestObject):
         format = self.response_format
         if format is None or format.type == "text":
             return None
-        if format.type == "json_schema" and format.json_schema:
-            return Answer(format.json_schema.definition, format.json_schema.strict)
+        if format.type == "json_schema" and (given := format.json_schema):
+            return Answer(given.definition, given.strict, description=given.description)
         return Answer({"type": "object"})
 
     def num_top_logprobs(self) -> int | None:
@@ -318,8 +382,13 @@ class GenerationRequest(RequestObject):
 class ConversationRequest(GenerationRequest):
     """A request that holds a conversation: chat completions, Messages or Responses."""
 
-    refused: ClassVar[tuple[str, ...]] = ("echo", "suffix")
-
+    system: Content = []
+    instructions: str | None = None
+    parallel_tool_calls: StrictBool = True
+    continue_final_message: StrictBool | None = Field(
+        None, description="Default: if the last message is the assistant's text."
+    )
+    add_generation_prompt: StrictBool | None = None
     thinking: Thinking | None = None
     reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = {}
@@ -337,14 +406,28 @@ class ConversationRequest(GenerationRequest):
         raise NotImplementedError
 
     def _conversation(self, turns: Sequence[Turn], **fields: Any) -> Conversation:
+        rules = (turn_of("system", self.system), Turn("system", self.instructions or ""))
+        turns = [*(turn for turn in rules if turn.text), *turns]
         effort, thinking = self.reasoning_effort, self.thinking.mode if self.thinking else None
         if effort and not thinking:
             thinking = "off" if effort in ("none", "minimal") else "on"
         shared: dict[str, Any] = {
+            "parallel_calls": self.parallel_tool_calls,
             "answer": self.answer(),
             "thinking": thinking,
             "effort": effort,
             "variables": self.chat_template_kwargs,
+            "continues": self._continues(turns[-1]) if turns else None,
         }
         given = {name: value for name, value in fields.items() if value is not None}
         return Conversation(turns, **shared | given)
+
+    def _continues(self, last: Turn) -> bool | None:
+        name, wanted = "continue_final_message", self.continue_final_message
+        if wanted is None and self.add_generation_prompt is not None:
+            name, wanted = "add_generation_prompt", not self.add_generation_prompt
+        if wanted and (last.role != "assistant" or last.calls):
+            raise RequestError.at(
+                name, "only an assistant's text can be continued; end the messages with one."
+            )
+        return wanted

@@ -1,7 +1,7 @@
 """A conversation, independent of any API. Each API's request translates to this."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -24,23 +24,15 @@ class PastCall:
 
 
 @dataclass(frozen=True)
-class Attachment:
-    """An image, a file or a sound. `param` is its place in the request."""
-
-    kind: str
-    param: str
-
-
-@dataclass(frozen=True)
 class Turn:
     """One message of a conversation."""
 
     role: Literal["system", "user", "assistant", "tool"]
-    text: str = ""  # with a note in the place of each attachment
+    text: str = ""
     reasoning: str = ""
     calls: tuple[PastCall, ...] = ()
     call_id: str = ""  # of a tool's result
-    attachment: Attachment | None = None  # the first
+    name: str = ""  # of the speaker, or of the tool
 
 
 @dataclass(frozen=True)
@@ -52,6 +44,11 @@ class Tool:
     parameters: Mapping[str, Any]
     strict: bool = False
     freeform: bool = False
+    deferred: bool = False  # It is not listed, and a later turn holds its definition.
+
+    def definition(self) -> str:
+        shown = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return json.dumps(shown, ensure_ascii=False)
 
 
 @dataclass(frozen=True)
@@ -61,6 +58,7 @@ class Answer:
     schema: Mapping[str, Any]
     strict: bool = False
     param: str = "response_format"
+    description: str = ""
 
 
 @dataclass(frozen=True)
@@ -70,11 +68,12 @@ class Conversation:
     turns: Sequence[Turn]
     tools: Sequence[Tool] = ()
     tool_mode: Literal["auto", "none", "required"] = "auto"
-    forced_tool: str | None = None
+    allowed_tools: Collection[str] | None = None  # None: all of them
     parallel_calls: bool = True
     answer: Answer | None = None
     thinking: ThinkingMode | None = None
     effort: Effort | None = None
+    keeps_thinking: bool | None = None  # of the replies before the last question
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     continues: bool | None = None  # None: if the last turn is an assistant's text
     param: str = "messages"  # the field that held the turns

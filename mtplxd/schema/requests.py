@@ -5,13 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Discriminator, Field, StrictBool, StrictInt, Tag, model_validator
 
-from mtplxd.errors import RequestError
 from mtplxd.schema import conversation as neutral
 from mtplxd.schema.base import (
     MAX_CHOICES,
     MAX_TOP_LOGPROBS,
     Content,
-    ContentPart,
     ConversationRequest,
     Function,
     GenerationRequest,
@@ -19,8 +17,10 @@ from mtplxd.schema.base import (
     RequestObject,
     Role,
     ToolName,
+    Unsupported,
     freeform_tool,
-    only_allowed,
+    only,
+    result_parts,
     turn_of,
 )
 from mtplxd.schema.conversation import Conversation, PastCall, Turn
@@ -60,21 +60,40 @@ class Message(RequestObject):
 
     role: Role
     content: Content = []
-    name: str = ""
+    name: str = Field("", validation_alias=AliasChoices("name", "tool_name"))
+    refusal: str = ""
     reasoning_content: str = Field(
         "", validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
     )
     tool_calls: Items[ToolCall] = []
+    function_call: FunctionCall | None = None
     tool_call_id: str = ""
-    images: Items[Any] = Field([], description="Ollama's attachments.", exclude=True)
+    images: Annotated[Any, only()] = Field(None, description="Ollama's. Any image is refused.")
+    audio: Unsupported = None
 
-    def turn(self, param: str) -> Turn:
-        parts = [*self.content, *[ContentPart(type="image")] * bool(self.images)]
-        turn = turn_of(self.role, enumerate(parts), f"{param}.content")
+    @model_validator(mode="before")
+    @classmethod
+    def _by_role(cls, data: Any) -> Any:
+        match data:
+            case {"role": "tool" | "function", "content": content}:
+                data = data | {"content": result_parts(content)}
+        match data:
+            case {"role": role, "tool_calls": [_, *_]} | {"role": role, "function_call": dict()}:
+                if role != "assistant":
+                    raise ValueError("only an assistant's message can hold calls")
+        return data
+
+    def turn(self) -> Turn:
+        turn = replace(turn_of(self.role, self.content), name=self.name)
         if turn.role != "assistant":
             return replace(turn, call_id=self.tool_call_id)
-        calls = tuple(call.call() for call in self.tool_calls)
-        return replace(turn, reasoning=self.reasoning_content or turn.reasoning, calls=calls)
+        older = [ToolCall(function=self.function_call)] if self.function_call else []
+        return replace(
+            turn,
+            text="\n".join(filter(None, (turn.text, self.refusal))),
+            reasoning=self.reasoning_content or turn.reasoning,
+            calls=tuple(call.call() for call in (*self.tool_calls, *older)),
+        )
 
 
 class Custom(RequestObject):
@@ -132,45 +151,28 @@ class ChatRequest(ConversationRequest):
     top_logprobs: StrictInt = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     tools: Items[Tool] = []
     tool_choice: Tool | AllowedToolChoice | Literal["auto", "none", "required"] = "auto"
-    parallel_tool_calls: StrictBool = True
-    continue_final_message: StrictBool | None = Field(
-        None, description="Default: if the last message is the assistant's text."
-    )
-    add_generation_prompt: StrictBool | None = None
     include_reasoning: StrictBool = True
 
     def num_top_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
     def conversation(self) -> Conversation:
-        tools, choice = [tool.tool() for tool in self.tools], self.tool_choice
-        mode, forced = "required", None
+        choice, parallel = self.tool_choice, self.parallel_tool_calls
+        mode, allowed = "required", None
         if isinstance(choice, AllowedToolChoice):
             mode = choice.allowed_tools.mode
-            tools = only_allowed(tools, (t.tool().name for t in choice.allowed_tools.tools))
+            allowed = {tool.tool().name for tool in choice.allowed_tools.tools}
         elif isinstance(choice, Tool):
-            forced = choice.tool().name
+            allowed, parallel = {choice.tool().name}, False
         else:
             mode = choice
-        turns = [message.turn(f"messages[{i}]") for i, message in enumerate(self.messages)]
         return self._conversation(
-            turns,
-            tools=tools,
+            [message.turn() for message in self.messages],
+            tools=[tool.tool() for tool in self.tools],
             tool_mode=mode,
-            forced_tool=forced,
-            parallel_calls=self.parallel_tool_calls,
-            continues=self._continues(turns[-1]),
+            allowed_tools=allowed,
+            parallel_calls=parallel,
         )
-
-    def _continues(self, last: Turn) -> bool | None:
-        name, wanted = "continue_final_message", self.continue_final_message
-        if wanted is None and self.add_generation_prompt is not None:
-            name, wanted = "add_generation_prompt", not self.add_generation_prompt
-        if wanted and (last.role != "assistant" or last.calls):
-            raise RequestError.at(
-                name, "only an assistant's text can be continued; end the messages with one."
-            )
-        return wanted
 
 
 Prompt = str | Items[StrictInt]

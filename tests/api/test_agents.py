@@ -122,6 +122,21 @@ def test_a_hybrid_model_reuses_each_turn_though_the_template_rewrites_it(tmp_pat
     assert cached == [reply.usage.prompt_tokens - opener for reply in warm[:-1]]
 
 
+def test_tool_choice_leaves_the_conversation_cached_and_holds_the_model():
+    family = FAMILIES["qwen"]
+    model = family.model(family.calls(("read_file", {"path": "a"})))
+    only_now = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[2:]}}
+    with running_daemon(model.load) as daemon:
+        for choice in ("auto", "none", only_now):
+            reply = daemon.openai().chat.completions.create(
+                model="any", messages=QUESTION, tools=TOOLS, tool_choice=choice, max_tokens=200
+            )
+            called = [name for name, _ in calls_of(reply.choices[0])]
+            assert ("read_file" in called) == (choice == "auto")
+            cached = reply.usage.prompt_tokens_details.cached_tokens
+            assert cached == (0 if choice == "auto" else reply.usage.prompt_tokens - 1)
+
+
 def test_a_tool_loop_in_one_turn_stays_cached_under_a_tight_budget(tmp_path):
     settings = golden_copy("gemma4_dense", tmp_path, dtype=mx.float32)
     config = tmp_path / "target" / "tokenizer_config.json"

@@ -56,6 +56,16 @@ def test_streamed_choices_each_follow_the_schema(daemon, model):
     assert [(c.index, c.message.content) for c in choices] == [(i, '{"a": 1}') for i in range(3)]
 
 
+def test_the_most_choices_follow_a_schema_in_one_sandbox():
+    model, sandboxes = ScriptedModel("42 and more"), set()
+    with running_daemon(model.load) as daemon:
+        zygote = daemon.daemon.chat.template(None)[1]._zygote
+        model.before_pass = lambda tokens: sandboxes.update(zygote.grown_bytes)
+        reply = daemon.client.chat_completion(HELLO, n=128, json_schema={"enum": [42]})
+    assert [choice["message"]["content"] for choice in reply["choices"]] == ["42"] * 128
+    assert (len(sandboxes), zygote.grown_bytes) == (1, {})
+
+
 def test_more_prompts_than_the_queue_holds_are_answered_in_order():
     model = ScriptedModel(lambda prompt: prompt.upper())
     prompts = [f"prompt {number}" for number in range(12)]

@@ -53,14 +53,14 @@ def test_a_tool_loop(daemon, model, stream):
             "content": "No clock.",
             "is_error": True,
         },
-        {"type": "tool_result", "tool_use_id": uses[0].id, "content": [IMAGE]},
+        {"type": "tool_result", "tool_use_id": uses[0].id, "content": {"lines": 2}},
     ]
     history = [*QUESTION, {"role": "assistant", "content": first.content}]
     model.reply = "Seen." + FAMILY.think[1] + "Done."
     second = ask(daemon, stream, [*history, {"role": "user", "content": results}], **fields)
     assert (second.content[-1].text, second.stop_reason) == ("Done.", "end_turn")
     prompt = model.prompts[-1]
-    order = ["Rules.", "Read it.", "On it.", "é.py", "[image left out", "Error: No clock."]
+    order = ["Rules.", "Read it.", "On it.", "é.py", '{"lines": 2}', "Error: No clock."]
     assert sorted(order, key=prompt.index) == order
     usage = second.usage
     assert usage.cache_read_input_tokens > first.usage.input_tokens
@@ -148,10 +148,7 @@ def test_claude_codes_conversations_share_their_prefix(daemon, model):
                 {"role": "user", "content": [{"type": "text", "text": question}]},
                 {"role": "system", "content": "Reminder."},
             ],
-            "tools": [
-                *messages_tools(TOOLS),
-                {"type": "web_search_20250305", "name": "web_search"},
-            ],
+            "tools": messages_tools(TOOLS),
             "thinking": {"type": "adaptive"},
             "output_config": {"effort": "high"},
             "context_management": {"edits": [{"type": "clear_thinking_20251015"}]},
@@ -165,7 +162,6 @@ def test_claude_codes_conversations_share_their_prefix(daemon, model):
     prompt = model.prompts[-1]
     assert usage["cache_read_input_tokens"] >= len(model.encode(prompt.partition("\nSecond?")[0]))
     assert "billing" not in prompt
-    assert "web_search" not in prompt
     assert prompt.index("Second?") < prompt.index("Reminder.")
 
 

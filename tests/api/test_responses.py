@@ -98,13 +98,51 @@ def test_custom_and_namespaced_tools_come_back_as_they_were_declared(daemon, mod
     assert "start: patch" in model.prompts[-1]
     assert "web_search" not in model.prompts[-1]
 
-    parts = [{"type": "input_text", "text": "Patched."}, {"type": "input_image", "image_url": "x"}]
+    parts = [{"type": "input_text", "text": "Patched."}, {"files": 1}]
     output = {"type": "custom_tool_call_output", "call_id": patch.call_id, "output": parts}
-    hosted = {"type": "web_search_call", "id": "ws", "action": {}, "output": 5}
-    history = [{"role": "user", "content": "Go."}, hosted, patch, read, output]
+    history = [{"role": "user", "content": "Go."}, patch, read, output]
     ask(daemon, stream, history, tools=CODEX_TOOLS)
     written = (FAMILY.write("apply_patch", {"input": PATCH}), "=mcp__fs__read_file>")
-    assert all(text in model.prompts[-1] for text in (*written, "Patched.\n[image left out"))
+    assert all(text in model.prompts[-1] for text in (*written, 'Patched.\n{"files": 1}'))
+
+
+@streamed_or_not
+def test_codexs_added_and_searched_tools_can_be_called(daemon, model, stream):
+    query = {"type": "object", "properties": {"query": {"type": "string"}}}
+    search = {"type": "tool_search", "execution": "client", "parameters": query}
+    added = {"type": "additional_tools", "role": "developer", "tools": [CODEX_TOOLS[0], search]}
+    model.reply = FAMILY.calls(("apply_patch", {"input": PATCH}), ("tool_search", {"query": "7"}))
+    first = ask(daemon, stream, [added, {"role": "user", "content": "Go."}])
+    patch, asked = first.output
+    assert (patch.type, patch.input) == ("custom_tool_call", PATCH)
+    assert (asked.type, asked.arguments) == ("tool_search_call", {"query": "7"})
+
+    found = {"type": "tool_search_output", "call_id": asked.call_id, "tools": CODEX_TOOLS[1:2]}
+    model.reply = FAMILY.calls(("mcp__fs__read_file", {"path": "7"}))
+    second = ask(daemon, stream, [found], previous_response_id=first.id)
+    assert (second.output[0].namespace, second.output[0].arguments) == (
+        "mcp__fs__",
+        '{"path": "7"}',
+    )
+    assert model.prompts[-1].startswith(model.prompts[-2])
+    assert '"name": "mcp__fs__read_file"' in model.prompts[-1]
+
+
+@streamed_or_not
+def test_openais_own_shell_and_patch_tools_are_offered_and_called(daemon, model, stream):
+    change = {"type": "update_file", "path": "a.py", "diff": "@@\n-a\n+b"}
+    calls = FAMILY.calls(("shell", {"commands": ["ls"]}), ("apply_patch", change))
+    model.reply, tools = calls, [{"type": "shell"}, {"type": "apply_patch"}]
+    shell, patch = ask(daemon, stream, tools=tools).output
+    assert (shell.type, shell.action.commands) == ("shell_call", ["ls"])
+    assert (patch.type, patch.operation.to_dict()) == ("apply_patch_call", change)
+    results = [
+        {"type": "shell_call_output", "call_id": shell.call_id, "output": [{"stdout": "a.py"}]},
+        {"type": "apply_patch_call_output", "call_id": patch.call_id, "status": "failed"},
+    ]
+    ask(daemon, stream, [{"role": "user", "content": "Go."}, shell, patch, *results], tools=tools)
+    order = [change["diff"], '[{"stdout": "a.py"}]', '{"status": "failed"}']
+    assert sorted(order, key=model.prompts[-1].index) == order
 
 
 def test_events_have_their_names_types_and_order(daemon, model):

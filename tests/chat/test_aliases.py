@@ -19,6 +19,7 @@ FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"schema": S
     [
         ({"n_predict": 5, "n_cmpl": 2}, {"max_tokens": 5, "n": 2}),
         ({"options": {"num_predict": 5, "top_k": 3, "num_ctx": 9}}, {"max_tokens": 5, "top_k": 3}),
+        ({"temperature": None, "options": {"temperature": 0.1}}, {"temperature": 0.1}),
         ({"max_tokens": -1, "seed": -1, "top_n_sigma": -1, "typical_p": 1.0}, {}),
         ({"repeat_penalty": 1.1}, {"repetition_penalty": 1.1}),
         ({"repeat_penalty": 1.1, "repeat_last_n": 0}, {"repetition_penalty": 1}),

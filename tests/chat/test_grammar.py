@@ -8,8 +8,11 @@ from hypothesis import strategies as st
 from tokenizers import normalizers
 
 from mtplxd.errors import RequestError
+from mtplxd.schema.requests import ChatRequest
+from mtplxd.settings import Settings
 from tests.support.chat import (
     FAMILIES,
+    QUESTION,
     STRING,
     TOOLS,
     Bench,
@@ -19,6 +22,7 @@ from tests.support.chat import (
     tool,
 )
 from tests.support.scripted import EOS, ScriptedModel
+from tests.support.templates import quirk_bench
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
 READ = ("read_file", {"lines": [1, 2], "number": 7, "path": 'a "b"\n<c>'})
@@ -130,6 +134,95 @@ def test_with_tools_and_a_format_the_reply_is_a_call_or_the_answer():
     assert allows(bench, answer, **fields)
     assert not allows(bench, "Hello", **fields)
     assert bench.parse(answer, **fields)[0].content == answer
+
+
+def only(*tools):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": list(tools)}}
+
+
+WRITTEN = {
+    **{name: FAMILIES[name].calls(("read_file", {"path": "a"})) for name in FAMILIES},
+    "llama": '{"name": "read_file", "parameters": {"path": "a"}}',
+    "mistral": '[TOOL_CALLS]read_file[ARGS]{"path": "a"}',
+    "harmony": "<|channel|>commentary to=functions.read_file <|constrain|>json"
+    '<|message|>{"path": "a"}',
+    "kimi": "<|tool_calls_section_begin|><|tool_call_begin|>functions.read_file:0"
+    '<|tool_call_argument_begin|>{"path": "a"}<|tool_call_end|><|tool_calls_section_end|>',
+    "minimax": '<minimax:tool_call>\n<invoke name="read_file">\n'
+    '<parameter name="path">a</parameter>\n</invoke>\n</minimax:tool_call>',
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_tool_choice_changes_no_prompt_and_a_mask_holds_the_reply_to_it(name):
+    bench, call = family_bench(name) if name in FAMILIES else quirk_bench(name), WRITTEN[name]
+    text = 'Some <a to="b">text</a> é, and {"name": "Ann"}.\n'
+    for choice, may_call in [("none", False), (only(TOOLS[2]), False), (only(*TOOLS[1:]), True)]:
+        fields = {"tools": TOOLS, "tool_choice": choice}
+        assert bench.prompt(**fields) == bench.prompt(tools=TOOLS)
+        assert allows(bench, text, **fields)
+        assert allows(bench, text + call, **fields) == may_call
+    assert decoded(bench.parse(call, **fields)[0]) == [("read_file", {"path": "a"})]
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_a_call_that_the_model_chooses_follows_a_strict_schema(name):
+    bench, call = family_bench(name) if name in FAMILIES else quirk_bench(name), WRITTEN[name]
+    assert bench.prepare(tools=TOOLS).request.grammar is None
+    for paths in (["a"], ["b"]):
+        strict = tool("read_file", ["path"], path={"enum": paths})
+        strict["function"]["strict"] = True
+        assert allows(bench, f"On it.{call}", tools=[strict]) == ("a" in paths)
+
+
+def test_a_format_without_a_grammar_is_shown_only_the_tools_that_it_may_call():
+    bench = quirk_bench("minimax3")
+    assert "read_file" not in bench.prompt(tools=TOOLS, tool_choice=only(TOOLS[2]))
+    assert not allows(bench, "]<]minimax[>[<tool_call>", tools=TOOLS, tool_choice="none")
+
+
+@every_family
+def test_a_tool_that_lists_no_arguments_may_be_given_any(name):
+    loose = {"function": {"name": "f", "parameters": {"type": "object"}}}
+    call = FAMILIES[name].calls(("f", {"a": "b"}))
+    assert allows(family_bench(name), call, tools=[loose], tool_choice="required")
+
+
+PLACE = {"type": "object", "properties": {"city": STRING, "country": STRING}}
+CITY, MORE = {"city": "Oslo"}, {"city": "Oslo", "size": 1}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "invented"),
+    [
+        (PLACE, CITY | {"country": "Norway"}, MORE),
+        ({"items": {"anyOf": [{"$ref": "#/$defs/P"}]}, "$defs": {"P": PLACE}}, [CITY], [MORE]),
+        ({"allOf": [PLACE, {"properties": {"size": {}}}]}, MORE, MORE | {"x": 1}),
+        (PLACE | {"anyOf": [{"required": ["city"]}, {"required": ["country"]}]}, CITY, MORE),
+        (PLACE | {"anyOf": [{"properties": {"size": {}}}]}, MORE, None),
+        ({"$ref": "#/$defs/P", "properties": {"a": {}}, "$defs": {"P": PLACE}}, {"a": 1}, None),
+        (PLACE | {"additionalProperties": True}, MORE, None),
+        (PLACE | {"required": ["size"]}, MORE, None),
+        ({"type": "object"}, MORE, None),
+    ],
+)
+def test_an_object_gets_only_the_keys_that_its_schema_asks_for(schema, good, invented):
+    fields = {"response_format": following(schema)}
+    assert allows(template_bench(), json.dumps(good), **fields)
+    assert not (invented and allows(template_bench(), json.dumps(invented), **fields))
+
+
+def test_each_choice_has_its_own_place_in_one_grammar():
+    bench = template_bench()
+    body = ChatRequest.parse({"messages": QUESTION, "n": 3, "json_schema": {"enum": [12, 34]}})
+    first, second, third = (
+        c.request.grammar for c in bench.chat.prepare_all(body, Settings(), "a")
+    )
+    first.advance(ord("1"))
+    second.advance(ord("3"))
+    assert [bytes(g.masks(())[0].nonzero()[0].tolist()) for g in (first, second)] == [b"2", b"4"]
+    first.close()
+    assert bytes(third.masks(())[0].nonzero()[0].tolist()) == b"13"
 
 
 def test_json_may_be_indented_but_whitespace_is_bounded():

@@ -86,18 +86,11 @@ def test_sentencepiece_gets_no_extra_space_or_opening_token_and_its_indentation_
 @pytest.mark.parametrize(
     "part", [IMAGE, {"type": "file", "file": {}}, {"type": "input_audio"}, {"type": "novel"}]
 )
-def test_an_attachment_is_refused_only_in_the_newest_question(part):
-    bench, shown = family_bench("qwen"), says("user", ["Look.", part])
-    with pytest.raises(RequestError, match=part["type"]) as refusal:
-        bench.prepare([*QUESTION, says("assistant", "Yes?"), shown])
-    assert refusal.value.param == "messages[2].content[1]"
-    for history in (
-        [shown, says("assistant", "I cannot."), *QUESTION],
-        [shown, *QUESTION],
-        [*QUESTION, calls("a"), result("a", ["Look.", part])],
-        [*QUESTION, calls("a"), result("a", "The screenshot follows."), shown],
-    ):
-        assert in_order(bench.prompt(history), "Look.", "left out: this model reads only text]")
+def test_an_attachment_is_refused_by_name_wherever_it_stands(part):
+    for role in ("system", "user", "assistant"):
+        with pytest.raises(RequestError, match=part["type"]) as refusal:
+            family_bench("qwen").prepare([*QUESTION, says(role, ["Look.", part]), *QUESTION])
+        assert refusal.value.param == "messages[1].content[1]"
 
 
 @pytest.mark.parametrize(

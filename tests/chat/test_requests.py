@@ -106,6 +106,8 @@ def test_a_known_family_without_a_generation_config_is_sampled_as_its_card_asks(
     (tmp_path / "target/generation_config.json").unlink()
     bench = Bench(ScriptedModel(generation_config=load_model(settings).generation_config))
     assert bench.prepare().request.sampling == SamplingParams(1.0, 0.95, 20, presence_penalty=1.5)
+    for code in ({"tools": TOOLS}, {"format": "json"}):
+        assert bench.prepare(**code).request.sampling == SamplingParams(0.6, 0.95, 20)
     assert bench.prepare(presence_penalty=0).request.sampling.presence_penalty == 0
     assert bench.prepare(temperature=0).request.sampling.presence_penalty == 0
     assert bench.prepare(temperature=0, presence_penalty=1).request.sampling.presence_penalty == 1

@@ -128,15 +128,6 @@ def test_what_cannot_be_enforced_is_named_and_the_rest_is_enforced(schema, good,
         assert refusal.value.code == "invalid_schema"
 
 
-def test_allowed_tools_narrows_the_prompt_and_the_grammar():
-    bench, write = family_bench("qwen"), FAMILIES["qwen"].calls
-    subset = {"mode": "required", "tools": [{"type": "function", "function": {"name": "now"}}]}
-    fields = {"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": subset}}
-    assert "read_file" not in bench.prompt(**fields)
-    assert allows(bench, write(("now", {})), **fields)
-    assert not allows(bench, write(("read_file", {"path": "a"})), **fields)
-
-
 CALL = '{"name": "read_file", "arguments": {"path": "a"}}'
 
 
@@ -178,14 +169,10 @@ def test_such_a_model_is_shown_its_tools_and_its_own_past_calls():
         {"role": "tool", "tool_call_id": "a", "content": "Its text."},
     ]
     plain = template_bench().model.tokenizer.chat_template
-    for template, written in [(plain, f"\n{CALL}\n"), ("{# SmolLM #}" + plain, f"[{CALL}]")]:
-        system, _, call, result, _ = (
-            template_bench(template).prompt(history, tools=TOOLS).split("<|im_end|>")
-        )
-        assert system.startswith("<|im_start|>system\nRules.\n\n")
-        assert len(json.loads(system.partition("<tools>")[2].partition("</tools>")[0])) == len(
-            TOOLS
-        )
-        assert call.endswith(f"assistant\n<tool_call>{written}</tool_call>")
-        assert result.startswith("\n<|im_start|>user")
-        assert "Its text." in result
+    prompt = template_bench().prompt(history, tools=TOOLS)
+    system, _, call, result, _ = prompt.split("<|im_end|>")
+    assert system.startswith("<|im_start|>system\nRules.\n\n")
+    assert len(json.loads(system.partition("<tools>")[2].partition("</tools>")[0])) == len(TOOLS)
+    assert call.endswith(f"assistant\n<tool_call>\n{CALL}\n</tool_call>")
+    assert result == "\n<|im_start|>user\n<tool_response>\nIts text.\n</tool_response>"
+    assert template_bench("{# SmolLM #}" + plain).prompt(history, tools=TOOLS) == prompt

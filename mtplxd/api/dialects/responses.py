@@ -12,6 +12,8 @@ from mtplxd.api.dialects.completions import token_logprobs
 from mtplxd.api.http.errors import HttpError
 from mtplxd.chat.output.deltas import Call, Logprob
 from mtplxd.errors import RequestError
+from mtplxd.schema.builtin_tools import ARGUMENT_FIELDS
+from mtplxd.schema.conversation import call_arguments
 from mtplxd.schema.responses import OutputItem, Response, ResponsesRequest, seal
 
 Keep = Callable[[list[bytes], Response], None]  # stores the input's items, and the response
@@ -42,9 +44,9 @@ class Responses(BlockDialect):
         self._logprobs_sent = 0
         offered = body.offered()
         # A model may leave out the namespace, where the name alone is clear.
-        uses = Counter(name for _, name, _ in offered)
-        self._names = {name: (space, name) for space, name, _ in offered if uses[name] == 1}
-        self._names |= {tool.name: (space, name) for space, name, tool in offered}
+        uses = Counter(own.name for _, own, _ in offered)
+        self._tools = {own.name: (space, own) for space, own, _ in offered if uses[own.name] == 1}
+        self._tools |= {tool.name: (space, own) for space, own, tool in offered}
         self._reply = _empty_response(request_id, model, body)
 
     def streams_refusal(self, error: RequestError) -> bool:
@@ -78,7 +80,7 @@ class Responses(BlockDialect):
             yield self._inner(block, f"{part}.added", {index: 0, "part": self._part(kind, "")})
 
     def _grown(self, block: Block, text: str) -> Iterator[Json]:
-        if block.call:
+        if block.call and not self._built_in(block.call):
             yield self._inner(block, f"{_call_fields(block.call)[0]}.delta", {"delta": text})
         for kind, (stream, _, index) in self._parts(block):
             new, self._logprobs_sent = self._logprobs[self._logprobs_sent :], len(self._logprobs)
@@ -87,7 +89,7 @@ class Responses(BlockDialect):
 
     def _closed(self, block: Block, *, cut_short: bool) -> Iterator[Json]:
         item = self._item(block, "incomplete" if cut_short else "completed")
-        if block.call:
+        if block.call and not self._built_in(block.call):
             stream, key = _call_fields(block.call)
             yield self._inner(block, f"{stream}.done", {key: block.text, "name": item["name"]})
         for kind, (stream, part, index) in self._parts(block):
@@ -127,12 +129,24 @@ class Responses(BlockDialect):
         unique = self._id.removeprefix("resp_")
         return f"{_ID_PREFIXES[block.kind]}_{unique}_{block.index}"
 
+    def _built_in(self, call: Call) -> str | None:
+        """The type of the call's tool, if its calls are items of a type of their own."""
+        _, tool = self._tools.get(str(call.name), ("", None))
+        return tool.type if tool and tool.type in ARGUMENT_FIELDS else None
+
     def _item(self, block: Block, status: str) -> OutputItem:
         item: OutputItem = {"id": self._item_id(block), "status": status}
         text = block.text
         if call := block.call:
-            namespace, item["name"] = self._names.get(str(call.name), ("", str(call.name)))
             item["call_id"] = str(call.id)
+            if kind := self._built_in(call):
+                fields: Any = {"type": f"{kind}_call", ARGUMENT_FIELDS[kind]: call_arguments(text)}
+                if kind == "tool_search":
+                    item["execution"] = "client"
+                item.update(fields)
+                return item
+            namespace, tool = self._tools.get(str(call.name), ("", None))
+            item["name"] = tool.name if tool else str(call.name)
             if namespace:
                 item["namespace"] = namespace
             if call.freeform:
@@ -199,7 +213,7 @@ def _empty_response(request_id: str, model: str, body: ResponsesRequest) -> Resp
         temperature=body.temperature,
         top_p=body.top_p,
         max_output_tokens=body.max_tokens,
-        reasoning=body.reasoning.model_dump(),
+        reasoning=body.reasoning.model_dump(include={"effort", "summary"}),
         text={"format": format.model_dump(by_alias=True, include=shown)},
         store=body.store,
         metadata=body.metadata,

@@ -124,8 +124,7 @@ class Choices:
             try:
                 self._running[collector] = self._model.engine.submit(request, collector)
             except BusyError:
-                # A choice can wait for the request's earlier ones, unless it holds a sandbox.
-                if not self._running or choice.request.grammar:
+                if not self._running:  # A choice can wait for the request's earlier ones.
                     raise
                 self._at_once = len(self._running)
                 return

@@ -8,7 +8,7 @@ from functools import partial
 from mtplxd.chat.grammar.masks import Masks
 from mtplxd.chat.grammar.relax import relax
 from mtplxd.chat.grammar.sandbox import Zygote
-from mtplxd.chat.json_schema import Inliner, Schema
+from mtplxd.chat.json_schema import Inliner, Schema, closed
 from mtplxd.chat.lark import Lark, any_of, literal
 from mtplxd.chat.output.text_parser import ReplyFormat
 from mtplxd.chat.tool_calls import harmony
@@ -37,14 +37,18 @@ class GrammarCompiler:
         """
         if reply.forced:
             return self._compile_or_relax(reply)
-        if not isinstance(reply.calls, Prompted):
+        strict = any(name not in reply.relaxable for name in reply.tools)
+        if not (reply.barred or strict or isinstance(reply.calls, Prompted)):
             return None, ()
-        # Prompted calls get a grammar that nobody asked for, so it must not be why a request fails.
+        # The model may make no call at all, so a schema must not be why its request fails.
         with suppress(RequestError):
             return self._compile_or_relax(replace(reply, relaxable=reply.tools))
-        with suppress(RequestError):
+        try:
             names_only = {name: {"type": "object"} for name in reply.tools}
             return self._compile(replace(reply, tools=names_only)), ("parameters",)
+        except RequestError:
+            if reply.barred:
+                raise
         return None, ("parameters",)
 
     def _compile_or_relax(self, reply: ReplyFormat) -> tuple[Masks, Sequence[str]]:
@@ -82,13 +86,14 @@ class GrammarCompiler:
 
 def _source(reply: ReplyFormat) -> str:
     lark, choices = Lark(), []
+    tools = {name: closed(parameters) for name, parameters in reply.tools.items()}
+    if reply.calls and not reply.forced:
+        return lark.source(reply.calls.free_grammar(lark, tools, reply.barred))
     if reply.answer and not reply.must_call:
-        answer = lark.json(reply.answer.schema, indented=True)
+        answer = lark.json(closed(reply.answer.schema), indented=True)
         choices.append(f"{harmony.JSON_HEADER} {answer}" if reply.channels else answer)
-    if isinstance(reply.calls, Prompted) and not reply.forced:
-        choices.append(reply.calls.free_grammar(lark, reply.tools, single=reply.single_call))
-    elif reply.calls:
-        choices.append(reply.calls.grammar(lark, reply.tools, single=reply.single_call))
+    if reply.calls and tools:
+        choices.append(reply.calls.grammar(lark, tools, single=reply.single_call))
     start = any_of(choices)
     if thinking := reply.thinking:
         thought = lark.text_through(thinking.closer) + r" /\n{1,2}/?"

@@ -1,5 +1,6 @@
 """The token masks of one reply's grammar, from a sandbox. docs/limits.md states each figure."""
 
+import copy
 import math
 import re
 import threading
@@ -28,8 +29,10 @@ class Masks:
         self._param = param  # the request's field to blame for a failure
         self._compile_seconds, self._saved_seconds = COMPILE_SECONDS, SAVED_SECONDS
         self._committed: list[int] = []  # tokens that the sandbox has yet to be told of
+        # The choices of one request share the sandbox and these two.
         self._in_use = threading.Lock()
-        self._closed = False
+        self._open = {0}
+        self._choice = 0
 
     def problems(self, sources: Sequence[str]) -> list[str | None]:
         """What is wrong with each of these grammars, if anything is."""
@@ -38,25 +41,26 @@ class Masks:
 
     def compile(self, source: str) -> "Masks":
         """Compile a grammar and its first mask, to fail while the client can still get a 400."""
-        self._source = source
         self._rows(self._compile("compile", source))
         return self
 
-    def copy(self) -> "Masks":
-        """The same grammar from its start, compiled again for another reply."""
-        other = Masks(self._sandbox.zygote.fork(), self._vocab_size, self._param)
-        other._compile_seconds = self._compile_seconds
-        return other.compile(self._source)
+    def for_choice(self, choice: int) -> "Masks":
+        """The same grammar from its start, for another reply to the request."""
+        other = copy.copy(self)
+        other._choice, other._committed = choice, []
+        self._open.add(choice)
+        return other
 
     def masks(self, drafts: Sequence[int]) -> NDArray[np.bool_]:
         with self._in_use:
-            if self._closed:  # The engine learns of a hang-up a step later.
+            if self._choice not in self._open:  # The engine learns of a hang-up a step later.
                 return np.ones((len(drafts) + 1, self._vocab_size), np.bool_)
             committed, self._committed = self._committed, []
             allowed = self._saved_seconds + ROW_SECONDS * (len(drafts) + 1)
-            rows, spent = self._call("masks", committed, list(drafts), seconds=allowed)
+            arguments = (self._choice, self._open.copy(), committed, list(drafts))
+            rows, spent = self._call("masks", *arguments, seconds=allowed)
             self._saved_seconds = min(SAVED_SECONDS, allowed - spent)
-        if self._closed:
+        if not self._open:
             self.close()
         return self._rows(rows)
 
@@ -64,9 +68,9 @@ class Masks:
         self._committed.append(token)
 
     def close(self) -> None:
-        """End the sandbox, now or after the running call of `masks`. It never blocks."""
-        self._closed = True
-        if self._in_use.acquire(blocking=False):
+        """The last choice ends the sandbox, now or after a running `masks`. It never blocks."""
+        self._open.discard(self._choice)
+        if not self._open and self._in_use.acquire(blocking=False):
             self._sandbox.close()
             self._in_use.release()
 

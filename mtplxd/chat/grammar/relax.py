@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from mtplxd.chat.json_schema import Schema, map_children
+from mtplxd.chat.json_schema import Schema, keywords, map_children
 
 Problems = Callable[[Sequence[Schema]], list[str | None]]
 
@@ -29,7 +29,7 @@ def relax(schemas: Sequence[Schema], problems: Problems) -> tuple[list[Schema], 
     trials = {
         json.dumps([key, value]): {"type": _BY_VALUE[key], key: value}
         for schema in faulty
-        for key, value in _keywords(schema)
+        for key, value in keywords(schema)
         if key in _BY_VALUE and not _is_malformed(key, value)
     }
     verdicts = zip(trials, problems(list(trials.values())), strict=True)
@@ -54,16 +54,6 @@ def relax(schemas: Sequence[Schema], problems: Problems) -> tuple[list[Schema], 
             break
         relaxed = [without(s, keys) if why else s for s, why in zip(relaxed, reasons, strict=True)]
     return relaxed, dropped
-
-
-def _keywords(schema: object) -> Iterator[tuple[str, Any]]:
-    """Each keyword and its value, at any depth."""
-    if isinstance(schema, dict):
-        yield from schema.items()
-        children: list[object] = []
-        map_children(schema, children.append)
-        for child in children:
-            yield from _keywords(child)
 
 
 def _is_malformed(key: str, value: object) -> bool:

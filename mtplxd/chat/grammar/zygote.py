@@ -76,11 +76,16 @@ class Matcher:
 
     def compile(self, source: str) -> list[bytes] | str:
         limits = LLParserLimits(verbose_errors=False)
-        self._matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
-        return self.masks((), ())
+        self._start = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
+        self._matchers = {0: self._start.deep_copy()}
+        return self.masks(0, {0}, (), ())
 
-    def masks(self, committed: Sequence[int], drafts: Sequence[int]) -> list[bytes] | str:
-        matcher = self._matcher
+    def masks(
+        self, choice: int, unfinished: set[int], committed: Sequence[int], drafts: Sequence[int]
+    ) -> list[bytes] | str:
+        """Each choice of a request has a matcher, from its first mask until it has finished."""
+        self._matchers = {key: self._matchers[key] for key in unfinished & self._matchers.keys()}
+        matcher = self._matchers[choice] = self._matchers.get(choice) or self._start.deep_copy()
         for token in committed:
             if token not in self._eos_tokens:
                 matcher.consume_token(token)

@@ -36,6 +36,7 @@ class ReplyFormat:
     channels: bool = False  # The reply is in gpt-oss's Harmony format.
     calls: CallFormat | None = None
     tools: Mapping[str, Schema] = field(default_factory=dict)  # parameters by name
+    barred: Collection[str] = ()  # the tools that the model knows of, and may not call
     freeform: Collection[str] = ()  # the tools that take free text
     relaxable: Collection[str] = ()  # the tools that are not strict
     must_call: bool = False
@@ -82,7 +83,7 @@ class TextParser:
     """A streaming parser in two stages, because stop strings apply only after the thinking."""
 
     def __init__(self, reply: ReplyFormat, stops: StopStrings) -> None:
-        self._reply = reply
+        self._reply = reply if reply.tools else replace(reply, calls=None)
         self.stops = stops
         self._whole, self._answer = Scanner(), Scanner()
         first_stage = self._harmony_messages if reply.channels else self._thinking_first

@@ -95,6 +95,7 @@ def probe(sample: Sample, source: str, tokenizer: Any, *, replaced: bool) -> Tem
     spoken = sample(_exchange(arguments, content="SAID", reasoning_content="THOUGHT"), [_TOOL])
     interrupted = sample([*_exchange(arguments), _AGAIN], [_TOOL])
     twice = sample([*_exchange(arguments), *_exchange(arguments)[1:]], [_TOOL])
+    as_user = [*_exchange(arguments)[:2], _says("user", "RESULT")]
     opener = calls.openers[0] if calls and calls.openers[0] not in declaration else "CALLED"
     channels = harmony.ANSWER in chat
     union = _tool({"anyOf": [{"const": "OPTION"}, {"type": "null"}]})
@@ -107,7 +108,8 @@ def probe(sample: Sample, source: str, tokenizer: Any, *, replaced: bool) -> Tem
         later_system="RULES" in reminded and "REMINDER" in reminded.partition("REPLY")[2],
         # DeepSeek R1's writes the opener only for the first turn of calls.
         calls="CALLED" in tool_loop and not 0 < twice.count(opener) == tool_loop.count(opener),
-        results="RESULT" in tool_loop,
+        # SmolLM3's writes a result just as it would a user's words.
+        results="RESULT" in tool_loop and tool_loop != sample(as_user, [_TOOL]),
         arguments_as_object=takes_object,
         several_calls="SECOND" in sample(_exchange(arguments, ("CALLED", "SECOND")), [_TOOL]),
         text_before_calls="SAID" in spoken.partition("CALLED")[0] or not calls,

@@ -12,29 +12,17 @@ from mtplxd.chat.escaping import MARK
 from mtplxd.chat.prompt.capabilities import Message, TemplateCapabilities
 from mtplxd.chat.tool_calls.base import CallFormat, to_json
 from mtplxd.chat.tool_calls.json_formats import Kimi
-from mtplxd.chat.tool_calls.prompted import Prompted
-from mtplxd.errors import RequestError
 from mtplxd.schema.conversation import PastCall, Turn
 
+# A result in a user's turn, as the models that call in `<tool_call>` are trained to read it.
+RESULT = "<tool_response>\n{}\n</tool_response>"
 _NO_RESULT = "[The call has no result.]"
 
 
-def refuse_new_attachment(turns: Sequence[Turn]) -> None:
-    """Refuse an attachment in an unanswered question. Agents would resend older ones for ever."""
-    for index in reversed(range(len(turns))):
-        turn = turns[index]
-        if turn.role in ("assistant", "tool"):
-            return
-        if turn.role == "user":
-            # Clients whose API takes no image in a tool's result send it as the user, right after.
-            if turn.attachment and (index == 0 or turns[index - 1].role != "tool"):
-                kind, param = turn.attachment.kind, turn.attachment.param
-                raise RequestError.at(
-                    param,
-                    f"this server reads only text; remove the {kind!r} part.",
-                    "invalid_value",
-                )
-            return
+def with_name(turn: Turn) -> Turn:
+    """The turn with its speaker's name before its text, as few templates have a place for one."""
+    named = turn.name and turn.text and turn.role != "tool"
+    return replace(turn, text=f"{turn.name}: {turn.text}") if named else turn
 
 
 def join_replies(turns: Sequence[Turn]) -> list[Turn]:
@@ -57,18 +45,17 @@ def join_replies(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def to_messages(
-    turns: Sequence[Turn], can: TemplateCapabilities, writer: CallFormat, prompted: Prompted
+    turns: Sequence[Turn], can: TemplateCapabilities, writer: CallFormat
 ) -> tuple[list[Message], list[str]]:
     """A template's `messages`, and the texts before calls that the template would drop or misplace.
 
     Each such text's call has a name that starts with MARK. Where the template has no place for
-    calls at all, `writer` puts them in the assistant's text and `prompted` words their results.
+    calls at all, `writer` puts them in the assistant's text.
     """
     messages: list[Message] = []
     preambles: list[str] = []
-    numbers, made = count(), 0
+    numbers = count()
     for turn, results in _with_results(turns):
-        made = 0 if turn.role == "user" else made + len(turn.calls)
         if turn.calls and can.calls:
             if isinstance(can.call_format, Kimi):
                 calls = (replace(c, id=f"functions.{c.name}:{next(numbers)}") for c in turn.calls)
@@ -77,8 +64,7 @@ def to_messages(
         elif turn.calls:
             text = "\n".join(filter(None, [turn.text, writer.write(turn.calls)]))
             messages.append(_assistant(replace(turn, text=text)))
-            text = prompted.write_results(turn.calls, results, made)
-            messages.append({"role": "user", "content": text})
+            messages += _result_messages(turn.calls, results, can)
         elif turn.role == "assistant":
             messages.append(_assistant(turn))
         elif turn.role == "system" and [m["role"] for m in messages[:2]] == ["system"]:
@@ -86,7 +72,7 @@ def to_messages(
         elif turn.role == "system" and (can.later_system if messages else can.system):
             _add(messages, {"role": "system", "content": turn.text}, can)
         elif turn.role == "tool":
-            _add(messages, _as_user([turn.text]), can)
+            _add(messages, _as_user([f"{turn.name}: {turn.text}" if turn.name else turn.text]), can)
         else:
             _add(messages, {"role": "user", "content": turn.text}, can)
     return messages, preambles
@@ -139,11 +125,18 @@ def _call_messages(
             written[0]["function"]["name"] = f"{MARK}{len(preambles)}{MARK}{calls[0].name}"
             said = replace(said, text="")
         yield _assistant(said) | {"tool_calls": written}
-        if can.results:
-            for call, text in zip(calls, answers, strict=True):
-                yield {"role": "tool", "content": text, "tool_call_id": call.id, "name": call.name}
-        else:
-            yield _as_user(answers)
+        yield from _result_messages(calls, answers, can)
+
+
+def _result_messages(
+    calls: Sequence[PastCall], results: Sequence[str], can: TemplateCapabilities
+) -> list[Message]:
+    if not can.results:
+        return [_as_user(results)]
+    return [
+        {"role": "tool", "content": text, "tool_call_id": call.id, "name": call.name}
+        for call, text in zip(calls, results, strict=True)
+    ]
 
 
 def _assistant(turn: Turn) -> Message:
@@ -158,7 +151,7 @@ def _call(call: PastCall, as_object: bool) -> Message:
 
 
 def _as_user(results: Sequence[str]) -> Message:
-    return {"role": "user", "content": "\n\n".join(f"Tool result:\n{text}" for text in results)}
+    return {"role": "user", "content": "\n".join(map(RESULT.format, results))}
 
 
 def strict_messages(messages: Sequence[Message]) -> list[Message]:

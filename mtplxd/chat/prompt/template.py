@@ -12,10 +12,11 @@ from mtplxd import paths
 from mtplxd.chat.escaping import MARK, Escaper
 from mtplxd.chat.output.text_parser import ThinkingTags
 from mtplxd.chat.prompt.capabilities import EFFORTS, Message, TemplateCapabilities, probe
-from mtplxd.chat.prompt.history import join_replies, strict_messages, to_messages
+from mtplxd.chat.prompt.history import RESULT, join_replies, strict_messages, to_messages, with_name
 from mtplxd.chat.prompt.tools import declare
 from mtplxd.chat.tool_calls import harmony
-from mtplxd.chat.tool_calls.json_formats import DeepSeek, Kimi
+from mtplxd.chat.tool_calls.detection import MlxLmFormat
+from mtplxd.chat.tool_calls.json_formats import DeepSeek, Hermes, Kimi
 from mtplxd.chat.tool_calls.prompted import Prompted, describe_tools
 from mtplxd.checkpoints.vocabulary import Vocabulary
 from mtplxd.errors import RequestError, UsageError
@@ -29,6 +30,9 @@ _RESERVED = {
     *("truncation", "max_length", "return_tensors", "return_dict", "tokenizer_kwargs"),
     "return_assistant_tokens_mask",
 }
+# Templates' switches for the thinking of the replies before the last question.
+_KEEP_THINKING = ("preserve_thinking", "preserved_thinking", "keep_past_thinking")
+_DROP_THINKING = ("clear_thinking", "drop_thinking", "truncate_history_thinking")
 # The first turn opens within this many tokens, and nothing worth keeping comes before it.
 _MIN_BOUNDARY = 3
 # A call's name comes within this many characters of its first marker.
@@ -101,23 +105,23 @@ class ChatTemplate:
     """A chat template, with a workaround for each capability that it lacks."""
 
     def __init__(
-        self, renderer: Renderer, can: TemplateCapabilities, vocabulary: Vocabulary, model: str
+        self, renderer: Renderer, can: TemplateCapabilities, vocabulary: Vocabulary
     ) -> None:
         self._renderer, self.capabilities, self._vocabulary = renderer, can, vocabulary
-        self._prompted = Prompted(listed="smollm" in (model + renderer.source).lower())
         self._lists_tools = can.tools and can.call_format is not None
         # DeepSeek's older templates write its calls, and leave the tools to the system message.
         own_calls = isinstance(can.call_format, DeepSeek) and can.calls
         native = can.call_format if self._lists_tools or own_calls else None
-        self.call_format = native or self._prompted
-        self._writer = native if isinstance(native, DeepSeek | Kimi) else self._prompted
+        self.call_format = native or Prompted()
+        writes = isinstance(native, DeepSeek | Kimi | Hermes | MlxLmFormat)
+        self._writer = self.call_format if writes else Prompted()
         self._can_with_tools = can if native else replace(can, calls=False, results=False)
 
         self.markup = self.call_format.markup + (harmony.Harmony.markup if can.channels else "")
         if thinking := can.thinking:
             self.markup += "".join((thinking.opener, thinking.closer, *thinking.wrapping))
         chat, tool_loop = can.sample_chat, can.sample_tool_loop
-        self.escape = Escaper(vocabulary, renderer.source + chat + tool_loop + self.markup)
+        self.escape = Escaper(vocabulary, renderer.source + chat + tool_loop + self.markup + RESULT)
         # The last special token before a user's text, and before the place of each kind of reply.
         # Gemma 4 keeps a tool loop in one turn, where only the end of a result marks that place.
         samples = (chat.partition("FOLLOWUP")[0], chat, tool_loop)
@@ -129,10 +133,11 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation, thinks: bool | None) -> Prompt:
         """The prompt. `thinks` is the default for a request that does not say whether to think."""
-        can, tools = self.capabilities, conversation.tools
-        turns = [self._split_thinking(turn) for turn in join_replies(conversation.turns)]
-        unfinished = turns[-1].role == "assistant" and not turns[-1].calls
-        begun = turns.pop() if unfinished and conversation.continues is not False else None
+        can, tools = self.capabilities, [tool for tool in conversation.tools if not tool.deferred]
+        *earlier, last = map(self._split_thinking, conversation.turns)
+        continues = last.role == "assistant" and conversation.continues is not False
+        turns = join_replies([*map(with_name, earlier), last if continues else with_name(last)])
+        begun = turns.pop() if continues and not turns[-1].calls else None
         turns = self.escape(turns) or [Turn("user")]
         typed, flat = self._lists_tools and can.typed_tools, not can.nested_tools
         declared = self.escape([declare(tool, typed=typed, flat=flat) for tool in tools])
@@ -141,8 +146,8 @@ class ChatTemplate:
             example = self._writer.write([_EXAMPLE])
             turns.insert(place, Turn("system", describe_tools(declared, example)))
             declared = []
-        can = self._can_with_tools if tools else can
-        messages, preambles = to_messages(turns, can, self._writer, self._prompted)
+        can = self._can_with_tools if conversation.tools else can
+        messages, preambles = to_messages(turns, can, self._writer)
         variables = self._variables(conversation, thinks)
         try:
             text = self._render_or_retry(messages, declared or None, variables)
@@ -268,6 +273,9 @@ class ChatTemplate:
             variables["reasoning_effort"] = "low"
         if thinks is False and "thinking_budget" in self._renderer.source:  # Seed's switch
             variables["thinking_budget"] = 0
+        if (keeps := conversation.keeps_thinking) is not None:
+            variables |= dict.fromkeys(_KEEP_THINKING, keeps)
+            variables |= dict.fromkeys(_DROP_THINKING, not keeps)
         return {**variables, **self.escape(dict(given))}
 
     def _turn_tokens(self, text: str) -> list[int]:
@@ -279,14 +287,14 @@ class ChatTemplate:
         return [token for token in self._vocabulary.encode(text) if token in special]
 
 
-def load_template(vocabulary: Vocabulary, model: str, file: Path | None) -> ChatTemplate | None:
+def load_template(vocabulary: Vocabulary, file: Path | None) -> ChatTemplate | None:
     """Probe a file's template, or else the checkpoint's. None if the checkpoint has none."""
     tokenizer = vocabulary.tokenizer
     if not (file or tokenizer.has_chat_template):
         return None
     renderer = Renderer(tokenizer, read_template(file) if file else None).adapted()
     capabilities = probe(renderer.sample, renderer.source, tokenizer, replaced=bool(file))
-    return ChatTemplate(renderer, capabilities, vocabulary, model)
+    return ChatTemplate(renderer, capabilities, vocabulary)
 
 
 def read_template(path: Path) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from mtplxd.chat.json_schema import Schema
@@ -60,19 +60,45 @@ class CallFormat(ABC):
         calls = repeated(self._call_grammar(lark, tools, single), self.separator, single=single)
         return f"{self.section[0]} {calls} {self.section[1]}"
 
+    def free_grammar(self, lark: Lark, tools: Tools, barred: Collection[str]) -> str:
+        """A Lark expression for any text whose calls each name a tool and follow its schema.
+
+        `barred` names the other tools that the model knows of.
+        """
+        if not tools:
+            return f"{lark.text_without(*self._triggers())}?"
+        rests = self._after_triggers(lark, tools, barred)
+        calls = (f"{lark.text_through(at, *rests)} {rest}" for at, rest in rests.items() if rest)
+        return f"{any_of(calls)}* {lark.text_without(*rests)}?"
+
+    def _triggers(self) -> Sequence[str]:
+        """The texts that a reply holds only where it calls a tool."""
+        return self.openers
+
+    def _after_triggers(self, lark: Lark, tools: Tools, barred: Collection[str]) -> dict[str, str]:
+        """A Lark expression for the rest of a call, by its trigger. Empty for a form to bar."""
+        before, named = self.frame[0] if self.frame else "", self._named(lark, tools)
+        triggers = (trigger for trigger in self._triggers() if trigger in before)
+        return {at: f"{literal(before.partition(at)[2])} {named}" for at in triggers}
+
     def _call_grammar(self, lark: Lark, tools: Tools, single: bool) -> str:
+        named = self._named(lark, tools)
+        return lark.rule(f"{literal(self.frame[0] if self.frame else '')} {named}")
+
+    def _named(self, lark: Lark, tools: Tools) -> str:
+        """A call from its name on."""
         if self.frame is None:
             raise RequestError(
-                'This model\'s tool calls cannot be constrained: use tool_choice "auto", '
+                'This model\'s tool calls cannot be constrained: use tool_choice "auto" or "none", '
                 "without response_format.",
                 param="tool_choice",
             )
-        before, between, after = self.frame
+        _, between, after = self.frame
         named = any_of(
             f"{literal(name + between)} {self.label} {self._arguments_grammar(lark, parameters)}"
             for name, parameters in tools.items()
         )
-        return lark.rule(f"{literal(before)} {named} {literal(after)}")
+        return lark.rule(f"{named} {literal(after)}")
 
     def _arguments_grammar(self, lark: Lark, parameters: Schema) -> str:
         return lark.json(parameters)

@@ -2,15 +2,18 @@
 
 import json
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from mtplxd.chat import json_schema
 from mtplxd.chat.scanner import Scan, Scanner
-from mtplxd.chat.tool_calls.base import CallFormat, Calls, Tools, add_whole
+from mtplxd.chat.tool_calls.base import CallFormat, Calls, Tools, add_whole, to_json
 from mtplxd.chat.tool_calls.gemma import Gemma
 from mtplxd.chat.tool_calls.harmony import Harmony
 from mtplxd.chat.tool_calls.json_formats import DeepSeek, Hermes, Kimi, Llama, Mistral
 from mtplxd.chat.tool_calls.xml_formats import Glm, Invoke, MiniMax3, QwenXml
+from mtplxd.schema.conversation import PastCall
 
 _DSML = "\uff5cDSML\uff5c"
 
@@ -53,6 +56,15 @@ class MlxLmFormat(CallFormat):
         self.closer = tokenizer.tool_call_end  # empty if calls run to the end of the reply
         self._parse = tokenizer.tool_parser
 
+    def write(self, calls: Sequence[PastCall]) -> str:
+        """Calls in Python's form or else in JSON, whichever the model's parser reads."""
+        opener, python = self.openers[0], f"[{', '.join(map(_as_python, calls))}]"
+        with suppress(Exception):
+            if self._parse("[f(a=1)]", [])["arguments"] == {"a": 1}:
+                return opener + python + self.closer
+        lines = (to_json({"name": call.name, "arguments": call.arguments}) for call in calls)
+        return "\n".join(opener + line + self.closer for line in lines)
+
     def parse(self, scanner: Scanner, calls: Calls, tools: Tools) -> Scan[bool]:
         yield from scanner.take(*self.openers)
         text, closed = yield from scanner.gather(*filter(None, [self.closer]))
@@ -68,6 +80,13 @@ class MlxLmFormat(CallFormat):
         except Exception:  # The parsers raise anything. The text is then content.
             return False
         return add_whole(calls, found)
+
+
+def _as_python(call: PastCall) -> str:
+    arguments = (
+        f"{k}={to_json(v) if isinstance(v, str) else v}" for k, v in call.arguments.items()
+    )
+    return f"{call.name}({', '.join(arguments)})"
 
 
 def _as_json(arguments: Any, parameters: json_schema.Schema) -> str:

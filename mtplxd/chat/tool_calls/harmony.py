@@ -1,6 +1,7 @@
 """gpt-oss's Harmony format: a reply is messages, whose headers name a channel or a tool to call."""
 
 import re
+from collections.abc import Sequence
 
 from mtplxd.chat.scanner import Scan, Scanner
 from mtplxd.chat.tool_calls.base import NAME_CHARACTER, CallFormat, Calls, Tools
@@ -34,6 +35,9 @@ class Harmony(CallFormat):
         ("<|channel|>commentary to=functions.", f" <|constrain|>json{BODY}", ""),
         None,
     )
+
+    def _triggers(self) -> Sequence[str]:
+        return ("to=functions.",)
 
     def parse(self, scanner: Scanner, calls: Calls, tools: Tools) -> Scan[bool]:
         yield from parse_json(scanner, calls.add_arguments, *ENDS)

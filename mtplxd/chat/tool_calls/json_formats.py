@@ -3,10 +3,10 @@
 import ast
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-from mtplxd.chat.lark import NEWLINE, literal
+from mtplxd.chat.lark import NEWLINE, Lark, any_of, literal
 from mtplxd.chat.scanner import Emit, Scan, Scanner
 from mtplxd.chat.tool_calls.base import (
     NAME_CHARACTER,
@@ -16,6 +16,7 @@ from mtplxd.chat.tool_calls.base import (
     Tools,
     add_whole,
     parse_name,
+    repeated,
     to_json,
 )
 from mtplxd.schema.base import replace_lone_surrogates
@@ -23,6 +24,7 @@ from mtplxd.schema.conversation import PastCall
 
 _PYTHON_TAG, _FUNCTION = "<|python_tag|>", "<function="
 _KEYS = ('"arguments"', '"parameters"')
+_SPACE = r"/[ \n]{1,9}/?"
 
 
 def parse_string(scanner: Scanner, emit: Emit) -> Scan[None]:
@@ -145,6 +147,26 @@ class Hermes(CallFormat):
         yield from scanner.take_spaced(self.closer)
         return True
 
+    def write(self, calls: Sequence[PastCall]) -> str:
+        lines = (to_json({"name": call.name, "arguments": call.arguments}) for call in calls)
+        return "\n".join(f"{self.openers[0]}\n{line}\n{self.closer}" for line in lines)
+
+    def _after_triggers(self, lark: Lark, tools: Tools, barred: Collection[str]) -> dict[str, str]:
+        no_call = f'{_SPACE} "[" "]" {_SPACE} {literal(self.closer)}'
+        return {self.openers[0]: any_of([self._inside(lark, tools, False), no_call])}
+
+    def _inside(self, lark: Lark, tools: Tools, single: bool) -> str:
+        """What follows the opening tag, in any of the spacings and lists that families write."""
+        named = any_of(
+            rf'{literal(json.dumps(name))} {_SPACE} "," {_SPACE} "\"arguments\":" {_SPACE} '
+            + lark.json(parameters, indented=True)
+            for name, parameters in tools.items()
+        )
+        call = lark.rule(rf'"{{" {_SPACE} "\"name\":" {_SPACE} {named} {_SPACE} "}}" {_SPACE}')
+        calls = repeated(call, f'("," {_SPACE})?', single=single)
+        listed = f'"[" {_SPACE} {calls} "]" {_SPACE}'
+        return lark.rule(f"{_SPACE} ({calls} | {listed}) {literal(self.closer)}")
+
 
 class Mistral(CallFormat):
     """Mistral's calls: `[TOOL_CALLS]f[ARGS]{...}`, or from older models a JSON list."""
@@ -161,6 +183,12 @@ class Mistral(CallFormat):
         elif "[ARGS]" not in sample:
             self.frame, self.label = ('{"name": "', '", "arguments": ', "}"), ""
             self.separator, self.section = '", "', ('"[TOOL_CALLS]" " "? "["', '"]"')
+
+    def _after_triggers(self, lark: Lark, tools: Tools, barred: Collection[str]) -> dict[str, str]:
+        if self.label:
+            return super()._after_triggers(lark, tools, barred)
+        calls = repeated(self._call_grammar(lark, tools, False), self.separator)
+        return {self.openers[0]: f'" "? "[" {calls} "]"'}
 
     def parse(self, scanner: Scanner, calls: Calls, tools: Tools) -> Scan[bool]:
         yield from scanner.take(*self.openers)
@@ -257,6 +285,14 @@ class Llama(CallFormat):
     openers = (_PYTHON_TAG, "{", _FUNCTION)
     closer = "}"
     frame, separator = ('{"name": "', '", "parameters": ', "}"), None
+
+    def free_grammar(self, lark: Lark, tools: Tools, barred: Collection[str]) -> str:
+        """Any text in which a JSON object that names a tool is a call, or is barred."""
+        names, trigger = any_of(map(literal, (*tools, *barred))), '"name": "'
+        other = lark.rule(rf'(/[^"]*/ & ~{names}) "\""', name="OTHER_NAME")
+        rest = any_of([other, self._named(lark, tools)] if tools else [other])
+        unheld = (trigger, _PYTHON_TAG, _FUNCTION)
+        return f"({lark.text_through(trigger, *unheld)} {rest})* {lark.text_without(*unheld)}?"
 
     def parse(self, scanner: Scanner, calls: Calls, tools: Tools) -> Scan[bool]:
         tagged = yield from scanner.take(_PYTHON_TAG)

@@ -147,6 +147,11 @@ class _Tagged(CallFormat):
                 opening = literal(self.key_opener + key + self.key_closer)
                 argument = f"{opening} {values} {literal(self.gap)}"
                 arguments.append(argument if required else f"({argument})?")
+            if form.get("additionalProperties", "properties" not in form) is not False:
+                rest = literal(self.key_closer + self._opening(True))
+                value = lark.text_through(self.padding + self.value_closer)
+                other = rf"{literal(self.key_opener)} /[\w.-]+/ {rest} {value} {literal(self.gap)}"
+                arguments.append(f"({other})*")
             forms.append(" ".join(arguments))
         return any_of(forms)
 

@@ -14,6 +14,7 @@ _ALIASES = {
     "repetition_penalty": ("repeat_penalty",),
 }
 _OFF: tuple[object, ...] = (False, "", [], {})  # False equals 0
+_NEW_THREAD = {"type": "create"}  # Anthropic's. Such a request holds the whole conversation.
 
 # Fields that would change the answer, and the values that would not.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -33,7 +34,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
             *("n_indent", "post_sampling_probs", "grammar", "structured_outputs"),
             *("guided_regex", "guided_choice", "guided_grammar", "no_repeat_ngram_size"),
             *("documents", "images", "template", "moderation", "background_options"),
-            *("container", "mcp_servers", "compaction", "thread"),
+            *("container", "mcp_servers", "compaction"),
         ),
         _OFF,
     ),
@@ -55,6 +56,9 @@ def resolve_aliases(given: dict[str, Any], refused: Iterable[str]) -> dict[str, 
     for name, harmless in (_UNSUPPORTED | dict.fromkeys(refused, _OFF)).items():
         if name in data and data[name] not in harmless:
             raise _unsupported(name)
+    if data.get("thread", _NEW_THREAD) != _NEW_THREAD:
+        problem = "this server keeps no threads; send the whole conversation."
+        raise RequestError.at("thread", problem, "thread_not_found")
     if data.get("best_of", 1) not in (1, data.get("n")):
         raise _unsupported("best_of")
     for window in ("repeat_last_n", "repetition_context_size"):  # The penalty counts all the text.

@@ -137,6 +137,21 @@ def test_count_tokens_counts_the_prompt_even_past_the_context(daemon):
     assert count(model="any", messages=long, **fields).input_tokens == counted + 40_000
 
 
+def test_the_sdks_tool_runner_goes_on_without_its_thread(daemon, model):
+    def read_file(path: str) -> str:
+        """Read a file."""
+        return f"The text of {path}."
+
+    calls = [FAMILY.calls(("read_file", {"path": path})) for path in "ab"]
+    model.reply = lambda prompt: [*calls, "Done."][prompt.count("The text of")]
+    runner = anthropic_client(daemon).beta.messages.tool_runner(
+        model="any", max_tokens=200, messages=QUESTION, tools=[anthropic.beta_tool(read_file)]
+    )
+    assert runner.until_done().content[0].text == "Done."
+    order = ["Go.", "The text of a.", "The text of b."]
+    assert sorted(order, key=model.prompts[-1].index) == order
+
+
 def test_claude_codes_conversations_share_their_prefix(daemon, model):
     def converse(fingerprint, question):
         billing = f"x-anthropic-billing-header: cc_version=2.1.{fingerprint}; cc_entrypoint=cli;"

@@ -64,7 +64,7 @@ IDLE = {
     "Thinking has no budget but `max_tokens`": "budget_tokens task_budget",
     "It is the default, or all that is allowed": """
         response_format:text format:text tool_choice:auto resumption:disabled environment:local
-        tool.disable_parallel_tool_use
+        tool.disable_parallel_tool_use thread:create
     """,
     "It acts only beside other items, as test_whole_requests.py shows": """
         clear_at defer_loading input:configuration_update tools:tool_search

@@ -45,7 +45,9 @@ class HttpError(RequestError):
         elif self.code == "context_length_exceeded":
             message = f"prompt is too long: {message}"
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        error = self.for_openai()["error"] | {"type": kind, "message": message}
+        error: dict[str, Any] = {**self.for_openai()["error"], "type": kind, "message": message}
+        if self.code == "thread_not_found":  # The SDK then sends the whole conversation by itself.
+            error["details"] = {"error_code": self.code}
         return {"type": "error", "error": error}
 
 

@@ -86,7 +86,7 @@ class Decoder:
     def __init__(self, model: LoadedModel, prompt: list[int]) -> None:
         self._runner = Runner(model)
         self._runner.open(0, Request("round", prompt))
-        self._runner.caches.create(0, len(prompt))
+        self._runner.caches.create(0)
         self.seconds(prompt, 0, len(prompt))
 
     def seconds(self, token_ids: list[int], depth: int, kept: int) -> float:

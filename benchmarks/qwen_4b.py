@@ -17,6 +17,7 @@ TINY = Path(__file__).parents[1] / "tests/golden/qwen3_5_split_4bit"
 NARROW = {"num_hidden_layers": 32, "vocab_size": 98_304}
 WIDE = NARROW | {
     "vocab_size": 248_320,
+    "max_position_embeddings": 262_144,
     "hidden_size": 2560,
     "intermediate_size": 9216,
     "num_attention_heads": 16,

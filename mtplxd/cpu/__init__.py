@@ -1,6 +1,6 @@
 """Native, threaded kernels for MLX on a Linux CPU, and the layers that call them."""
 
-from mtplxd.cpu.blocks import FusedBlocks, fuse
+from mtplxd.cpu.blocks import FusedBlocks, fuse, may_fuse
 from mtplxd.cpu.layers import accelerate, class_name, shortlist, unsupported_matrices
 from mtplxd.cpu.library import active, describe, native, unavailable_reason, use_fast_blas, variant
 
@@ -11,6 +11,7 @@ __all__ = [
     "class_name",
     "describe",
     "fuse",
+    "may_fuse",
     "native",
     "shortlist",
     "unavailable_reason",

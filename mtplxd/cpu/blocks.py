@@ -74,6 +74,13 @@ def fuse(
         return None
 
 
+def may_fuse(blocks: Sequence[nn.Module]) -> bool:
+    """Whether `fuse` should take these blocks, judged by their parts, with no weights read."""
+    mixers, mlp = ("self_attn", "linear_attn"), {"down_proj", *_GATE_UP[0], *_GATE_UP[1]}
+    parts = ({*block} - {*mixers} == {*_NORMS, "mlp"} and {*block.mlp} <= mlp for block in blocks)
+    return all(parts) and all(isinstance(block[_NORMS[0]], nn.RMSNorm) for block in blocks)
+
+
 def _describe(block: nn.Module) -> Any:
     described, mixer = native().Block(), "linear_attn" if "linear_attn" in block else "self_attn"
     gate_up = _matrices(block.mlp, _GATE_UP)

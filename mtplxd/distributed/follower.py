@@ -124,7 +124,7 @@ class _Follower:
                 caches[number].reserve(tokens)
             case ["rollback", number, rows]:
                 caches[number].rollback(rows)
-            case ["copy", number, twin, length, capacity, consume]:
-                caches[twin] = caches[number].copy(length, capacity, consume=consume)
+            case ["copy", number, twin, length]:
+                caches[twin] = caches[number].copy(length)
             case _:
                 raise ValueError("rank 0 sent an unknown change")

@@ -176,7 +176,11 @@ class _Cache:
         self.own.rollback(rows)
         self._note("rollback", self.number, rows)
 
-    def copy(self, length: int | None = None, capacity: int = 0, *, consume: bool = False) -> Cache:
-        twin = _Cache(self.own.copy(length, capacity, consume=consume), self._target)
-        self._note("copy", self.number, twin.number, length, capacity, consume)
+    def shared_blocks(self, *, writing: bool = False) -> dict[int, int]:
+        blocks = self.own.shared_blocks(writing=writing)
+        return {address: int(size * self._target.scale) for address, size in blocks.items()}
+
+    def copy(self, length: int | None = None) -> Cache:
+        twin = _Cache(self.own.copy(length), self._target)
+        self._note("copy", self.number, twin.number, length)
         return twin

@@ -4,11 +4,14 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
+import numpy as np
+
 # The longer key tells repeated lines apart; the shorter one finds a repeat soon after it starts.
 _OWN_KEYS, _EARLIER_KEYS = (8, 3), (8, 4)
 # Longer matches are no more telling, and finding their length would take time.
 _LONGEST_MATCH = 32
 REMEMBERED_TOKENS = 65_536
+_INDEXED_PROMPT = 1024  # tokens at its end
 _END = -1  # of an earlier reply
 
 
@@ -22,13 +25,17 @@ class Match(NamedTuple):
 
 
 class _Ngrams:
-    """Where each run of tokens last ended in `tokens`, a list that its owner appends to."""
+    """Where each run of tokens last ended in `tokens`, a list that its owner appends to.
+
+    A long prompt is searched as a string instead: to index it would hold up every other reply.
+    """
 
     def __init__(self, tokens: list[int], sizes: Sequence[int]) -> None:
         self.tokens = tokens
         self._sizes = sizes
         self._ends: dict[int, int] = {}  # by the run's hash
-        self._indexed = 0
+        self._indexed = max(len(tokens) - _INDEXED_PROMPT, 0)
+        self._start = _spelled(tokens[: self._indexed])
 
     def update(self) -> None:
         tokens, length, ends = self.tokens, len(self.tokens), self._ends
@@ -41,6 +48,14 @@ class _Ngrams:
         for size in self._sizes:
             if (end := self._ends.get(hash(tuple(text[-size:])))) is not None:
                 yield self.tokens, end
+            elif self._start and (start := self._start.rfind(_spelled(text[-size:]))) >= 0:
+                yield self.tokens, start + size
+
+
+def _spelled(tokens: Sequence[int]) -> str:
+    """One character for each token. Those of the surrogates' range are moved past it."""
+    codes = np.array(tokens, np.uint32)
+    return (codes + np.uint32(0x800) * (codes >= 0xD800)).tobytes().decode("utf-32-le", "replace")
 
 
 class ReplyIndex:
@@ -70,10 +85,7 @@ class ReplyIndex:
 
 
 class NgramDrafter:
-    """Finds an earlier occurrence of the end of `tokens`, a list that its owner appends to.
-
-    Indexing a token and finding a match both take constant time.
-    """
+    """Finds an earlier occurrence of the end of `tokens`, a list that its owner appends to."""
 
     def __init__(self, tokens: list[int], client: str = "") -> None:
         self._own, self._client = _Ngrams(tokens, _OWN_KEYS), client

@@ -96,6 +96,9 @@ class RetokenizingState(DrafterState):
     def nbytes(self) -> int:
         return self.own.nbytes
 
+    def shared_blocks(self, *, writing: bool = False) -> dict[int, int]:
+        return self.own.shared_blocks(writing=writing)
+
     @property
     def backlog(self) -> int:
         return len(self.pieces) - self.own.offset

@@ -84,7 +84,7 @@ class Engine:
             raise UnavailableError("the model is still loading; try again shortly")
         if self.error:
             raise UnavailableError(f"the engine has failed: {self.error}")
-        handle = RequestHandle(request, listener, self.lifecycle.most_tokens)
+        handle = RequestHandle(request, listener, self.info.context_length)
         self._input_queue.add(handle, max_running(self.settings) + self._config.max_queued)
         return handle
 

@@ -9,7 +9,7 @@ from mtplxd.engine.kv import memory
 from mtplxd.engine.kv.cache_pool import CachePool
 from mtplxd.engine.kv.disk.cache import Restore, RestoreError
 from mtplxd.engine.kv.manager import KVCacheManager
-from mtplxd.engine.kv.prefix_cache import Entry, Hit
+from mtplxd.engine.kv.prefix_cache import Hit
 from mtplxd.engine.sequence import SequenceState
 from mtplxd.models.protocols import LoadedModel
 from mtplxd.settings import Settings
@@ -72,9 +72,10 @@ class RequestQueues:
         self._reserve(sequence)
         if restore := self.kv.look_on_disk(sequence, hit, settings):
             self.restoring[sequence], hit = restore, Hit(None, 0, hit.shared)
-        self.fit_prefixes(settings, spare=hit.entry)
         self.kv.allocate(sequence, hit)
         self._release_drafter(sequence)
+        self.fit_prefixes(settings)
+        self._caches[sequence.number].target.reserve(len(sequence.token_ids))
         self.kv.schedule_snapshots(sequence, restore.length if restore else hit.length, hit.shared)
 
     def restore(self) -> SequenceState | None:
@@ -119,6 +120,7 @@ class RequestQueues:
 
     def preempt(self, sequence: SequenceState) -> None:
         """Free a sequence's cache. The sequence waits, prefills again and goes on as before."""
+        self.kv.prefixes.resize(self.kv.prefixes.budget)  # to measure the blocks that it has grown
         self.running.remove(sequence)
         self.restoring.pop(sequence, None)
         self.waiting.append(sequence)
@@ -131,8 +133,8 @@ class RequestQueues:
             return self.waiting.remove(sequence)
         self.running.remove(sequence)
         self.restoring.pop(sequence, None)
-        self.fit_prefixes(settings)  # its memory is free to become an entry
-        return self.kv.free(sequence)
+        self.kv.free(sequence, self._prefix_budget(settings))  # Its memory can become an entry.
+        return self.fit_prefixes(settings)
 
     def check_machine(self, settings: Settings) -> None:
         """Running sequences come first, then the rest of the machine, then the prefix cache."""
@@ -144,11 +146,13 @@ class RequestQueues:
         if shortage:
             memory.release_pool()
 
-    def fit_prefixes(self, settings: Settings, spare: Entry | None = None) -> None:
-        budget = settings.prefix_cache_bytes
-        budget = self._plan.prefix_cache_bytes if budget is None else budget
-        left = self._plan.cache_bytes - self._held()
-        self.kv.prefixes.resize(min(budget, left, self._prefix_ceiling), spare)
+    def fit_prefixes(self, settings: Settings) -> None:
+        self.kv.prefixes.resize(self._prefix_budget(settings))
+
+    def _prefix_budget(self, settings: Settings) -> int:
+        left = min(self._plan.cache_bytes - self._held(), self._prefix_ceiling)
+        cap = settings.prefix_cache_bytes
+        return left if cap is None else min(cap, left)
 
     def _held(self) -> int:
         return sum(sequence.reserved_bytes for sequence in self.running)

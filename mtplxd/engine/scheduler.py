@@ -276,6 +276,7 @@ class Scheduler:
         if out_of_memory_advice(error):  # Other programs may have taken what the plan counted on.
             self._kv.prefixes.resize(0)
             memory.release_pool()
+        self._kv.remove_entries_in_use()
         if len(sequences) == 1:
             return sequences[0].fail(error)
         log.warning("a shared pass failed; its requests go on apart", cause=describe(error))

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 import structlog
+from numpy.typing import NDArray
 
 from mtplxd.controller import DepthController
 from mtplxd.drafters.ngram import Match, NgramDrafter
@@ -14,6 +15,8 @@ from mtplxd.engine.request import Outcome, RequestHandle, Token
 from mtplxd.errors import MtplxError, describe, out_of_memory_advice
 from mtplxd.schema.model import MAX_ROUND_TOKENS
 from mtplxd.schema.usage import Timings, Usage
+
+_GENERATION_PROMPT = 64  # tokens at most
 
 log = structlog.get_logger()
 
@@ -75,6 +78,12 @@ class SequenceState:
         return sorted(end for end in self.request.boundaries if 0 < end < len(self.prompt))
 
     @property
+    def anchor(self) -> int:
+        """A length up to which the conversation's next turn should agree with this prompt."""
+        last = max(self.boundaries, default=0)
+        return last if 0 < len(self.prompt) - last <= _GENERATION_PROMPT else len(self.prompt) - 1
+
+    @property
     def is_decoding(self) -> bool:
         return self.num_uncomputed_tokens == 1 and self.num_output_tokens > 0
 
@@ -91,6 +100,11 @@ class SequenceState:
     def needs_more_memory(self) -> bool:
         """Whether the next round could outgrow the tokens that are reserved."""
         return len(self.token_ids) + min(self.remaining, MAX_ROUND_TOKENS) > self.reserved_tokens
+
+    def tokens(self, length: int) -> NDArray[np.int32]:
+        """Its first tokens. Converting a long prompt again would take milliseconds."""
+        reply = np.asarray(self.token_ids[len(self.prompt) : length], np.int32)
+        return np.concatenate([self.prompt, reply]) if len(reply) else self.prompt[:length]
 
     def append(self, sampled: Sequence[Token]) -> list[Token]:
         """Take sampled tokens until the reply ends, and return those to send."""

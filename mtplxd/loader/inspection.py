@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -81,13 +82,24 @@ def inspect(name: str, settings: Settings) -> Report:
     cache = make_prompt_cache(model)
     model(mx.zeros((1, 2), mx.int32), cache=cache)
     left = [f"{packing} matrices" for packing in cpu.unsupported_matrices(model)]
+    channel_bytes: float | None = (
+        _native_channel_bytes(model, cache) if current_backend().native else None
+    )
     report.no_shared_passes = why_unpackable(model, parts)
     report.shares_passes = report.no_shared_passes is None
-    quantized = bool(settings.kv_bits) and report.shares_passes
-    report.cache_bytes = mlx_lm_cache_bytes(cache, CACHE_TOKENS, quantized=quantized)
+    if settings.kv_bits and report.shares_passes:
+        channel_bytes = 17 / 16  # with the scales
+    report.cache_bytes = mlx_lm_cache_bytes(cache, CACHE_TOKENS, channel_bytes=channel_bytes)
     if current_backend().native:
         report.left_to_mlx = left if report.shares_passes else [*left, "attention layers"]
     return report
+
+
+def _native_channel_bytes(model: nn.Module, cache: list[Any]) -> int:
+    """The native kernels cache float32, or beside quantized weights in fused blocks float16."""
+    is_quantized = any("scales" in each for each in model.modules())
+    has_windows = any(hasattr(each, "max_size") for each in cache)
+    return 2 if is_quantized and not has_windows and cpu.may_fuse(model.layers) else 4
 
 
 def _check_head(report: Report, target: Checkpoint, model: nn.Module, settings: Settings) -> None:

@@ -101,12 +101,13 @@ class Cache(Protocol):
     def arrays(self) -> list[mx.array]:
         """The arrays to evaluate after a pass whose hidden states go unused."""
 
-    def copy(
-        self, length: int | None = None, capacity: int = 0, *, consume: bool = False
-    ) -> "Cache":
-        """An independent cache of the first `length` tokens, or of all, with `capacity` reserved.
+    def copy(self, length: int | None = None) -> "Cache":
+        """An independent cache of the first `length` tokens, or of all. It may share memory."""
 
-        With `consume`, this cache is never used again, and may be freed as it is copied.
+    def shared_blocks(self, *, writing: bool = False) -> dict[int, int]:
+        """The part of `nbytes` that copies may hold too, as each block's bytes by its address.
+
+        With `writing`, only the blocks that this cache would keep if it took more tokens.
         """
 
     def export_rows(self, start: int, stop: int) -> list[mx.array]:
@@ -160,6 +161,9 @@ class DrafterState(Protocol):
 
     @property
     def nbytes(self) -> int: ...
+
+    def shared_blocks(self, *, writing: bool = False) -> dict[int, int]:
+        return self.cache.shared_blocks(writing=writing) if self.cache else {}
 
     @property
     def backlog(self) -> int:

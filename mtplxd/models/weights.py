@@ -106,7 +106,16 @@ def cast(module: nn.Module, dtype: mx.Dtype) -> None:
 
 
 def nbytes(module: nn.Module) -> int:
-    return sum(array.nbytes for _, array in tree_flatten(module.parameters()))
+    return sum(_bytes_in_use(array) for _, array in tree_flatten(module.parameters()))
+
+
+def _bytes_in_use(array: mx.array) -> int:
+    """The native kernels widen float16, and MLX's stock CPU kernels need experts in float32."""
+    backend = current_backend()
+    is_wide = (
+        array.dtype == mx.float16 if backend.native else array.ndim == 3 and not backend.on_gpu
+    )
+    return array.size * 4 if is_wide else array.nbytes
 
 
 def materialize(module: nn.Module) -> int:
@@ -118,7 +127,7 @@ def materialize(module: nn.Module) -> int:
     for each in module.modules():
         arrays = [value for value in each.values() if isinstance(value, mx.array)]
         mx.eval(arrays)
-        total += sum(array.nbytes for array in arrays)
+        total += sum(map(_bytes_in_use, arrays))
     return total
 
 

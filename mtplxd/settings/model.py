@@ -72,7 +72,8 @@ class Settings(BaseModel):
         False, "Let a checkpoint run the Python code that it ships."
     )
     context_length: Annotated[int | None, Number(16, 2**31, auto=None)] = _setting(
-        None, "A cap on the tokens of a prompt and its reply; auto is the model's own."
+        None,
+        "A cap on the tokens of a prompt and its reply; auto is the model's own, if memory allows.",
     )
     split: Annotated[Literal["auto", "tensor", "pipeline"], words()] = _setting(
         "auto",
@@ -152,7 +153,7 @@ class Settings(BaseModel):
     )
     prefix_cache_bytes: Annotated[ByteCount | None, words(auto=None, off=0)] = _live(
         None,
-        "The prefix cache's budget; 0 turns it off, auto is a share of the machine's memory.",
+        "The prefix cache's budget; 0 turns it off, auto is the memory that is free.",
         "auto, or a size such as 0, 500MB or 2GiB",
     )
     disk_cache_bytes: Annotated[ByteCount, words(off=0)] = _setting(

@@ -119,7 +119,7 @@ def test_a_prompt_whose_cache_cannot_fit_is_refused_before_prefill(model):
     options = {"cache_bytes": 2000 * BYTES_PER_TOKEN}
     with running_daemon(model.load, engine_options=options) as daemon:
         model.before_pass = gate = Gate(allowed=1000)
-        with pytest.raises(APIError, match="memory") as refusal:
+        with pytest.raises(APIError, match="maximum context length is 2000") as refusal:
             daemon.client.completion("a" * 5000)
         assert (refusal.value.status, gate.passes) == (400, [])
         assert answer(daemon) == TEXT

@@ -30,6 +30,7 @@ def test_each_set_up_has_the_real_address_and_context_and_never_the_key(capsys, 
     assert "k3y" not in str(printed)
     claude, aider = exported(printed["claude"].out), exported(printed["aider"].out)
     assert (claude["ANTHROPIC_BASE_URL"], claude["ANTHROPIC_MODEL"]) == (daemon.url, NAME)
+    assert claude["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "20000"
     assert claude["CLAUDE_CODE_AUTO_COMPACT_WINDOW"] == "20000"
     codex = tomllib.loads(printed["codex"].out + "mine = 1\n[model_providers.other]\n")
     assert codex["mine"] == 1

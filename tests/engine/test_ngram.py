@@ -1,3 +1,5 @@
+import random
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -109,3 +111,14 @@ def test_a_copy_never_runs_on_into_another_clients_reply():
     assert continuation(index.match(replies), 15) == own[4:]
     text += [*own[4:], 0, *secret[:5]]
     assert index.match(replies) is None
+
+
+@pytest.mark.parametrize("first", [0, 0xD7F0, 250_000])
+def test_a_long_prompt_is_searched_without_being_indexed(first):
+    rng = random.Random(first)
+    text = [first + rng.randrange(5000) for _ in range(100_000)]
+    index = NgramDrafter(text)
+    for start in (0, 50_000, 98_970, 99_500):
+        text += text[start : start + 8]
+        assert continuation(index.match(), 5) == text[start + 8 : start + 13]
+    assert len(index._own._ends) < 3000

@@ -51,7 +51,7 @@ def test_a_long_prefill_with_heads_of_256_stays_under_the_plan(tmp_path, monkeyp
         mx.reset_peak_memory()
         engine.run(request)
         peak = mx.get_peak_memory() - before
-    plan = memory.plan_memory(loaded[0], memory.usable(current_backend().capacity()), 0)
+    plan = memory.plan_memory(loaded[0], memory.usable(current_backend().capacity()))
     assert peak <= loaded[0].cache_bytes(1501) + plan.pass_bytes
     assert sum(target.read) == 1500
     assert target.read == sorted(target.read, reverse=True)
@@ -93,8 +93,8 @@ def test_a_context_whose_least_chunk_needs_more_takes_it_from_the_caches(tmp_pat
         load_model(tiny_model(tmp_path).settings()),
         memory.usable(current_backend().capacity()),
     )
-    free = memory.plan_memory(replace(model, footprint=Footprint()), total, 0)
-    plan = memory.plan_memory(replace(model, footprint=Footprint(per_few_score=50)), total, 0)
+    free = memory.plan_memory(replace(model, footprint=Footprint()), total)
+    plan = memory.plan_memory(replace(model, footprint=Footprint(per_few_score=50)), total)
     assert plan.most_tokens < free.most_tokens
     assert plan.pass_bytes >= 16 * 50 * plan.most_tokens
     assert plan.weight_bytes + plan.most_cache_bytes + plan.pass_bytes < 10 * 2**20

@@ -66,7 +66,7 @@ def test_dsparks_confidence_decides_how_many_rows_are_verified():
     case, runner = golden_case(name), Runner(load_model(golden(name)))
     margins = [margin_for(odds) for odds in golden_tensors(name)["block_confidence"].tolist()]
     runner.open(0, Request("test", case["input_ids"]))
-    runner.caches.create(0, 64)
+    runner.caches.create(0)
     runner.start(ScheduledBatch([ScheduledRequest(0, 0, case["input_ids"])]))
     first = [runner.finish()[0].sampled[0].id]
     runner.commit(0, len(case["input_ids"]), first)

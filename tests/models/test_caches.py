@@ -175,8 +175,8 @@ def test_a_cut_copy_drafts_like_a_fresh_start(tmp_path, native, request):
     for length in (1, 30, 298, 299, 300, 301, 305, 310):
         cut = Driver(model, [0])
         cut.go_on_from(long, length)
-        assert length > 30 or cut.cache.nbytes < long.cache.nbytes
         cut.tokens = [cut.prefill([TEXT[length], 9])]
+        assert length > 30 or cut.cache.nbytes < long.cache.nbytes
         fresh = Driver(model, [*TEXT[: length + 1], 9])
         assert_close(cut.logits, fresh.logits)
         assert_close(cut.draft(2)[1], fresh.draft(2)[1], 1e-2)

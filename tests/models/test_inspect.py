@@ -6,7 +6,9 @@ import pytest
 from mtplxd.checkpoints.hub import GPU_MODEL
 from mtplxd.cli import main
 from mtplxd.errors import ModelError
+from mtplxd.loader.inspection import CACHE_TOKENS
 from mtplxd.loader.loading import load_model
+from tests.support.driver import Driver
 from tests.support.models import GOLDEN, golden, golden_copy, tiny_model
 
 
@@ -77,3 +79,12 @@ def test_a_checkpoint_without_its_vocabulary_is_refused_by_inspect_and_at_load(t
     assert "no tokenizer.json" in capsys.readouterr().err
     with pytest.raises(ModelError, match=r"no tokenizer\.json"):
         load_model(settings)
+
+
+@pytest.mark.parametrize("kind", ["smollm3", "llama", "olmo2", "gemma"])
+@pytest.mark.parametrize("quantize", ["auto", "none"])
+def test_the_caches_size_is_that_of_a_real_one(inspect, tmp_path, kind, quantize):
+    settings = tiny_model(tmp_path, model_type=kind, dtype=mx.bfloat16).settings(quantize=quantize)
+    cache = Driver(load_model(settings), [1] * 256).cache
+    report = inspect(settings.model, "--quantize", quantize)
+    assert report["cache_bytes"] == cache.nbytes * CACHE_TOKENS // 256

@@ -43,7 +43,7 @@ class Driver:
             replace(model, target=self._target, drafter=model.drafter and self._drafter)
         )
         self._runner.open(0, Request("driven", prompt))
-        self._runner.caches.create(0, 0)
+        self._runner.caches.create(0)
         self.tokens = [self.prefill(prompt)]
 
     @property
@@ -59,7 +59,7 @@ class Driver:
         """Take a copy of another's caches, as a hit in the prefix cache does."""
         pool = self._runner.caches
         pool._caches[1] = other._runner.caches[0]
-        pool.fork(1, 0, other.cache.offset if length is None else length, 0)
+        pool.fork(1, 0, other.cache.offset if length is None else length)
         pool.free(1)
         return self
 

@@ -187,7 +187,10 @@ class _Cache:
     def reserve(self, tokens):
         pass
 
-    def copy(self, length=None, capacity=0, *, consume=False):
+    def shared_blocks(self, writing=False):
+        return {}
+
+    def copy(self, length=None):
         return _Cache(self.tokens[:length])
 
 
@@ -195,12 +198,16 @@ class Stateless:
     """The state of a drafter that needs none but a count of its rounds."""
 
     nbytes = backlog = rounds = 0
+    cache = None
 
     def observe(self, token_ids, hidden):
         pass
 
     def arrays(self):
         return []
+
+    def shared_blocks(self, writing=False):
+        return {}
 
     def copy(self, length=None):
         return Stateless()

@@ -56,6 +56,7 @@ def _claude(endpoint: Endpoint) -> str:
         "ANTHROPIC_BASE_URL": endpoint.url,
         **dict.fromkeys(("ANTHROPIC_MODEL", *aliases), endpoint.model),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": endpoint.reply_tokens,
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": endpoint.context,
         "CLAUDE_CODE_AUTO_COMPACT_WINDOW": endpoint.context,
         "CLAUDE_CODE_ATTRIBUTION_HEADER": 0,
         "CLAUDE_STREAM_IDLE_TIMEOUT_MS": _TIMEOUT_MS,

@@ -6,6 +6,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unordered_map.h>
 #include <nanobind/stl/vector.h>
 
 #include "functions.h"
@@ -113,12 +114,8 @@ NB_MODULE(_native, module) {
       // Pages come as they are needed, and are no part of MLX's graph.
       .def("reserve", [](const StackCache&, int) {})
       .def("arrays", [](const StackCache&) { return std::vector<array>(); })
-      .def(
-          "copy",
-          [](const StackCache& cache, std::optional<int> length, int, bool) {
-            return cache.copy(length);
-          },
-          "length"_a = nb::none(), "capacity"_a = 0, "consume"_a = false)
+      .def("copy", &StackCache::copy, "length"_a = nb::none())
+      .def("shared_blocks", &StackCache::shared_blocks, "writing"_a = false)
       .def("export_rows", &StackCache::export_rows)
       .def("export_rest", &StackCache::export_rest)
       .def("restore_rows", &StackCache::restore_rows)

@@ -44,6 +44,14 @@ StackCache StackCache::copy(std::optional<int> length) const {
   return twin;
 }
 
+std::unordered_map<uintptr_t, size_t> StackCache::shared_blocks(bool writing) const {
+  std::unordered_map<uintptr_t, size_t> blocks;
+  for (size_t index = 0; index < (writing ? offset / PAGE : pages_.size()); index++) {
+    blocks[uintptr_t(pages_[index].get())] = stack_->page_bytes();
+  }
+  return blocks;
+}
+
 Buffer StackCache::own_pages(int end) {
   Buffer shared;
   for (int index = offset / PAGE; index < divide_up(end, PAGE); index++) {

@@ -1,6 +1,8 @@
 // The fused stack and its caches, as Python sees them.
 #pragma once
 
+#include <unordered_map>
+
 #include "blocks.h"
 #include "weights.h"
 
@@ -26,6 +28,7 @@ class StackCache {
   // Drops the last rows of the reversible passes since the last call, and settles the rest.
   void rollback(int rows);
   StackCache copy(std::optional<int> length) const;
+  std::unordered_map<uintptr_t, size_t> shared_blocks(bool writing) const;
 
   // See Cache in models/protocols.py. Rows are [token][slab][bytes]; the rest is states and tape.
   std::vector<mx::array> export_rows(int start, int stop) const;

@@ -6,6 +6,8 @@ import mlx.core as mx
 
 from mtplxd.models.protocols import Cache, DrafterState, LoadedModel
 
+Blocks = dict[int, int]  # the bytes of each block of memory, by its address
+
 
 @dataclass(frozen=True)
 class SequenceCache:
@@ -13,6 +15,10 @@ class SequenceCache:
 
     target: Cache
     drafter: DrafterState | None
+
+    @property
+    def nbytes(self) -> int:
+        return self.target.nbytes + (self.drafter.nbytes if self.drafter else 0)
 
     def arrays(self) -> list[mx.array]:
         return [*self.target.arrays(), *(self.drafter.arrays() if self.drafter else ())]
@@ -29,27 +35,34 @@ class CachePool:
     def __getitem__(self, number: int) -> SequenceCache:
         return self._caches[number]
 
-    def create(self, number: int, capacity: int) -> None:
-        """Add an empty cache, with space reserved for `capacity` tokens."""
+    def create(self, number: int) -> None:
         cache, drafter = self._model.target.new_cache(), self._model.drafter
-        cache.reserve(capacity)
         self._caches[number] = SequenceCache(cache, drafter.new_state() if drafter else None)
 
-    def fork(
-        self, source: int, number: int, length: int, capacity: int, *, consume: bool = False
-    ) -> None:
-        """Add a copy of a cache's first `length` tokens. `consume` frees the source on the way."""
-        cache = self._caches.pop(source) if consume else self._caches[source]
+    def fork(self, source: int, number: int, length: int) -> None:
+        """Add a copy of a cache's first `length` tokens, which shares what memory it can."""
+        cache = self._caches[source]
         trimmed = None if length == cache.target.offset else length
         drafter = cache.drafter.copy(trimmed) if cache.drafter else None
-        target = cache.target.copy(trimmed, capacity, consume=consume)
-        self._caches[number] = SequenceCache(target, drafter)
+        self._caches[number] = SequenceCache(cache.target.copy(trimmed), drafter)
 
-    def evaluate(self, number: int) -> int:
-        """Evaluate a cache that is to be left alone, and return its size in bytes."""
-        cache = self._caches[number]
+    def shrink(self, number: int) -> None:
+        """Leave a new copy with no more memory than its tokens need."""
+        whole = self._caches[number]
+        for cache in filter(None, [whole.target, whole.drafter and whole.drafter.cache]):
+            cache.reserve(cache.offset)
+
+    def evaluate(self, number: int) -> Blocks:
+        """Evaluate a cache that is to be left alone. What it cannot share is one block more."""
+        cache, shared = self._caches[number], self.shared_blocks(number)
         mx.eval(cache.arrays())
-        return cache.target.nbytes + (cache.drafter.nbytes if cache.drafter else 0)
+        return shared | {-number: cache.nbytes - sum(shared.values())}
+
+    def shared_blocks(self, number: int, *, writing: bool = False) -> Blocks:
+        if (cache := self._caches.get(number)) is None:
+            return {}
+        drafter = cache.drafter.shared_blocks(writing=writing) if cache.drafter else {}
+        return cache.target.shared_blocks(writing=writing) | drafter
 
     def backlog(self, number: int) -> int:
         cache = self._caches.get(number)

@@ -1,11 +1,10 @@
 """The KV cache manager: which earlier cache a sequence starts from, and which it leaves behind."""
 
-from bisect import insort
+from bisect import bisect_right, insort
 from collections.abc import Callable, Iterator
+from functools import partial
 
-import numpy as np
-
-from mtplxd.engine.kv.cache_pool import CachePool
+from mtplxd.engine.kv.cache_pool import Blocks, CachePool
 from mtplxd.engine.kv.disk.cache import DiskCache, Restore
 from mtplxd.engine.kv.prefix_cache import (
     Entry,
@@ -35,7 +34,9 @@ class KVCacheManager:
         size: Callable[[int], int],
         numbers: Iterator[int],
     ) -> None:
-        self.prefixes = PrefixCache(caches.free, is_trimmable=caches.is_trimmable)
+        # No method, as a cycle would leave the caches for any thread's garbage collection to free.
+        self._blocks_in_use = in_use = partial(_blocks_in_use, caches, running)
+        self.prefixes = PrefixCache(caches.free, in_use, is_trimmable=caches.is_trimmable)
         self.disk: DiskCache | None = None
         self._caches, self._running, self._size, self._numbers = caches, running, size, numbers
 
@@ -44,7 +45,7 @@ class KVCacheManager:
             return Hit(None, 0, 0)
         client = sequence.request.client
         running = [
-            Entry(other.number, other.prompt[: other.num_computed_tokens], 0, client)
+            Entry(other.number, other.prompt[: other.num_computed_tokens], client)
             for other in self._sharers(client)
         ]
         return self.prefixes.lookup(client, tokens, running)
@@ -79,33 +80,21 @@ class KVCacheManager:
         return False
 
     def allocate(self, sequence: SequenceState, hit: Hit) -> None:
-        entry, number, capacity = hit.entry, sequence.number, len(sequence.token_ids)
-        cached = entry is not None and self.prefixes.touch(entry)
-        if entry is None:
-            self._caches.create(number, capacity)
+        """Start a sequence's cache. It takes no memory of its own until the prefixes are fitted."""
+        if hit.entry is None:
+            self._caches.create(sequence.number)
         else:
-            # Without memory for both, the entry becomes the sequence's cache.
-            consume = cached and self.prefixes.nbytes > self.prefixes.budget
-            try:
-                self._caches.fork(entry.cache, number, hit.length, capacity, consume=consume)
-            finally:
-                if consume:
-                    self.prefixes.remove(entry)
+            self.prefixes.touch(hit.entry)
+            self._caches.fork(hit.entry.cache, sequence.number, hit.length)
+        self.prefixes.remove_outdated(sequence.request.client, sequence.prompt, sequence.anchor)
         sequence.num_computed_tokens = hit.length
 
     def schedule_snapshots(self, sequence: SequenceState, start: int, shared: int) -> None:
         """Choose snapshots past `start`. An earlier prompt has the first `shared` tokens too."""
-        length, budget = len(sequence.prompt), self.prefixes.budget
-        sequence.snapshots = []
-        if self.prefixes.is_trimmable:
-            return
-        boundaries = sequence.boundaries
-        lengths = snapshot_lengths(length, boundaries, shared)
-        # With memory for few copies, later ones would evict the one that the next turn needs.
-        if boundaries and 3 * self._size(length) > budget:
-            lengths, sequence.caches_end = {boundaries[-1]}, False
-        wanted = (each for each in lengths if start < each < length)
-        sequence.snapshots = sorted(each for each in wanted if self._size(each) <= budget)
+        length, sequence.snapshots = len(sequence.prompt), []
+        if self.prefixes.budget and not self.prefixes.is_trimmable:
+            lengths = snapshot_lengths(length, sequence.boundaries, shared)
+            sequence.snapshots = sorted(each for each in lengths if start < each < length)
 
     def take_snapshot(self, sequence: SequenceState) -> None:
         """Copy a sequence's cache to the prefix cache, if it has reached a length for that."""
@@ -113,41 +102,67 @@ class KVCacheManager:
         if not sequence.snapshots or sequence.snapshots[0] != length:
             return
         del sequence.snapshots[0]
-        if self._size(length) <= self.prefixes.budget:
-            self.prefixes.evict_for(self._size(length))
-            number = next(self._numbers)
-            self._caches.fork(sequence.number, number, length, capacity=0)
-            self._store(number, sequence)
+        shared = self._caches.shared_blocks(sequence.number)
+        nbytes = self._caches[sequence.number].nbytes - sum(shared.values())
+        if nbytes > self.prefixes.budget:
+            return
+        # With memory for few copies, later ones would evict the one that the next turn needs.
+        if [length] == sequence.boundaries[-1:] and 3 * nbytes > self.prefixes.budget:
+            sequence.snapshots, sequence.caches_end = [], False
+        self._caches.fork(sequence.number, number := next(self._numbers), length)
+        self._store(number, sequence, length)
 
-    def free(self, sequence: SequenceState) -> None:
-        """Make an ended sequence's cache an entry, if it holds anything new, or else free it."""
-        number, length = sequence.number, sequence.num_computed_tokens
-        is_new = length > sequence.usage.prompt_tokens_details.cached_tokens
-        wanted = sequence.caches_end or sequence.snapshots
-        if not (is_new and wanted) or sequence.error:
-            return self._caches.free(number)
-        if (
-            sequence.num_uncomputed_tokens > MAX_ROUND_TOKENS
-        ):  # Its cache is sized for the whole prompt.
-            number = next(self._numbers)
-            self._caches.fork(sequence.number, number, length, 0, consume=True)
-        return self._store(number, sequence)
-
-    def _store(self, number: int, sequence: SequenceState) -> None:
-        tokens = np.asarray(sequence.token_ids[: sequence.num_computed_tokens], np.int32)
+    def free(self, sequence: SequenceState, budget: int) -> None:
+        """Make an entry of what `budget` allows of an ended sequence's cache, and free the rest."""
+        source, length = sequence.number, sequence.num_computed_tokens
+        self.prefixes.budget = max(budget, 0)
         try:
-            entry = Entry(number, tokens, self._caches.evaluate(number), sequence.request.client)
+            if sequence.error or not (length and sequence.caches_end):
+                return
+            if self._caches[source].nbytes > budget:
+                length = max(bisect_right(range(length + 1), budget, key=self._size) - 1, 0)
+                if not self.prefixes.is_trimmable:
+                    start = sequence.tokens(length + 1)
+                    entry, length, _ = self.prefixes.lookup(sequence.request.client, start)
+                    source = entry.cache if entry else source
+            if length:
+                self._caches.fork(source, number := next(self._numbers), length)
+                self._caches.free(sequence.number)
+                self._store(number, sequence, length)
+        finally:
+            self._caches.free(sequence.number)
+
+    def remove_entries_in_use(self) -> None:
+        """A pass that failed may have spoilt the arrays that its sequences share with entries."""
+        in_use = self._blocks_in_use()
+        for entry in [each for each in self.prefixes.entries if in_use.keys() & each.blocks]:
+            self.prefixes.remove(entry)
+
+    def _store(self, number: int, sequence: SequenceState, length: int) -> None:
+        is_last = sequence not in self._running
+        try:
+            if is_last and len(sequence.token_ids) - length > MAX_ROUND_TOKENS:
+                self._caches.shrink(number)  # It was sized for all the tokens.
+            client, blocks = sequence.request.client, self._caches.evaluate(number)
+            entry = Entry(number, sequence.tokens(length), client, blocks, sequence.anchor)
             self.prefixes.store(entry)
         except BaseException:
             self._caches.free(number)
             raise
         if self.disk:
-            self.disk.saver.note(entry, sequence, is_last=sequence not in self._running)
+            self.disk.saver.note(entry, sequence, is_last=is_last)
 
     def _sharers(self, client: str) -> list[SequenceState]:
         """The running sequences whose work a client's other requests may start from."""
         running = self._running if self.prefixes.budget else []
         return [each for each in running if each.request.client == client and not each.has_ended]
+
+
+def _blocks_in_use(caches: CachePool, running: list[SequenceState]) -> Blocks:
+    blocks: Blocks = {}
+    for sequence in running:
+        blocks |= caches.shared_blocks(sequence.number, writing=True)
+    return blocks
 
 
 def _reusable(sequence: SequenceState) -> Tokens | None:
@@ -156,6 +171,4 @@ def _reusable(sequence: SequenceState) -> Tokens | None:
     if request.on_prompt and not sequence.num_output_tokens:
         return None
     # A resumed sequence must prefill a token first: a trimmed MTP head has no row to draft from.
-    return np.asarray(
-        sequence.token_ids[:-1] if sequence.num_output_tokens else sequence.token_ids, np.int32
-    )
+    return sequence.tokens(len(sequence.token_ids) - bool(sequence.num_output_tokens))

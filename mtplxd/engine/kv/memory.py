@@ -17,7 +17,6 @@ _USABLE_SHARE = 0.9
 _PASS_SHARE = 1 / 16
 # Weights that fill the machine by themselves may still run, slowly, so short texts are allowed.
 _LEAST_CACHE_SHARE = 0.02
-_PREFIX_CACHE_SHARE = 0.125
 _LOW_FREE_SHARE = 0.05
 # Most requests may use the whole context and few do, so memory is set aside only this far ahead.
 _RESERVED_TOKENS = 1024
@@ -30,7 +29,6 @@ class MemoryPlan:
     weight_bytes: int
     most_cache_bytes: int  # for running requests and the prefix cache together
     cache_bytes: int  # the part of that which other models leave at present
-    prefix_cache_bytes: int  # unless the settings say otherwise
     most_tokens: int  # in one sequence, when it has all of `most_cache_bytes`
     sequence_bytes: Callable[[int], int]  # what must be free for so many tokens to run
     pass_bytes: int  # for prefilling a chunk, beside the weights and the caches
@@ -41,13 +39,9 @@ def usable(device_bytes: int) -> int:
     return int(device_bytes * _USABLE_SHARE)
 
 
-def plan_memory(
-    model: LoadedModel, total: int, grown: int, cache_bytes: int | None = None
-) -> MemoryPlan:
-    """`total` is the budget, and `grown` is how much more MLX holds than before the load."""
-    # The CPU kernels widen float16 weights, so they can take twice what they do on disk. Any
-    # growth beyond that is another model's.
-    weights = min(max(model.info.weight_bytes, grown), 2 * model.info.weight_bytes)
+def plan_memory(model: LoadedModel, total: int, cache_bytes: int | None = None) -> MemoryPlan:
+    """`total` is the budget of all models."""
+    weights = model.info.weight_bytes
     capacity = model.backend.capacity()
     share = int(capacity * _PASS_SHARE)
 
@@ -69,10 +63,7 @@ def plan_memory(
     def sequence_bytes(tokens: int) -> int:
         return min(model.cache_bytes(tokens), most) if tokens else 0
 
-    prefixes = int(capacity * _PREFIX_CACHE_SHARE)
-    return MemoryPlan(
-        weights, most, most, prefixes, most_tokens, sequence_bytes, for_pass(most_tokens)
-    )
+    return MemoryPlan(weights, most, most, most_tokens, sequence_bytes, for_pass(most_tokens))
 
 
 def tokens_to_reserve(length: int, remaining: int) -> int:

@@ -1,11 +1,14 @@
 """The prefix cache: earlier sequences' caches, so that a prompt is prefilled only where new."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from mtplxd.engine.kv.cache_pool import Blocks
 
 # A lookup compares the prompt with every entry. A turn can leave five, and 64 requests can run.
 _MOST_ENTRIES = 384
@@ -22,8 +25,9 @@ class Entry:
 
     cache: int  # its number in the pool
     tokens: Tokens
-    nbytes: int
     client: str
+    blocks: Blocks = field(default_factory=dict)
+    anchor: int = 0  # the length that the next turn of its conversation is sure to start with
 
 
 class Hit(NamedTuple):
@@ -41,33 +45,48 @@ def shared_length(one: Tokens, other: Tokens) -> int:
 
 
 class PrefixCache:
-    """A list of entries that stays within a budget, and evicts the least recently used."""
+    """A list of entries that stays within a budget, and evicts the least recently used.
 
-    def __init__(self, free: Callable[[int], None], *, is_trimmable: bool) -> None:
+    A block counts once, and not at all while it is `in_use` by a running sequence, which pays.
+    """
+
+    def __init__(
+        self, free: Callable[[int], None], in_use: Callable[[], Blocks], *, is_trimmable: bool
+    ) -> None:
         self.is_trimmable = is_trimmable
         self.budget = self.nbytes = 0
-        self._free = free
+        self._free, self._in_use = free, in_use
         self._entries: list[Entry] = []  # the most recently used is last
+        self._sizes: Blocks = {}
+        self._holders = Counter[int]()  # of each block
 
     @property
     def entries(self) -> Sequence[Entry]:
         return self._entries
 
-    def resize(self, budget: int, spare: Entry | None = None) -> None:
-        """`spare` stays for now, whatever the budget."""
+    def resize(self, budget: int) -> None:
         self.budget = max(budget, 0)
-        self.evict_for(0, spare)
-
-    def evict_for(self, nbytes: int, spare: Entry | None = None) -> None:
-        for entry in [entry for entry in self._entries if entry is not spare]:
-            if self.nbytes + nbytes <= self.budget and len(self._entries) <= _MOST_ENTRIES:
-                return
-            self.remove(entry)
+        self._evict()
 
     def remove(self, entry: Entry) -> None:
         self._entries.remove(entry)
-        self.nbytes -= entry.nbytes
+        for block in entry.blocks:
+            self._holders[block] -= 1
+            if not self._holders[block]:
+                del self._holders[block]
+                self.nbytes -= self._sizes.pop(block)
         self._free(entry.cache)
+
+    def remove_outdated(self, client: str, tokens: Tokens, anchor: int) -> None:
+        """Drop what a prompt's earlier turns left past their anchors, unless it can grow from it.
+
+        That is at most a reply. It would only make the prompt's sequence copy the shared rows.
+        """
+        earlier = [e for e in self._entries if e.anchor < min(anchor, len(e.tokens))]
+        for entry in (each for each in earlier if each.client == client):
+            shared = shared_length(entry.tokens, tokens)
+            if entry.anchor <= shared and (shared < len(entry.tokens) or not self.is_trimmable):
+                self.remove(entry)
 
     def lookup(self, client: str, tokens: Tokens, running: Sequence[Entry] = ()) -> Hit:
         """The client's longest usable entry. A prompt's last token is always computed anew."""
@@ -83,22 +102,37 @@ class PrefixCache:
                 best, best_length = entry, length
         return Hit(best, best_length, most_shared)
 
-    def touch(self, entry: Entry) -> bool:
-        """Count an entry as used. Returns whether it is in the prefix cache."""
-        if ours := entry in self._entries:
+    def touch(self, entry: Entry) -> None:
+        """Count an entry as used, unless it stands for a running sequence."""
+        if entry in self._entries:
             self._entries.remove(entry)
             self._entries.append(entry)
-        return ours
 
     def store(self, new: Entry) -> None:
         """Take over an entry's cache."""
-        if not 0 < new.nbytes <= self.budget:
+        in_use = self._in_use()
+        nbytes = sum(size for block, size in new.blocks.items() if block not in in_use)
+        if not (self.budget and nbytes <= self.budget):
             return self._free(new.cache)
         for old in [old for old in self._entries if self._supersedes(new, old)]:
             self.remove(old)
         self._entries.append(new)
-        self.nbytes += new.nbytes
-        return self.evict_for(0)
+        self._holders.update(new.blocks.keys())
+        self._measure(new.blocks)
+        return self._evict()
+
+    def _evict(self) -> None:
+        while self._entries:
+            in_use = {block: n for block, n in self._in_use().items() if block in self._holders}
+            self._measure(in_use)  # A sequence may have made one grow.
+            fits = self.nbytes - sum(in_use.values()) <= self.budget
+            if fits and self.budget and len(self._entries) <= _MOST_ENTRIES:
+                return
+            self.remove(self._entries[0])
+
+    def _measure(self, blocks: Blocks) -> None:
+        self.nbytes += sum(size - self._sizes.get(block, 0) for block, size in blocks.items())
+        self._sizes |= blocks
 
     def _supersedes(self, new: Entry, old: Entry) -> bool:
         if not self.is_trimmable and len(new.tokens) != len(old.tokens):
@@ -107,12 +141,11 @@ class PrefixCache:
 
 
 def snapshot_lengths(prompt_length: int, boundaries: Sequence[int], shared: int) -> set[int]:
-    """Where to copy a cache that cannot be trimmed. Copies are large, so they are few."""
+    """Where to copy a cache that cannot be trimmed. Each has its own state, so they are few."""
     return {
         *boundaries[:1],  # the system prompt, which other conversations share
         *boundaries[-_RECENT_BOUNDARIES:],
-        shared
-        * (shared >= _LEAST_BRANCH),  # where an earlier text branched off, a later one may too
+        shared if shared >= _LEAST_BRANCH else 0,  # Where one text branched off, another may too.
         prompt_length - 1,  # for a retry
         *(_FIRST_DOUBLING << doublings for doublings in range(prompt_length.bit_length())),
     }

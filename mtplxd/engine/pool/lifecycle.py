@@ -55,12 +55,11 @@ class ModelLifecycle:
     The attributes below exist after the first load, and any thread may read them.
     """
 
-    info: ModelInfo
+    info: ModelInfo  # with the context that there is memory for
     tokenizer: Any
     eos_tokens: frozenset[int]
     generation_config: Mapping[str, Any]
     controller: DepthController
-    most_tokens: int  # the longest sequence that there is memory for
 
     def __init__(
         self,
@@ -152,20 +151,23 @@ class ModelLifecycle:
                 log.exception("what the controller has learned could not be saved")
 
     def _load(self, settings: Settings) -> None:
-        config, before = self._config, memory.in_use()
+        config = self._config
         model = self._load_again(settings) if self.loads else config.load(settings)
         if not self.loads:
-            self.info, self.tokenizer = model.info, model.tokenizer
+            self._loaded_info, self.tokenizer = model.info, model.tokenizer
             self.eos_tokens, self.generation_config = model.eos_tokens, model.generation_config
             self.controller = config.make_controller(model.info, settings)
-        elif model.info != self.info:
+        elif model.info != self._loaded_info:
             raise ModelError("the model's files changed while it was unloaded; restart the daemon")
         self._watchdog.expect(compiles_kernels=model.backend.compiles_kernels)
-        plan = prepare(model, self._reservation.budget.total, before, config.cache_bytes)
+        plan = prepare(model, self._reservation.budget.total, config.cache_bytes)
         scheduler = Scheduler(model, plan, self.controller, self._input_queue, self._replies)
         scheduler.open_disk_cache(settings)
         scheduler.check_memory(settings)
-        self._weight_bytes, self.most_tokens = plan.weight_bytes, plan.most_tokens
+        self._weight_bytes = plan.weight_bytes
+        self.info = model.info.model_copy(update={"context_length": plan.most_tokens})
+        if plan.most_tokens < model.info.context_length and not self.loads:
+            log.info("memory allows less than the model's context", tokens=plan.most_tokens)
         self.loads += 1
         self.scheduler, self.failure, self.last_work = scheduler, None, monotonic()
 
@@ -181,12 +183,12 @@ class ModelLifecycle:
 
 
 def prepare(
-    model: LoadedModel, total_bytes: int, bytes_before: int = 0, cache_bytes: int | None = None
+    model: LoadedModel, total_bytes: int, cache_bytes: int | None = None
 ) -> memory.MemoryPlan:
-    """Warm a loaded model up and plan its memory. MLX held `bytes_before` before the load."""
+    """Warm a loaded model up and plan its memory."""
     model.backend.limit_memory()
     warm_up(model)
-    return memory.plan_memory(model, total_bytes, memory.in_use() - bytes_before, cache_bytes)
+    return memory.plan_memory(model, total_bytes, cache_bytes)
 
 
 def explain(error: BaseException, loading: bool) -> MtplxError:

@@ -114,7 +114,7 @@ def warm_up(model: LoadedModel) -> None:
     runner, position, token_ids = Runner(model), 0, [0, 1]
     sampling = SamplingParams(temperature=1.0, top_p=0.9, top_k=20, seed=0)
     runner.open(0, Request("warm-up", token_ids, sampling=sampling))
-    runner.caches.create(0, len(token_ids))
+    runner.caches.create(0)
     for depth in (0, 0, min(2, model.info.depths.maximum)):
         runner.start(ScheduledBatch([ScheduledRequest(0, position, token_ids, depth=depth)]))
         (output,) = runner.finish()

@@ -64,25 +64,26 @@ class KeyValues:
 
     def reserve(self, tokens: int) -> None:
         self._capacity = tokens
-        if self._parts and self.window is None and tokens > self._end:
+        if self._parts and self.window is None and round_up(tokens, GROWTH) != self._end:
             self._reallocate(tokens)
             mx.eval(self._parts)  # Now, so that only one layer is ever in memory twice.
 
     def rollback(self, rows: int) -> None:
         self.offset -= rows
 
-    def copy(self, length: int, capacity: int) -> "KeyValues":
+    def copy(self, length: int) -> "KeyValues":
+        """Without a window, the copy has the very same list of arrays. See `LayerCaches`."""
         twin = KeyValues(self.window, self._shapes, self._kv_format)
-        twin.offset, twin._parts, twin._start, twin._capacity = (
-            length,
-            self._parts,
-            self._start,
-            capacity,
-        )
-        if self._parts:
-            twin._reallocate(length + 1)
-            mx.eval(twin._parts)
+        twin.offset, twin._parts, twin._start = length, self._parts, self._start
+        if self.window:
+            twin.unshare(length + 1)
         return twin
+
+    def unshare(self, tokens: int) -> None:
+        """Move to arrays of its own, with space for so many tokens."""
+        self._parts = list(self._parts)
+        self._reallocate(tokens)
+        mx.eval(self._parts)
 
     def export_rows(self, start: int, stop: int) -> list[mx.array]:
         return [to_rows(part, start - self._start, stop - self._start) for part in self._parts]
@@ -118,7 +119,7 @@ class KeyValues:
     def _write(self, new: Sequence[mx.array]) -> None:
         first, end = self.offset, self.offset + new[0].shape[2]
         if not self._parts:
-            self._parts = [each[:, :, :0] for each in new]
+            self._parts[:] = [each[:, :, :0] for each in new]
         if end > self._end:
             self._reallocate(end)
         for part, rows in zip(self._parts, new, strict=True):
@@ -134,4 +135,4 @@ class KeyValues:
         end = end + GROWTH if self.window else round_up(max(end, self._capacity), GROWTH)
         kept = [part[:, :, start - self._start : self.offset - self._start] for part in self._parts]
         padding = [(0, 0), (0, 0), (0, end - self.offset), (0, 0)]
-        self._parts, self._start = [mx.pad(part, padding) for part in kept], start
+        self._parts[:], self._start = [mx.pad(part, padding) for part in kept], start

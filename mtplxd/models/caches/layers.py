@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Any, Self
+from weakref import WeakSet
 
 import mlx.core as mx
 
@@ -10,13 +11,18 @@ from mtplxd.models.caches.key_values import GROWTH, round_up
 
 
 class LayerCaches:
-    """One sequence's caches: a KeyValues or a DeltaState for each layer that has any."""
+    """One sequence's caches: a KeyValues or a DeltaState for each layer that has any.
+
+    Copies share the keys and values of full attention, since a token's never change. The longest
+    copy appends to them in place. Any other takes its own part away in `reserve`, before it writes.
+    """
 
     def __init__(self, layers: list[Any], offset: int = 0) -> None:
         self.layers = layers
         self.offset = offset
         self.is_trimmable = all(layer.is_trimmable for layer in layers)
         self._reserved = 0
+        self._sharers = WeakSet([self])
 
     @property
     def nbytes(self) -> int:
@@ -26,6 +32,11 @@ class LayerCaches:
         return [array for layer in self.layers for array in layer.arrays()]
 
     def reserve(self, tokens: int) -> None:
+        if not self._is_longest:
+            self._sharers.remove(self)
+            self._sharers = WeakSet([self])
+            for layer in self._layers(is_trimmable=True):
+                layer.unshare(tokens)
         if tokens > self._reserved:
             self._reserved = round_up(tokens, GROWTH)
             for layer in self.layers:
@@ -36,14 +47,20 @@ class LayerCaches:
         for layer in self.layers:
             layer.rollback(rows)
 
-    def copy(self, length: int | None = None, capacity: int = 0, *, consume: bool = False) -> Self:
+    def copy(self, length: int | None = None) -> Self:
         length = self.offset if length is None else length
         if length > self.offset or (length < self.offset and not self.is_trimmable):
             raise ValueError(f"cannot trim this cache of {self.offset} tokens to {length}")
-        sources = self.layers if consume else list(self.layers)
-        return type(self)(
-            [sources.pop(0).copy(length, capacity) for _ in range(len(sources))], length
-        )
+        twin = type(self)([layer.copy(length) for layer in self.layers], length)
+        twin._sharers = self._sharers
+        self._sharers.add(twin)
+        return twin
+
+    def shared_blocks(self, *, writing: bool = False) -> dict[int, int]:
+        if writing and not self._is_longest:
+            return {}
+        arrays = (array for layer in self._layers(is_trimmable=True) for array in layer.arrays())
+        return {id(self._sharers): sum(array.nbytes for array in arrays)}
 
     def export_rows(self, start: int, stop: int) -> list[mx.array]:
         if not 0 <= start <= stop <= self.offset:
@@ -74,6 +91,10 @@ class LayerCaches:
     def bytes_at(self, tokens: int, chunk: int) -> int:
         sizes = [layer.bytes_at(tokens, chunk) for layer in self.layers]
         return sum(sizes) + max(sizes, default=0)  # A layer that grows is there twice.
+
+    @property
+    def _is_longest(self) -> bool:
+        return len(self._sharers) == 1 or all(each.offset <= self.offset for each in self._sharers)
 
     def _layers(self, *, is_trimmable: bool) -> list[Any]:
         return [layer for layer in self.layers if layer.is_trimmable == is_trimmable]

@@ -69,9 +69,10 @@ class MlxLmCache:
         if dropped > rows:
             self.forward(tokens[:-rows], reversible=False)
 
-    def copy(
-        self, length: int | None = None, capacity: int = 0, *, consume: bool = False
-    ) -> "MlxLmCache":
+    def shared_blocks(self, *, writing: bool = False) -> dict[int, int]:
+        return {}
+
+    def copy(self, length: int | None = None) -> "MlxLmCache":
         length = self.offset if length is None else length
         if length > self.offset or (length < self.offset and not self.is_trimmable):
             raise ValueError(f"cannot trim this cache of {self.offset} tokens to {length}")
@@ -129,7 +130,7 @@ class MlxLmCache:
 
 
 def mlx_lm_cache_bytes(
-    layers: list[Any], tokens: int, chunk: int = 0, *, quantized: bool = False
+    layers: list[Any], tokens: int, chunk: int = 0, channel_bytes: float | None = None
 ) -> int:
     """The bytes that `tokens` tokens would take, judged from mlx-lm's caches of a few."""
     total = 0
@@ -137,8 +138,7 @@ def mlx_lm_cache_bytes(
         size = sum(array.nbytes for array in _arrays(layer))
         if isinstance(keys := getattr(layer, "keys", None), mx.array):
             held = min(round_up(tokens, KVCache.step), getattr(layer, "max_size", tokens) + chunk)
-            if quantized:  # a byte for each channel, and a sixteenth for the scales
-                size = size // keys.itemsize * 17 // 16
+            size = int(size // keys.itemsize * (channel_bytes or keys.itemsize))
             size = size // keys.shape[-2] * held
         total += size
     return total

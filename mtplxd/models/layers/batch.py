@@ -97,8 +97,8 @@ class LayerBatch:
 def begin_pass(batch: ForwardBatch, operations: Operations) -> list[LayerBatch]:
     """Count a batch's rows into its caches, and return each layer's view of it."""
     for span in batch.spans:
+        span.cache.reserve(span.cache.offset + span.rows)
         span.cache.offset += span.rows
-        span.cache.reserve(span.cache.offset)
     offset, layers = mx.array(list(batch.positions), mx.int32), batch.spans[0].cache.layers
     return [LayerBatch(batch, offset, operations, layer) for layer in range(len(layers))]
 

@@ -115,7 +115,7 @@ class DeltaState:
             rows -= count - kept
             self.history, self.state = self.operations.replay(window, inputs, self.state, kept)
 
-    def copy(self, length: int, capacity: int) -> "DeltaState":
+    def copy(self, length: int) -> "DeltaState":
         twin = DeltaState(self.operations, self.shapes)
         twin.history, twin.state = self.history, self.state  # Neither is written in place.
         return twin

@@ -112,7 +112,7 @@ class DiskCache:
         self._store = Store(state_dir() / "prefixes", key, settings.disk_cache_bytes)
         self._layout = Layout.of(model)
         self._reader = ThreadPoolExecutor(1, "mtplxd-disk-reader")
-        self.saver = Saver(self._store, self._layout, caches)
+        self.saver = Saver(self._store, self._layout, caches, model.least_bytes)
 
     def scan(self, settings: Settings) -> None:
         """Index the files that earlier runs stored."""

@@ -52,8 +52,10 @@ class _InterruptedError(Exception):
 class Saver:
     """Writes entries of the prefix cache to the store."""
 
-    def __init__(self, store: Store, layout: Layout, caches: CachePool) -> None:
-        self._store, self._layout, self._caches = store, layout, caches
+    def __init__(
+        self, store: Store, layout: Layout, caches: CachePool, size: Callable[[int], int]
+    ) -> None:
+        self._store, self._layout, self._caches, self._size = store, layout, caches, size
         self._notes: WeakKeyDictionary[Entry, _Note] = WeakKeyDictionary()
         self._writer = ThreadPoolExecutor(1, "mtplxd-disk-writer")
         self._interrupted: Callable[[], bool] = bool
@@ -127,7 +129,8 @@ class Saver:
             caches["drafter"] = state.drafter.cache
         if self._layout.has_snapshots:
             gain = self._gain(caches, links)
-            if gain < _FEW_TOKENS or entry.nbytes > store.budget:  # A part would be of no use.
+            nbytes = min(state.nbytes, self._size(len(tokens)))  # It may share longer arrays.
+            if gain < _FEW_TOKENS or nbytes > store.budget:  # A part would be of no use.
                 return True
             if gain < least_gain and note.kind == "turn":
                 return False

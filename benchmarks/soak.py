@@ -9,23 +9,29 @@ Each starts `mtplxd serve` in a home of its own, prints JSON, and exits with 1 o
 import argparse
 import json
 import random
+import shutil
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from statistics import median, quantiles
 from typing import NamedTuple
 
 import servers
 
+from mtplxd.checkpoints import hub
 from mtplxd.client import APIError, MTPLXClient, NotRunningError
 from mtplxd.engine.request import Request
 from mtplxd.host.commands import wait_until
 from mtplxd.host.logs import configure_logging
+from mtplxd.models.backend import default_model
+from mtplxd.schema.routes import MESSAGES, RESPONSES
 from mtplxd.settings import Settings
 from mtplxd.tuning.harness import measuring_engine
 from mtplxd.tuning.timing import interleaved
@@ -60,6 +66,7 @@ WAVES = 20
 HANG_SECONDS = 120
 # Small enough to be full after the warm-up, and to be evicting all the time.
 PREFIX_CACHE = "32MB"
+SMALL_STORE = "from mtplxd import cli; from mtplxd.api import limits; limits.STORE_BYTES = 2**20"
 
 
 class Scale(NamedTuple):
@@ -118,8 +125,26 @@ def ask_streamed(client, request, chunks=None, **fields):
         return "".join(text_of(c) for _, c in zip(range(chunks or 10**9), stream, strict=False))
 
 
+def ask_in_another_dialect(client, request, rng):
+    """A chat's request, as Messages or as Responses. A response is stored, and then used."""
+    fields = {name: request[name] for name in ("temperature", "seed", "presence_penalty")}
+    fields["cache_salt"] = salt = str(rng.randrange(1000))  # Clients come and go.
+    if request["stop"] or rng.random() < 0.5:
+        fields |= {"max_tokens": request["max_tokens"], "stop_sequences": request["stop"]}
+        reply = client._json("POST", MESSAGES, fields | {"messages": request["messages"]})
+        return "".join(block["text"] for block in reply["content"])
+    fields["max_output_tokens"] = request["max_tokens"]
+    made = client._json("POST", RESPONSES, fields | {"input": request["messages"]})
+    if rng.random() < 0.25:
+        client._json(
+            "POST", RESPONSES, fields | {"input": "Hm", "previous_response_id": made["id"]}
+        )
+    client._json(rng.choice(["GET", "DELETE"]), f"{RESPONSES}/{made['id']}?cache_salt={salt}")
+    return "".join(part["text"] for item in made["output"] for part in item["content"])
+
+
 def attempt(client, cases, scale, number):
-    """Send one request in one of five ways, and say how it went."""
+    """Send one request in one of several ways, and say how it went."""
     rng = random.Random(number)
     request, expected = rng.choice(cases)
     depth = {"draft_block_size": rng.choice([None, None, None, 0, 2])}
@@ -129,6 +154,8 @@ def attempt(client, cases, scale, number):
         except APIError as error:
             return "refused" if error.status == 400 else "wrong"
         return "wrong"
+    if number % 5 > 2 and "messages" in request and "response_format" not in request:
+        return "right" if ask_in_another_dialect(client, request, rng) == expected else "wrong"
     if number % 5:
         text = rng.choice([ask, ask_streamed])(client, request, **depth)
         return "right" if text == expected else "wrong"
@@ -190,11 +217,21 @@ def measure_load(args, flags):
         with repeating(change, 0.3), repeating(probe, 0.05), ThreadPoolExecutor(args.clients) as p:
             for start in range(0, len(numbers), size):
                 unload(client)
-                results.update(p.map(send, numbers[start : start + size]))
-                print(dict(results), file=sys.stderr, flush=True)
+                wave = numbers[start : start + size]
+                replies = p.map(send, wave)
+                results.update(next(replies) for _ in wave[::2])
+                for name in (twin, model):  # The model is listed, so its engine lasts the run.
+                    client.use(name)
+                    results.update(islice(replies, len(wave) // 10))
+                results.update(replies)
+                print(dict(results), settled(client, process), file=sys.stderr, flush=True)
         return results
 
-    with servers.mtplxd(*flags, "--prefix-cache-bytes", PREFIX_CACHE) as daemon:
+    model = f"{RELEASED}/target" if args.tiny else args.model or default_model()
+    flags = [*flags, f"--models={model}", f"--prefix-cache-bytes={PREFIX_CACHE}"]
+    program = [sys.executable, "-P", "-c", f"{SMALL_STORE}; exit(cli.main())"]
+    with tempfile.TemporaryDirectory() as twin, servers.mtplxd(*flags, program=program) as daemon:
+        shutil.copytree(hub.locate(model), twin, dirs_exist_ok=True)
         # A request that hangs raises, and ends the run.
         client, process = MTPLXClient(daemon.client.address, timeout=HANG_SECONDS), daemon.process
         requests = [make_request(rng, scale.lengths, n < 2) for n in range(DISTINCT_REQUESTS)]
@@ -223,8 +260,8 @@ def measure_load(args, flags):
             "p99": round(slowest_percent * 1e3, 1),
         },
         "passed": not wrong
-        and memory_ratio <= 1.05
-        and after["descriptors"] <= before["descriptors"]
+        and memory_ratio <= 1.03
+        and all(after[name] <= before[name] for name in ("descriptors", "threads", "processes"))
         # With a tiny model the event loop is the bottleneck, so health checks queue too.
         and (args.tiny or slowest_percent <= 0.05),
     }

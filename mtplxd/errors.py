@@ -7,6 +7,11 @@ from typing import Self
 _OUT_OF_MEMORY = re.compile(
     r"\[metal::malloc\]|\[malloc\] Unable to allocate|Insufficient Memory|out of memory"
 )
+# After these, Metal and CUDA refuse all further work from the process.
+_DEVICE_LOST = re.compile(
+    r"ErrorSubmissionsIgnored|ErrorAccessRevoked|an illegal (memory access|instruction) was enc"
+    r"|unspecified launch failure|uncorrectable ECC error|the launch timed out"
+)
 
 
 class MtplxError(Exception):
@@ -47,6 +52,10 @@ class UnavailableError(MtplxError):
     """The engine is not running, or is shutting down."""
 
 
+class UnrunnableError(MtplxError):
+    """A request's model has not been downloaded, or its files cannot be run."""
+
+
 def printable(text: str) -> str:
     """Text for one line of a terminal or a log, with control characters spelt out."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
@@ -66,6 +75,11 @@ def out_of_memory_advice(error: BaseException) -> str | None:
         f"the device ran out of memory ({str(error).rstrip('.') or 'no details'}). Close other "
         "programs, or use a shorter text, a lower --context-length or a smaller model."
     )
+
+
+def is_device_lost(error: BaseException) -> bool:
+    """Whether this is how MLX says that only a new process can use the device."""
+    return isinstance(error, RuntimeError) and bool(_DEVICE_LOST.search(str(error)))
 
 
 def missing_backend_advice(error: BaseException) -> str | None:

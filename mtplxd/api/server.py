@@ -15,9 +15,8 @@ from mtplxd.api.daemon.state import Daemon
 from mtplxd.api.http.connections import Connections
 from mtplxd.api.http.listening import Listeners
 from mtplxd.api.routes.app import make_app
-from mtplxd.errors import MtplxError
+from mtplxd.errors import MtplxError, UnrunnableError
 from mtplxd.host.notify import notify, watchdog_interval
-from mtplxd.loader import library
 
 LOAD_POLL_SECONDS = 0.02
 WATCH_SECONDS = 1.0
@@ -88,8 +87,10 @@ async def _open_for_requests(daemon: Daemon) -> None:
     log.info("ready", model=info.id, backend=info.backend)
     notify(f"STATUS=Serving {info.id}")
     for model in daemon.models.offered()[1:]:
-        if trouble := await asyncio.to_thread(library.missing, model.engine.settings):
-            log.warning("requests for a listed model will fail", model=model.id, reason=trouble)
+        try:
+            await model.context_length()
+        except UnrunnableError as error:
+            log.warning("a listed model cannot be served", model=model.id, reason=str(error))
 
 
 def run_until_signalled(daemon: Daemon, listeners: Listeners) -> None:

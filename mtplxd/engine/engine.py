@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from time import monotonic
 from typing import Any, Literal, Self
 
@@ -16,6 +16,7 @@ from mtplxd.engine.kv import memory
 from mtplxd.engine.pool.admission import admit
 from mtplxd.engine.pool.lifecycle import LoadConfig, ModelLifecycle, Watchdog, explain
 from mtplxd.engine.pool.memory_budget import MemoryBudget, Reservation
+from mtplxd.engine.pool.threads import start_on_a_thread
 from mtplxd.engine.pool.time_slices import DeviceQueue, TimeSlice
 from mtplxd.engine.queues import max_running
 from mtplxd.engine.request import (
@@ -62,7 +63,7 @@ class Engine:
         self.lifecycle = ModelLifecycle(
             config, self._reservation, self._input_queue, self._watchdog
         )
-        self._thread = threading.Thread(target=self._main, name="mtplxd-engine", daemon=True)
+        self._returned: threading.Event | None = None  # from the thread, once that has started
         self._started_up = threading.Event()
         self._stopping = self._retiring = self._ended = False
 
@@ -118,8 +119,8 @@ class Engine:
         has_work = admit(self._input_queue, scheduler, self._reservation, self.settings)
         if not (has_work and self._time_slice.acquire(lambda: self._stopping)):
             return False
-        self._awake.hold()
         self._watchdog.arm()
+        self._awake.hold()
         is_last = self._time_slice.is_ending()
         scheduler.step(self._current_settings(), overlap=not is_last)
         self._time_slice.count_step()
@@ -167,12 +168,12 @@ class Engine:
             if self._retiring:
                 lifecycle.unload()
             self._reservation.close()
-            mx.synchronize()
+            with suppress(RuntimeError):  # The device may be what has failed.
+                mx.synchronize()
             mx.clear_cache()
-            mx.clear_streams()  # without this, the process can abort as it exits
 
     def start(self) -> None:
-        self._thread.start()
+        self._returned = start_on_a_thread(self._main)
 
     def wait_ready(self) -> None:
         """Wait until the model has loaded, or raise the reason that it did not."""
@@ -182,7 +183,7 @@ class Engine:
 
     def expect(self) -> AbstractContextManager[Future[None]]:
         """Load the model, and keep a place in the queue for a request submitted in the block."""
-        if self._thread.ident is None:
+        if self._returned is None:
             self.start()
         return self._input_queue.expect()
 
@@ -205,12 +206,11 @@ class Engine:
     def stop(self, timeout: float = 10.0) -> bool:
         """Fail the unfinished requests and end the thread. Returns whether it ended in time."""
         self.begin_stopping()
-        if self._thread.is_alive():
-            self._thread.join(timeout)
+        has_ended = self._returned is None or self._returned.wait(max(timeout, 0))
         self._input_queue.close("the engine is shutting down")
-        if self._thread.ident is None:
+        if self._returned is None:
             self._reservation.close()
-        return not self._thread.is_alive()
+        return has_ended
 
     def retire(self, timeout: float) -> None:
         """Stop, and hand the model's memory on to the other engines."""

@@ -69,17 +69,17 @@ class InputQueue:
                 del self._expected[loaded]
             self.changed.set()
 
-    def report_load(self, failure: str | None = None) -> None:
+    def report_load(self, failure: str = "", kind: type[MtplxError] = UnavailableError) -> None:
         """Tell the callers of `expect` how the load went. A failure ends the pending requests."""
         with self._lock:
             for loaded in (each for each in self._expected if not each.done()):
                 if failure:
-                    loaded.set_exception(UnavailableError(failure))
+                    loaded.set_exception(kind(failure))
                 else:
                     loaded.set_result(None)
         if failure:
             for handle in self.pending():
-                self.end(handle, UnavailableError(failure))
+                self.end(handle, kind(failure))
 
     def add(self, handle: RequestHandle, capacity: int) -> None:
         """`capacity` bounds the requests that are running or waiting."""

@@ -281,7 +281,7 @@ class Scheduler:
             return sequences[0].fail(error)
         log.warning("a shared pass failed; its requests go on apart", cause=describe(error))
         for sequence in sequences:
-            sequence.is_isolated = True
+            sequence.isolate()
             self.queues.preempt(sequence)
         return None
 

@@ -12,11 +12,12 @@ from mtplxd.controller import DepthController
 from mtplxd.drafters.ngram import Match, NgramDrafter
 from mtplxd.engine.kv.cache_pool import CachePool
 from mtplxd.engine.request import Outcome, RequestHandle, Token
-from mtplxd.errors import MtplxError, describe, out_of_memory_advice
+from mtplxd.errors import MtplxError, describe, is_device_lost, out_of_memory_advice
 from mtplxd.schema.model import MAX_ROUND_TOKENS
 from mtplxd.schema.usage import Timings, Usage
 
 _GENERATION_PROMPT = 64  # tokens at most
+_ISOLATED_TOKENS = 16
 
 log = structlog.get_logger()
 
@@ -50,7 +51,7 @@ class SequenceState:
         self.reserved_tokens = self.reserved_bytes = 0
         self.waiting_since = handle.submitted
         self.has_started = False
-        self.is_isolated = False  # runs in passes of its own, since a shared pass failed
+        self._isolated_until, self._isolated_for = 0, _ISOLATED_TOKENS
         self.passed_over = 0  # steps in a row that prefilled other prompts instead
 
         self.controller = controller
@@ -101,6 +102,15 @@ class SequenceState:
         """Whether the next round could outgrow the tokens that are reserved."""
         return len(self.token_ids) + min(self.remaining, MAX_ROUND_TOKENS) > self.reserved_tokens
 
+    @property
+    def is_isolated(self) -> bool:
+        return len(self.token_ids) < self._isolated_until
+
+    def isolate(self) -> None:
+        """Run in passes of its own for a while: longer each time, as a failure costs a prefill."""
+        self._isolated_until = len(self.token_ids) + self._isolated_for
+        self._isolated_for *= 8
+
     def tokens(self, length: int) -> NDArray[np.int32]:
         """Its first tokens. Converting a long prompt again would take milliseconds."""
         reply = np.asarray(self.token_ids[len(self.prompt) : length], np.int32)
@@ -133,6 +143,8 @@ class SequenceState:
 
     def fail(self, error: Exception) -> None:
         """End with the first error, kept without the traceback that would hold on to caches."""
+        if is_device_lost(error):
+            raise error  # The engine ends, and with it the daemon, which is then restarted.
         if self.error:
             return
         if isinstance(error, MtplxError):

@@ -1,5 +1,6 @@
 """Running the system's programs, and waiting for their effects."""
 
+import shutil
 import subprocess
 import time
 from collections.abc import Callable
@@ -10,6 +11,8 @@ def failure_of(*command: str, seconds: float) -> str | None:
     try:
         done = subprocess.run(
             command,
+            executable=shutil.which(command[0]),  # With these two, Popen spawns and does not fork.
+            close_fds=False,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",

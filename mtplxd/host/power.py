@@ -30,8 +30,8 @@ class KeepAwake:
             return
         # -i prevents idle sleep; -w ends it with this process, even after SIGKILL.
         command = [self._program, "-i", "-w", str(os.getpid())]
-        try:
-            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        try:  # To close descriptors, Popen would fork, which is unsafe beside Metal's threads.
+            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, close_fds=False)
         except OSError as error:
             structlog.get_logger().warning("cannot keep the machine awake", cause=str(error))
             self._program = None

@@ -9,9 +9,9 @@ from mtplxd.engine.engine import Engine
 from mtplxd.engine.pool.lifecycle import LoadConfig
 from mtplxd.engine.pool.memory_budget import MemoryBudget
 from mtplxd.engine.pool.time_slices import DeviceQueue
-from mtplxd.loader.inspection import inspect
+from mtplxd.loader.inspection import inspect_downloaded
 from mtplxd.loader.loading import load_model
-from mtplxd.models.backend import current_backend, default_model
+from mtplxd.models.backend import current_backend
 from mtplxd.settings.model import Settings
 from mtplxd.telemetry import Telemetry
 
@@ -31,6 +31,4 @@ def create_engine(
 
 
 def _weigh(settings: Settings) -> int:
-    name = settings.model or default_model()
-    hub.locate(name, with_code=settings.trust_remote_code, download=False)
-    return inspect(name, settings).weight_bytes
+    return inspect_downloaded(settings).weight_bytes

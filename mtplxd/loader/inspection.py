@@ -16,10 +16,11 @@ from mtplxd.drafters import discovery, draft_model, pairs, registry
 from mtplxd.drafters.discovery import read_checkpoint
 from mtplxd.drafters.mtp import trained
 from mtplxd.drafters.registry import family_of
+from mtplxd.engine.kv import memory
 from mtplxd.errors import ModelError
 from mtplxd.loader import loading
 from mtplxd.models import mlx_lm_loader, weights
-from mtplxd.models.backend import current_backend
+from mtplxd.models.backend import current_backend, default_model
 from mtplxd.models.caches.mlx_lm import mlx_lm_cache_bytes
 from mtplxd.models.language_model import why_unpackable
 from mtplxd.models.parts import find_parts
@@ -93,6 +94,27 @@ def inspect(name: str, settings: Settings) -> Report:
     if current_backend().native:
         report.left_to_mlx = left if report.shares_passes else [*left, "attention layers"]
     return report
+
+
+def inspect_downloaded(settings: Settings) -> Report:
+    """Raises ModelError, too, for a model that is yet to be downloaded."""
+    name = settings.model or default_model()
+    hub.locate(name, with_code=settings.trust_remote_code, download=False)
+    with hub.offline():
+        return inspect(name, settings)
+
+
+def estimate_context(settings: Settings) -> int:
+    """A context that there will be memory for, before loading. Raises as `inspect_downloaded`."""
+    try:
+        report = inspect_downloaded(settings)
+    finally:
+        mx.clear_streams()  # This thread is no engine's.
+    capacity = current_backend().capacity()
+    free = memory.left_for_caches(memory.usable(capacity) - report.weight_bytes, capacity)
+    # The other half is for what only a loaded model shows: its drafter's cache, and its passes.
+    fitting = free // 2 * CACHE_TOKENS // (report.cache_bytes or 1)
+    return min(report.context_length, settings.context_length or fitting, fitting)
 
 
 def _native_channel_bytes(model: nn.Module, cache: list[Any]) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mtplxd.checkpoints import hub
-from mtplxd.checkpoints.config import context_length, read_config
+from mtplxd.checkpoints.config import read_config
 from mtplxd.drafters import discovery
 from mtplxd.errors import ModelError, MtplxError, UsageError
 from mtplxd.models import mlx_lm_loader
@@ -159,26 +159,6 @@ def removal(name: str) -> Removal:
     raise ModelError(
         f"{name} has not been downloaded. `mtplxd models` lists what has, by its whole id."
     )
-
-
-def missing(settings: Settings) -> str | None:
-    """Why a model's files are not at hand, if they are not."""
-    try:
-        hub.locate(_name(settings), with_code=settings.trust_remote_code, download=False)
-    except ModelError as error:
-        return str(error)
-    return None
-
-
-def context_length_of(settings: Settings) -> int | None:
-    """That of a model that has not been loaded, if its config is at hand."""
-    name = _name(settings)
-    try:
-        folder = hub.locate_description(name, download=False)
-        length = context_length(read_config(folder))
-    except ModelError:
-        return None
-    return min(length, settings.context_length or length)
 
 
 def _name(settings: Settings) -> str:

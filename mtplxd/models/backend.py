@@ -11,7 +11,7 @@ import structlog
 from mtplxd import cpu
 from mtplxd.checkpoints import hub
 from mtplxd.host.hardware import total_memory
-from mtplxd.models.operations import GpuOperations, NativeOperations, Operations
+from mtplxd.models.operations import GpuOperations, MetalOperations, NativeOperations, Operations
 from mtplxd.paths import state_dir
 from mtplxd.schema.model import Backend as BackendName
 
@@ -72,7 +72,7 @@ class Backend:
 
 METAL = Backend(
     "metal",
-    GpuOperations(),
+    MetalOperations(),
     least_chunk=256,
     most_chunk=2048,
     memory_key="max_recommended_working_set_size",

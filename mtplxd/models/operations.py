@@ -14,8 +14,11 @@ from mtplxd import cpu
 from mtplxd.models import sampler
 from mtplxd.models.protocols import SamplingRow
 from mtplxd.models.rows import join, split
+from mtplxd.schema.model import MAX_ROUND_TOKENS
 
 _SIMD_WIDTH = 32  # Metal's delta kernel spreads each key over one SIMD group.
+# The limits of Metal's vector attention: rows, rows times queries for a key, and sizes of a head.
+_VECTOR_ROWS, _VECTOR_QUERIES, _VECTOR_SIZES = 8, 32, (64, 96, 128, 256)
 
 
 class Operations:
@@ -131,6 +134,30 @@ class GpuOperations(Operations):
         self, logits: mx.array, rows: Sequence[SamplingRow]
     ) -> tuple[mx.array, mx.array | None]:
         return sampler.sample(logits, rows, compiled=True), None
+
+
+class MetalOperations(GpuOperations):
+    """Keeps a round in Metal's vector attention kernel, which takes only a few rows at a time."""
+
+    def attention(
+        self,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        scale: float,
+        window: int | None,
+        sinks: mx.array | None = None,
+    ) -> mx.array:
+        attend, (_, heads, rows, size) = super().attention, queries.shape
+        most = min(_VECTOR_ROWS, _VECTOR_QUERIES * keys.shape[1] // heads)
+        if not (0 < most < rows <= MAX_ROUND_TOKENS and size == values.shape[3] in _VECTOR_SIZES):
+            return attend(queries, keys, values, scale, window, sinks)
+        parts = []
+        for start in range(0, rows, most):
+            end = keys.shape[2] - max(rows - start - most, 0)
+            seen = keys[:, :, :end], values[:, :, :end]
+            parts.append(attend(queries[:, :, start : start + most], *seen, scale, window, sinks))
+        return join(parts, axis=2)
 
 
 class NativeOperations(Operations):

@@ -158,7 +158,7 @@ class ModelCard(TypedDict):
     object: Literal["model"]
     created: int
     owned_by: str
-    context_length: NotRequired[int]  # unless the model has not been downloaded
+    context_length: NotRequired[int]  # that there is memory for
     max_model_len: NotRequired[int]  # the same figure, under the name that clients of vLLM look for
     # For Anthropic's clients, which say who they are in a header.
     type: NotRequired[Literal["model"]]

@@ -112,12 +112,12 @@ def test_slow_schemas_take_one_core_hold_up_nobody_and_stop_with_their_clients(
     assert answer(daemon) == TEXT
 
 
-def test_masks_that_take_long_fail_their_reply_alone(daemon, model, monkeypatch):
-    monkeypatch.setattr(sandbox, "STALLED_SECONDS", 0.3)
+def test_a_stalled_sandbox_fails_its_reply_alone_and_blames_no_schema(daemon, model, monkeypatch):
     answer(daemon, **BOOLEAN)
+    monkeypatch.setattr(sandbox, "STALLED_SECONDS", 0.3)
     wait_until(lambda: not sandboxes())
     model.before_pass = lambda tokens: [each.suspend() for each in sandboxes()]
-    assert "takes too long" in refusal(daemon, **BOOLEAN)[2]
+    assert daemon.fetch("POST", CHAT, {"messages": HELLO, **BOOLEAN}).status == 503
     assert answer(daemon) == TEXT
 
 

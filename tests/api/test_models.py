@@ -1,17 +1,22 @@
 """Several models in one daemon: choosing, loading on demand, one budget, and `use`."""
 
+import gc
 import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import mlx.core as mx
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from structlog.testing import capture_logs
 
 from mtplxd.client import APIError, MTPLXClient
 from mtplxd.engine.pool.memory_budget import MemoryBudget
 from mtplxd.errors import ModelError
+from mtplxd.models.backend import Backend
 from mtplxd.schema import routes
 from tests.support.daemon import HELLO, Gate, running_daemon, wait_until
 from tests.support.hub import local_hub
@@ -168,7 +173,7 @@ def test_a_load_stops_no_reply_and_one_that_fails_fails_only_its_own_requests(sh
         with pytest.raises(APIError, match="damaged") as refusal:
             doomed.result()
         failed = daemon.client.stats().models[1]
-        assert (refusal.value.status, failed.status) == (503, "failed")
+        assert (refusal.value.status, failed.status) == (404, "failed")
         assert (failed.failure, daemon.client.health().status) == ("its files are damaged", "ready")
         del shelf.before_load["b"]
         assert answer(daemon, "b") == ("b", "I am b.")
@@ -182,8 +187,65 @@ def test_no_request_starts_a_download(pair, tmp_path):
             answer(daemon, "org/far")
         with pytest.raises(APIError, match="mtplxd models pull org/other"):
             daemon.client.use("org/other")
-        assert "context_length" not in daemon.client.models()["data"][1]
+        assert len(daemon.client.models()["data"]) == 1
         assert hub.requests == 0
+
+
+@pytest.mark.parametrize("fault", ["absent", "unknown type", "no tensors"])
+def test_a_listed_model_that_cannot_run_is_not_offered_until_it_is_mended(pair, tmp_path, fault):
+    good, folder = Path(pair[0]["models"]), tmp_path / "listed"
+    if fault != "absent":
+        shutil.copytree(good, folder)
+    if fault == "unknown type":
+        (folder / "config.json").write_text('{"model_type": "unheard_of"}')
+    if fault == "no tensors":
+        (folder / "model.safetensors").write_bytes(b"\2" + bytes(7) + b"{}")
+    with capture_logs() as logs, running_daemon(**pair[0] | {"models": str(folder)}) as daemon:
+        wait_until(lambda: "a listed model cannot be served" in str(logs))
+        assert [card["id"] for card in daemon.client.models()["data"]] == [pair[0]["model"]]
+        for path in (routes.CHAT, routes.MESSAGES):
+            reply = daemon.fetch("POST", path, {"model": str(folder), "messages": HELLO})
+            assert (reply.status, reply.json["error"]["code"]) == (404, "model_not_found")
+        shutil.copytree(good, folder, dirs_exist_ok=True)
+        assert daemon.client.models()["data"][1]["id"] == str(folder)
+        assert write(daemon, str(folder), 0) == pair[1][str(good), 0]
+
+
+def test_the_context_that_is_advertised_is_served_before_and_after_a_load(tmp_path, monkeypatch):
+    def contexts():
+        return [card["context_length"] for card in daemon.client.models()["data"]]
+
+    monkeypatch.setattr(Backend, "capacity", lambda self: 2**21)
+    one, two = (str(tiny_model(tmp_path / n, max_position_embeddings=10**6).folder) for n in "12")
+    with running_daemon(model=one, models=two) as daemon:
+        most, estimate = contexts()
+        assert most / 3 < estimate <= most < 10**4
+        reply = daemon.client.completion([7] * (most - 2), model=two, ignore_eos=True)
+        assert (reply["usage"]["total_tokens"], contexts()) == (most, [most, most])
+
+
+def test_twenty_uses_leave_no_threads_processes_or_arrays(pair):
+    def held():
+        wait_until(lambda: not daemon.daemon.models._retiring)
+        gc.collect()
+        ours = sum(each.name.startswith("asyncio") for each in threading.enumerate())
+        return process.num_threads() - ours, len(process.children()), mx.get_active_memory()
+
+    def switch(times):
+        for name in [flags["models"], flags["model"]] * (times // 2):
+            daemon.client.use(name)
+            daemon.client.chat_completion(HELLO, max_tokens=1, response_format=schema)
+
+    flags, process, schema = pair[0], psutil.Process(), {"type": "json_object"}
+    with running_daemon(model=flags["model"], prefix_cache_bytes=0) as daemon:
+        switch(4)
+        before = held()
+        switch(20)
+        # An engine may start before the last has ended, and so need one more pair of threads.
+        spare = (2, 0, 0)
+        wait_until(
+            lambda: all(a <= b + c for a, b, c in zip(held(), before, spare, strict=True)), 5
+        )
 
 
 def test_a_model_whose_files_went_while_it_was_unloaded_is_not_downloaded_again(pair, tmp_path):

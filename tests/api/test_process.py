@@ -6,9 +6,11 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from mtplxd.cli import main
@@ -28,6 +30,24 @@ model.before_pass = lambda tokens: time.sleep(600)
 options = {"load": model.load, "stuck_seconds": float(sys.argv[1])}
 engines.create_engine = lambda *args, load: create(*args, **options)
 server.EXIT_DEADLINE_SECONDS, server.WATCH_SECONDS = 0.7, 0.05
+sys.exit(main(["serve"]))
+"""
+
+# Its limits are a second or two, so that a pause of three is a long one.
+IMPATIENT_DAEMON = """
+import sys
+from mtplxd.api import server
+from mtplxd.chat.grammar import sandbox
+from mtplxd.cli import main
+from mtplxd.host import stopwatch
+from mtplxd.loader import engines
+from tests.support.scripted import ScriptedModel
+
+model, create = ScriptedModel('{"a": "%s"}' % ("x" * 200)), engines.create_engine
+model.delay, fork = 0.005, sandbox.Zygote.fork
+engines.create_engine = lambda *args, load: create(*args, load=model.load, stuck_seconds=2)
+sandbox.Zygote.fork = lambda self: (fork(self), setattr(sandbox, "STALLED_SECONDS", 2))[0]
+stopwatch._LONGEST_GAP_SECONDS, server.WATCH_SECONDS = 0.1, 0.05
 sys.exit(main(["serve"]))
 """
 
@@ -108,3 +128,21 @@ def test_a_missing_model_is_one_line_and_a_failure(home, capsys):
     assert "absent" in errors
     assert "Traceback" not in errors
     assert not (home / "mtplxd.sock").exists()
+
+
+def test_a_reply_with_a_schema_goes_on_after_a_pause():
+    with started("-c", IMPATIENT_DAEMON) as process:
+        schema = {"type": "json_object"}
+        chunks = MTPLXClient().stream_chat_completion(HELLO, response_format=schema)
+        deltas = (choice["delta"].get("content") for each in chunks for choice in each["choices"])
+        texts = filter(None, deltas)
+        first, daemon = next(texts), psutil.Process(process.pid)
+        # The daemon is paused in a step, as it waits for its sandbox, and is the first to wake.
+        for each, seconds in ((sandbox := daemon.children(recursive=True)[-1], 0.3), (daemon, 3)):
+            each.suspend()
+            time.sleep(seconds)
+        for each in (daemon, sandbox):
+            each.resume()
+            time.sleep(0.3)
+        assert json.loads(first + "".join(texts)) == {"a": "x" * 200}
+        assert MTPLXClient().health().status == "ready"

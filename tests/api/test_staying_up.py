@@ -1,6 +1,8 @@
 """Hang-ups, slow readers, full queues and failures."""
 
 import gc
+import shutil
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.client import IncompleteRead
@@ -14,6 +16,8 @@ from mtplxd.api.routes import generation
 from mtplxd.client import APIError
 from mtplxd.engine.request import Request
 from mtplxd.errors import ModelError
+from mtplxd.host.commands import failure_of
+from mtplxd.host.power import KeepAwake
 from mtplxd.schema.routes import CHAT, COMPLETIONS, CONTROLS, EVENTS, MODELS
 from tests.support.daemon import HELLO, Gate, running_daemon, wait_until
 from tests.support.scripted import BYTES_PER_TOKEN
@@ -211,6 +215,36 @@ def test_a_dead_engine_ends_the_server_with_an_error(model, monkeypatch):
         model.before_pass = die
         assert daemon.fetch("POST", CHAT, {"messages": HELLO}).status == 503
         assert "died" in str(wait_until(lambda: daemon.error))
+
+
+@pytest.mark.parametrize("during", ["a pass", "a load"])
+def test_a_gpu_that_takes_no_more_work_ends_the_server(model, monkeypatch, during):
+    def refuse(*_):
+        raise RuntimeError(
+            "[METAL] Command buffer execution failed: Ignored (for causing prior/excessive GPU "
+            "errors) (00000004:kIOGPUCommandBufferCallbackErrorSubmissionsIgnored)"
+        )
+
+    monkeypatch.setattr(server, "WATCH_SECONDS", 0.01)
+    with running_daemon(lambda _: refuse() if model.loads else model.load()) as daemon:
+        if during == "a load":
+            daemon.client.update_settings(idle_unload_seconds=0.01)
+            wait_until(lambda: daemon.client.health().status == "unloaded")
+        model.before_pass = refuse
+        assert daemon.fetch("POST", CHAT, {"messages": HELLO}).status == 503
+        assert "SubmissionsIgnored" in str(wait_until(lambda: daemon.error))
+
+
+def test_no_helper_process_is_forked(model, monkeypatch):
+    monkeypatch.setattr(subprocess, "_fork_exec", lambda *_: pytest.fail("it forked"))
+    assert failure_of("false", seconds=5) == "exit status 1"
+    model.reply = "{}"
+    with running_daemon(model.load) as daemon:
+        engine, armed = daemon.daemon.engine, []
+        engine._awake = awake = KeepAwake(shutil.which("true"))
+        awake.hold = lambda: (armed.append(engine._watchdog._step), KeepAwake.hold(awake))
+        reply = daemon.client.chat_completion(HELLO, response_format={"type": "json_object"})
+    assert (reply["choices"][0]["message"]["content"], {*map(bool, armed)}) == ("{}", {True})
 
 
 def test_requests_leave_nothing_behind_however_they_end(daemon, model):

@@ -109,8 +109,10 @@ def test_accepting_goes_on_after_the_descriptors_have_run_out(daemon):
             wait_until(lambda: "Too many open files" in str(logs))
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, before)
-        early.sendall(b"GET /health HTTP/1.0\r\n\r\n")
-        assert b" 200 " in early.recv(100)
+        assert daemon.fetch("GET", "/health").status == 200
+        if sys.platform == "linux":  # macOS drops a connection that it had no descriptor for.
+            early.sendall(b"GET /health HTTP/1.0\r\n\r\n")
+            assert b" 200 " in early.recv(100)
 
 
 @pytest.mark.parametrize("folder_too", [False, True])

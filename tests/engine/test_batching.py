@@ -276,3 +276,17 @@ def test_a_request_whose_grammar_breaks_fails_alone_and_costs_the_others_nothing
             bad.wait()
         assert good.wait().tokens == expected
     assert max(target.read[3:]) <= 8  # Nothing was read again.
+
+
+@pytest.mark.parametrize(("failures", "shared"), [(1, range(170, 200)), (10**6, range(2, 5))])
+def test_requests_share_passes_again_after_one_has_failed(checkpoints, failures, shared):
+    def fail(tokens, spans):
+        if len(spans) > 1 and target.sequences.count(2) <= failures:
+            raise MemoryError
+
+    target, options = WatchedTarget(), {"draft_block_size": 0, "ignore_eos": True}
+    requests = [Request(str(token), [token] * 3, 200, **options) for token in (7, 8)]
+    with engine_for(checkpoints["dense"], target.install) as engine:
+        expected, target.before_pass = [engine.run(each).tokens for each in requests], fail
+        assert [each.wait().tokens for each in together(engine, requests)] == expected
+    assert target.sequences.count(2) in shared

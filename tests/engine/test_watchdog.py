@@ -1,9 +1,11 @@
 import time
+from itertools import chain, count
 
 import pytest
 from structlog.testing import capture_logs
 
 from mtplxd.engine.pool import lifecycle
+from mtplxd.host import stopwatch
 from mtplxd.models.backend import CUDA, METAL
 from tests.support.daemon import wait_until
 
@@ -13,12 +15,11 @@ def test_only_cuda_may_spend_many_minutes_on_a_step(backend, limit, monkeypatch)
     steps = lifecycle.Watchdog(None)
     steps.expect(compiles_kernels=backend.compiles_kernels)
     steps.close()
-    monkeypatch.setattr(lifecycle, "monotonic", lambda: 1)
+    # The server looks once a second, but not while the process is paused for an hour.
+    seconds = chain([0], count(3600))
+    monkeypatch.setattr(stopwatch, "monotonic", lambda: next(seconds))
     steps.arm()
-    monkeypatch.setattr(lifecycle, "monotonic", lambda: limit)
-    assert not steps.stuck()
-    monkeypatch.setattr(lifecycle, "monotonic", lambda: limit + 2)
-    assert steps.stuck()
+    assert [steps.stuck() for _ in range(limit)] == [False] * (limit - 1) + [True]
 
 
 def test_a_long_step_on_cuda_is_explained_once(monkeypatch):

@@ -97,3 +97,19 @@ def test_drafts_leave_out_rare_tokens_unless_the_text_is_full_of_them(tmp_path, 
     assert kept[-1024:].all()
     assert kept.sum().item() == 65_536 + 1024
     assert draftable([7, 70_000] * 15).all()
+
+
+@pytest.mark.parametrize("window", [None, 5, 24])
+@pytest.mark.parametrize(("rows", "heads", "calls"), [(8, 8, 1), (16, 8, 2), (9, 2, 2), (7, 20, 3)])
+def test_a_round_stays_within_metals_vector_attention(rows, heads, calls, window, monkeypatch):
+    def attend(queries, keys, *others, **options):
+        sizes.append(queries.shape[2])
+        return real(queries, keys, *others, **options)
+
+    mx.random.seed(0)
+    inputs = [mx.random.normal((1, *shape, 64)) for shape in ((heads, rows), (2, 30), (2, 30))]
+    inputs += [0.2, window, mx.random.normal((heads,))]
+    whole, real, sizes = Operations().attention(*inputs), mx.fast.scaled_dot_product_attention, []
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attend)
+    assert mx.allclose(backend.METAL.operations.attention(*inputs), whole, atol=1e-5)
+    assert (len(sizes), max(sizes) <= 8, max(sizes) * heads // 2 <= 32) == (calls, True, True)

@@ -8,6 +8,8 @@ from time import monotonic
 
 from mtplxd.chat.processor import ChatProcessor
 from mtplxd.engine.engine import Engine
+from mtplxd.errors import UnrunnableError
+from mtplxd.loader.inspection import estimate_context
 from mtplxd.models.backend import default_model
 from mtplxd.schema.controls import DraftControl
 from mtplxd.schema.stats import Status
@@ -29,6 +31,7 @@ class ServedModel:
         self.users = 0  # the requests that have chosen it
         self._name = name
         self._opening = asyncio.Lock()
+        self._estimate = 0  # of its context, until it has loaded
 
     @property
     def id(self) -> str:
@@ -47,6 +50,17 @@ class ServedModel:
         async with self._opening:
             self.chat = self.chat or await asyncio.to_thread(ChatProcessor.load, self.engine)
         return self.chat
+
+    async def context_length(self) -> int:
+        """Raises UnrunnableError for a model that could not be loaded as its files stand."""
+        if self.chat:
+            return self.engine.info.context_length
+        if not self._estimate or self.engine.load_failure:
+            try:
+                self._estimate = await asyncio.to_thread(estimate_context, self.engine.settings)
+            except Exception as error:
+                raise UnrunnableError(str(error)) from error
+        return self._estimate
 
     def draft_control(self) -> DraftControl:
         """The depths that can be chosen, once the model has loaded."""

@@ -21,6 +21,7 @@ from mtplxd.api import limits
 from mtplxd.chat.grammar.sandbox import CPU_BUDGET, CpuBudget
 from mtplxd.errors import RequestError
 from mtplxd.host import heap
+from mtplxd.host.stopwatch import Stopwatch
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -141,6 +142,6 @@ def _trim() -> None:
 def _thread_clock() -> Callable[[], float]:
     """A clock of this thread's CPU time, which another thread can read."""
     if sys.platform == "darwin":  # macOS has no such clock, so allow for a busy machine.
-        started = time.monotonic()
-        return lambda: (time.monotonic() - started) / 4
+        stopwatch = Stopwatch()
+        return lambda: stopwatch.read() / 4
     return partial(time.clock_gettime, time.pthread_getcpuclockid(threading.get_ident()))

@@ -6,7 +6,14 @@ import structlog
 from aiohttp import web
 
 from mtplxd.chat.processor import TooLongError
-from mtplxd.errors import BusyError, MtplxError, RequestError, UnavailableError, UsageError
+from mtplxd.errors import (
+    BusyError,
+    MtplxError,
+    RequestError,
+    UnavailableError,
+    UnrunnableError,
+    UsageError,
+)
 from mtplxd.schema import routes
 from mtplxd.schema.replies import ErrorDetail, ErrorReply
 
@@ -64,6 +71,8 @@ def report(error: Exception) -> HttpError:
             failure = HttpError(429, "queue_full", str(error))
         case UnavailableError():
             failure = HttpError(503, "unavailable", str(error))
+        case UnrunnableError():
+            failure = HttpError(404, "model_not_found", str(error), "model")
         case MtplxError():
             failure = HttpError(500, None, str(error))
         case _:

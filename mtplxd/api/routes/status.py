@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from datetime import UTC, datetime
 from math import inf
 
@@ -16,7 +17,7 @@ from mtplxd.api.daemon.stats import snapshot
 from mtplxd.api.http import access, bodies
 from mtplxd.api.routes.metrics import metrics
 from mtplxd.api.routes.openapi import Route, SettingsChange
-from mtplxd.loader import library
+from mtplxd.errors import UnrunnableError
 from mtplxd.schema import routes
 from mtplxd.schema.controls import AppliedSettings, DefaultModel, DefaultModelChange, ModelControls
 from mtplxd.schema.events import Event, StatsEvent
@@ -34,7 +35,10 @@ _SETTINGS_PATHS = (routes.SETTINGS, "/settings")
 async def models(request: web.Request) -> web.Response:
     daemon = request.app[DAEMON]
     await daemon.wait_ready()
-    cards = [await _model_card(request, model) for model in daemon.models.offered()]
+    cards = []
+    for model in daemon.models.offered():
+        with suppress(UnrunnableError):
+            cards.append(await _model_card(request, model))
     page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
     listing = ModelList(object="list", data=cards)
     return web.json_response({**listing, **page} if _is_anthropic(request) else listing)
@@ -148,17 +152,11 @@ def _is_anthropic(request: web.Request) -> bool:
 async def _model_card(request: web.Request, model: ServedModel) -> ModelCard:
     started = int(request.app[DAEMON].started)
     card = ModelCard(id=model.id, object="model", created=started, owned_by="mtplxd")
-    if model.chat:
-        length: int | None = model.engine.info.context_length
-    else:
-        length = await asyncio.to_thread(library.context_length_of, model.engine.settings)
-    if length:
-        card["context_length"] = card["max_model_len"] = length
+    card["context_length"] = card["max_model_len"] = length = await model.context_length()
     if _is_anthropic(request):
         card["type"], card["display_name"], card["lifecycle"] = "model", model.id, "active"
         card["created_at"] = datetime.fromtimestamp(started, UTC).isoformat()
-        if length:
-            card["max_input_tokens"] = length
+        card["max_input_tokens"] = length
     return card
 
 

@@ -24,6 +24,7 @@ import psutil
 import structlog
 
 from mtplxd.errors import BusyError, UnavailableError
+from mtplxd.host.stopwatch import Stopwatch
 
 MOST_AT_ONCE = 128
 MEMORY_BYTES = 128 * 2**20
@@ -93,15 +94,14 @@ class Zygote:
 
     def _start(self) -> "subprocess.Popen[bytes]":
         with _socket_pair() as (control, far):
+            # With `cwd`, `pass_fds` or a new session, Popen would fork, unsafe beside Metal.
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.zygote", str(far.fileno())],
-                pass_fds=[far.fileno()],
+                [sys.executable, "-P", "-m", f"{__package__}.zygote"],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                cwd="/",
+                close_fds=False,
                 stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
+                stdout=far.fileno(),
                 stderr=subprocess.DEVNULL,  # A panic may quote a client's input.
-                start_new_session=True,  # Ctrl-C is for the daemon.
             )
             self._control = control.dup()
         self._stop = weakref.finalize(self, _stop_zygote, self._control, process)
@@ -145,7 +145,7 @@ class Sandbox:
         return value
 
     def _await_result(self, seconds: float, may_pause: bool) -> Any:
-        checked = waiting_since = time.monotonic()
+        checked, waited = time.monotonic(), Stopwatch()
         while True:
             if _readable(self._calls.fileno()):
                 if not isinstance(message := self._calls.recv(), str):
@@ -155,11 +155,13 @@ class Sandbox:
                 continue
             checked, used = now, sum(self._process.cpu_times()[:2]) - self.cpu_seconds
             self._check_memory(self._process.memory_info().rss - self._first_bytes)
-            if used > seconds or now - waiting_since > STALLED_SECONDS:
+            if used > seconds:
                 raise OverLimitError("takes too long")
+            if waited.read() > STALLED_SECONDS:
+                raise UnavailableError("The process that follows the schema stalled. Try again.")
             if may_pause and used > QUICK_SECONDS:
                 self._wait_in_slow_queue()
-                may_pause, waiting_since = False, time.monotonic()
+                may_pause, waited = False, Stopwatch()
 
     def _wait_in_slow_queue(self) -> None:
         """Pause until first in the queue. Unlike a lock, a place is freed however a thread ends."""
@@ -188,11 +190,11 @@ def _socket_pair() -> Iterator[tuple[socket.socket, socket.socket]]:
 
 
 def _await_pid(zygote: "subprocess.Popen[bytes]", lifeline: socket.socket) -> int:
-    deadline = time.monotonic() + STALLED_SECONDS
+    waited = Stopwatch()
     while not _readable(lifeline.fileno()):
         if (status := zygote.poll()) is not None:
             raise OSError(f"it ended with status {status}")
-        if time.monotonic() > deadline:
+        if waited.read() > STALLED_SECONDS:
             raise OSError("it does not answer")
     if not (pid := int.from_bytes(lifeline.recv(4))):
         raise OSError("the system allows no more processes")

@@ -105,10 +105,16 @@ def _peak_bytes() -> int:
 
 
 def main() -> None:
+    """The vocabulary comes on standard input, and standard output is the daemon's socket."""
+    os.setsid()  # Ctrl-C is for the daemon.
+    os.chdir("/")
+    os.closerange(3, max(map(int, os.listdir("/dev/fd"))) + 1)  # noqa: PTH208
+    control = socket.socket(fileno=os.dup(1))
+    os.dup2(2, 1)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core file would hold a client's input.
     matcher = Matcher(*pickle.load(sys.stdin.buffer))  # built once, and shared by every sandbox
     gc.freeze()  # or a sandbox's first collection would copy every page
-    with socket.socket(fileno=int(sys.argv[1])) as control, selectors.PollSelector() as selector:
+    with control, selectors.PollSelector() as selector:
         selector.register(control, selectors.EVENT_READ)
         try:
             _serve(control, selector, matcher)

@@ -131,12 +131,16 @@ def _model(settings: Settings) -> Finding:
 
 
 def _listed_models(settings: Settings) -> Finding:
-    from mtplxd.loader import library
+    from mtplxd.loader import inspection, library
 
-    names = settings.models or ()
-    troubles = [library.missing(library.settings_of(name, settings)) for name in names]
-    if any(troubles):
-        return "warning", " ".join(filter(None, troubles))
+    names, troubles = settings.models or (), []
+    for name in names:
+        try:
+            inspection.inspect_downloaded(library.settings_of(name, settings))
+        except MtplxError as error:
+            troubles.append(str(error))
+    if troubles:
+        return "warning", " ".join(troubles)
     return "ok", ", ".join(names)
 
 

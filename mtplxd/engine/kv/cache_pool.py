@@ -49,7 +49,7 @@ class CachePool:
     def shrink(self, number: int) -> None:
         """Leave a new copy with no more memory than its tokens need."""
         whole = self._caches[number]
-        for cache in filter(None, [whole.target, whole.drafter and whole.drafter.cache]):
+        for cache in filter(None, [whole.target, whole.drafter.cache if whole.drafter else None]):
             cache.reserve(cache.offset)
 
     def evaluate(self, number: int) -> Blocks:

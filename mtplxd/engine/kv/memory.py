@@ -39,6 +39,10 @@ def usable(device_bytes: int) -> int:
     return int(device_bytes * _USABLE_SHARE)
 
 
+def left_for_caches(free: int, device_bytes: int) -> int:
+    return max(free, int(device_bytes * _LEAST_CACHE_SHARE))
+
+
 def plan_memory(model: LoadedModel, total: int, cache_bytes: int | None = None) -> MemoryPlan:
     """`total` is the budget of all models."""
     weights = model.info.weight_bytes
@@ -50,8 +54,8 @@ def plan_memory(model: LoadedModel, total: int, cache_bytes: int | None = None) 
         return max(share, model.footprint.bytes_at(MAX_ROUND_TOKENS, tokens))
 
     def for_caches(tokens: int) -> int:
-        left = max(total + share - for_pass(tokens) - weights, capacity * _LEAST_CACHE_SHARE)
-        return int(left) if cache_bytes is None else cache_bytes
+        left = left_for_caches(total + share - for_pass(tokens) - weights, capacity)
+        return left if cache_bytes is None else cache_bytes
 
     lengths = range(1, model.info.context_length + 1)
     most_tokens = bisect.bisect_right(

@@ -18,7 +18,16 @@ from mtplxd.engine.kv import memory
 from mtplxd.engine.pool.memory_budget import Reservation
 from mtplxd.engine.runner.runner import warm_up
 from mtplxd.engine.scheduler import Scheduler
-from mtplxd.errors import ModelError, MtplxError, describe, out_of_memory_advice
+from mtplxd.errors import (
+    ModelError,
+    MtplxError,
+    UnavailableError,
+    UnrunnableError,
+    describe,
+    is_device_lost,
+    out_of_memory_advice,
+)
+from mtplxd.host.stopwatch import Stopwatch
 from mtplxd.models.protocols import LoadedModel
 from mtplxd.schema.model import ModelInfo
 from mtplxd.settings import Settings
@@ -99,7 +108,10 @@ class ModelLifecycle:
                     log.info("loaded a model on demand", model=self.info.id)
             return None
         except Exception as error:
+            if is_device_lost(error):
+                raise
             self.failure = str(explain(error, loading=True))
+            is_final = isinstance(error, ModelError)  # Its files are at fault, so no retry helps.
         finally:
             self.is_loading = False
         log.error("a model did not load", model=settings.model, reason=self.failure)
@@ -107,7 +119,8 @@ class ModelLifecycle:
             self._weight_bytes = 0
         if self._reservation.held:
             self.unload()
-        return input_queue.report_load(f"the model did not load: {self.failure}")
+        kind = UnrunnableError if is_final else UnavailableError
+        return input_queue.report_load(f"the model did not load: {self.failure}", kind)
 
     def on_idle(self, settings: Settings) -> None:
         """Housekeeping, a few times a second while there is no step to run."""
@@ -201,12 +214,12 @@ def explain(error: BaseException, loading: bool) -> MtplxError:
 
 
 class Watchdog:
-    """A timer on the current step. The engine's thread arms it, and any thread may read it."""
+    """A timer on the current step. The engine's thread arms it, and the server reads it."""
 
     def __init__(self, stuck_seconds: float | None) -> None:
         self._stuck_seconds = stuck_seconds
         self._compiles = False
-        self._started: float | None = None
+        self._step: Stopwatch | None = None
         self._closed = threading.Event()
 
     def expect(self, *, compiles_kernels: bool) -> None:
@@ -217,23 +230,23 @@ class Watchdog:
             threading.Thread(target=self._explain_waits, name="mtplxd-watch", daemon=True).start()
 
     def arm(self) -> None:
-        self._started = monotonic()
+        self._step = Stopwatch()
 
     def disarm(self) -> None:
-        self._started = None
+        self._step = None
 
     def close(self) -> None:
         self._closed.set()
 
     def stuck(self) -> bool:
-        started = self._started
+        step = self._step
         usual = _STUCK_SECONDS_ON_CUDA if self._compiles else _STUCK_SECONDS
-        return started is not None and monotonic() - started > (self._stuck_seconds or usual)
+        return step is not None and step.read() > (self._stuck_seconds or usual)
 
     def _explain_waits(self) -> None:
         explained = None
-        while not self._closed.wait(_NOTICE_SECONDS / 4):
-            started = self._started
-            if started and started != explained and monotonic() - started > _NOTICE_SECONDS:
-                explained = started
+        while not self._closed.wait(_NOTICE_SECONDS / 10):
+            step = self._step
+            if step and step is not explained and step.read() > _NOTICE_SECONDS:
+                explained = step
                 log.info(f"a step is taking long; {_COMPILING}")

@@ -9,6 +9,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+import mlx.core as mx
+from mlx_lm.utils import load_model as load_stock
 from structlog.testing import capture_logs
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -21,12 +23,13 @@ from tests.support.model_types import check_type, model_types, own_logits, tiny_
 
 def verdict(kind, folder):
     try:
-        settings, expected = tiny_checkpoint(kind, folder), own_logits(folder)
+        settings = tiny_checkpoint(kind, folder)
+        mx.eval(load_stock(folder)[0](mx.array([[0]])))
     except Exception as error:
         return f"not built: {error!r:.100}"
     try:
         with capture_logs() as logs:
-            model, distance, varies = check_type(settings, expected)
+            model, distance, varies = check_type(settings, own_logits(folder))
         told = inspect(settings.model, settings).shares_passes
     except Exception as error:
         if isinstance(error, ModelError) and "see later ones" in str(error):

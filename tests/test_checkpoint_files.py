@@ -98,7 +98,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         ({"rope_scaling": YARN, "max_position_embeddings": 1024}, 1024),
         ({"rope_scaling": YARN | {"rope_type": "llama3"}}, 256),
         ({"rope_scaling": YARN | {"factor": float("inf")}}, 256),
-        ({"rope_scaling": YARN, "model_type": "qwen3_moe"}, 256),
+        ({"rope_scaling": YARN, "model_type": "qwen3_moe"}, 1024),
     ],
 )
 def test_yarn_lengthens_the_context_once(config, length):

@@ -1,6 +1,7 @@
 """Sampling parameters: the request's, else the settings', else the model's, else OpenAI's."""
 
 from collections.abc import Mapping
+from math import inf
 from typing import Any
 
 from mtplxd.engine.request import SamplingParams
@@ -36,6 +37,8 @@ def model_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
         defaults["when_greedy"] = {"presence_penalty": 0.0}
     if isinstance(for_code := generation_config.get("for_code"), dict):
         defaults["for_code"] = model_defaults({**generation_config, "for_code": None, **for_code})
+    if isinstance(suppressed := generation_config.get("suppress_tokens"), list):
+        defaults["suppressed"] = [token for token in suppressed if type(token) is int]
     return defaults
 
 
@@ -61,4 +64,5 @@ def choose_sampling(
             "logit_bias", f"this model's token ids run from 0 to {vocab_size - 1}."
         )
     seed = None if body.seed is None else body.seed % 2**64
-    return SamplingParams(**values, logit_bias=body.logit_bias, seed=seed)
+    banned = {token: -inf for token in defaults.get("suppressed", ()) if 0 <= token < vocab_size}
+    return SamplingParams(**values, logit_bias=body.logit_bias | banned, seed=seed)

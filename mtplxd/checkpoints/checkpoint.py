@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from mtplxd.checkpoints.config import AGAIN, Config, read_config, read_json
+from mtplxd.checkpoints.config import AGAIN, Config, read_config, read_json, refuse_other_formats
 from mtplxd.errors import ModelError
 
 SIDECARS = ("mtp.safetensors", "mtp/weights.safetensors", "model-mtp.safetensors")
@@ -86,6 +86,7 @@ def shard_files(folder: Path) -> list[Path]:
     sidecars = set(sidecar_names(read_config(folder)))
     require_files(folder, expected - sidecars)
     if not found - sidecars:
+        refuse_other_formats(folder)
         raise ModelError(
             f"{folder} has no model*.safetensors. Other weight formats cannot be read: "
             "download the safetensors version."
@@ -145,6 +146,22 @@ def _require_size(file: Path, size: int, needed: int) -> None:
         raise ModelError(
             f"{file} is truncated: it has {size:,} bytes and needs at least {needed:,}. {AGAIN}"
         )
+
+
+def file_stamps(files: Iterable[Path]) -> list[tuple[int, ...]]:
+    """Values that differ for another file or after any write, even one that restores the time."""
+    stats = map(Path.stat, sorted(files))
+    return [(each.st_size, each.st_mtime_ns, each.st_ctime_ns, each.st_ino) for each in stats]
+
+
+def same_bytes(one: Tensor, other: Tensor) -> bool:
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    with one.file.open("rb") as first, other.file.open("rb") as second:
+        first.seek(one.start)
+        second.seek(other.start)
+        sizes = (min(left, 2**20) for left in range(one.nbytes, 0, -(2**20)))
+        return all(first.read(size) == second.read(size) for size in sizes)
 
 
 def fingerprint(tensors: Tensors) -> str:

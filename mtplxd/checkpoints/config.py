@@ -14,7 +14,6 @@ Config = Mapping[str, Any]
 AGAIN = "Download or copy it again."
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
 _UNSTATED_CONTEXT = 32_768
-_WITHOUT_YARN = ("qwen2_moe", "qwen3_moe", "glm4_moe", "mixtral")  # in mlx-lm
 _LONGEST_CONTEXT = 2**31 - 1  # Positions are 32-bit.
 _SECTIONS = ("text_config", "block", "quantization_config", "rope_scaling", "rope_parameters")
 _TYPED: dict[str, tuple[tuple[type, ...], tuple[str, ...]]] = {
@@ -45,6 +44,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_config(folder: Path) -> dict[str, Any]:
     if not (folder / "config.json").exists():
+        refuse_other_formats(folder)
         raise ModelError(
             f"{folder} has no config.json. Name a model in Hugging Face or MLX format, not GGUF."
         )
@@ -61,6 +61,22 @@ def read_config(folder: Path) -> dict[str, Any]:
                     f"not {reprlib.repr(value)}. {AGAIN}"
                 )
     return config
+
+
+def refuse_other_formats(path: Path) -> None:
+    """Say what a file or folder is, if it is known to be something other than a whole model."""
+    if path.suffix.lower() == ".gguf" or any(path.glob("*.gguf")):
+        raise ModelError(
+            f"{path} is in GGUF, llama.cpp's format, which mtplxd cannot read. Name the Hugging "
+            "Face model that it was made from, or an MLX conversion such as mlx-community's."
+        )
+    if (path / "adapter_config.json").exists():
+        adapter = read_json(path / "adapter_config.json")
+        base = adapter.get("base_model_name_or_path") or adapter.get("model")
+        raise ModelError(
+            f"{path} is a LoRA adapter for {base or 'another model'}, not a whole model. Merge the "
+            "two with `mlx_lm.fuse` or PEFT's `merge_and_unload`, and name the merged folder."
+        )
 
 
 def _fault(key: str, value: object) -> str | None:
@@ -84,15 +100,15 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
 def context_length(config: Mapping[str, Any]) -> int:
     text = text_config(config)
     length = next(filter(None, (_positive(text.get(k)) for k in _CONTEXT_KEYS)), _UNSTATED_CONTEXT)
-    # Qwen's configs state the length before YaRN, and DeepSeek's the length after it.
-    rope = text.get("rope_scaling") or text.get("rope_parameters")
-    if (
-        isinstance(rope, dict)
-        and (rope.get("type") or rope.get("rope_type")) == "yarn"
-        and text.get("model_type") not in _WITHOUT_YARN
-    ):
-        original = _positive(rope.get("original_max_position_embeddings")) or length
+    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
+    if isinstance(rope.get("full_attention"), dict):
+        rope = rope["full_attention"]
+    kind = rope.get("rope_type") or rope.get("type")
+    original = _positive(rope.get("original_max_position_embeddings")) or length
+    if kind == "yarn":  # Qwen's configs state the length before it, and DeepSeek's the one after.
         length = max(length, original * _positive(rope.get("factor")))
+    if kind == "longrope" and rope.get("short_factor") != rope.get("long_factor"):
+        length = min(length, original)
     return int(min(length, _LONGEST_CONTEXT))
 
 

@@ -17,7 +17,7 @@ from mtplxd.checkpoints.checkpoint import (
     shard_files,
     sidecar_names,
 )
-from mtplxd.checkpoints.config import read_config
+from mtplxd.checkpoints.config import read_config, refuse_other_formats
 from mtplxd.errors import ModelError
 from mtplxd.settings.values import HUB_ID
 
@@ -72,6 +72,7 @@ def local_folder(name: str) -> Path | None:
     except (OSError, RuntimeError, ValueError) as error:
         raise ModelError(f"Cannot open {name!r}: {error}.") from error
     if is_file:
+        refuse_other_formats(path)
         raise ModelError(
             f"{name} is a file. Name the folder that holds config.json and the .safetensors files."
         )

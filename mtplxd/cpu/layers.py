@@ -117,6 +117,8 @@ def frequencies(rope: nn.Module) -> list[float] | None:
     """The angle by which each pair of channels turns for each position, if that is fixed."""
     if class_name(rope) == _PLAIN_ROPE:
         return [rope.scale * rope.base ** (-i / rope.dims) for i in range(0, rope.dims, 2)]
+    if class_name(rope) == _OWN_ROPE:
+        return list(rope.frequencies())
     if class_name(rope) in _TABLED_ROPES:
         return [1 / period for period in rope._freqs.tolist()]
     return None
@@ -154,6 +156,7 @@ _NORMS = {
     *_GAIN_MINUS_ONE,
 }
 _PLAIN_ROPE = "mlx.nn.layers.positional_encoding.RoPE"
+_OWN_ROPE = "mtplxd.models.layers.rope.Rope"
 _TABLED_ROPES = {
     f"mlx_lm.models.rope_utils.{name}RoPE" for name in ("Llama3", "Yarn", "Proportional")
 }
@@ -191,7 +194,7 @@ def _replacement(layer: nn.Module, packed: bool) -> type[nn.Module] | None:
     name = class_name(layer)
     if name in _NORMS:
         return NativeNorm
-    if packed and (name == _PLAIN_ROPE or name in _TABLED_ROPES):
+    if packed and name in (_OWN_ROPE, _PLAIN_ROPE, *_TABLED_ROPES):
         return NativeRope
     if packed and name in _PACKED_HEADS:
         return PackedHeads if packing(layer) else None

@@ -12,12 +12,12 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from mtplxd.checkpoints.config import Config, text_config
+from mtplxd.checkpoints.rope import Positive, Rotation
 from mtplxd.drafters.family import require_same
 from mtplxd.errors import ModelError
 from mtplxd.models.aux_hidden import check_aux_layers
 
 Size = Annotated[int, Field(gt=0, le=2**24)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 # Keys that describe the training, the files or the tokenizer.
 _IRRELEVANT = re.compile(
@@ -33,7 +33,6 @@ _OFF = {
     "final_logit_softcapping": 0,
     "partial_rotary_factor": 1,
     "mlp_bias": False,
-    "norm_before_fc": False,
     "fc_norm": False,
     "norm_output": False,
 }
@@ -57,7 +56,7 @@ class Section(BaseModel):
         }
 
 
-class Rotation(Section):
+class _RopeSection(Section):
     """The parameters of a rotary embedding."""
 
     rope_type: Literal["default", "linear", "llama3", "yarn"] | None = None
@@ -88,8 +87,8 @@ class LayerConfig(Section):
     rms_norm_eps: Positive = 1e-6
     max_position_embeddings: int | None = None
     rope_theta: Positive = 10_000
-    rope_parameters: Rotation | None = None
-    rope_scaling: Rotation | None = None
+    rope_parameters: _RopeSection | None = None
+    rope_scaling: _RopeSection | None = None
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
     use_sliding_window: bool | None = None
     sliding_window: Size | None = None
@@ -108,6 +107,13 @@ class LayerConfig(Section):
         ):
             raise ValueError("layer_types has sliding layers, and no sliding_window is in use")
         return self
+
+    def rotation(self) -> Rotation:
+        stated = self.rope_parameters or self.rope_scaling or _RopeSection()
+        usual = {"rope_theta": self.rope_theta}
+        if self.max_position_embeddings:
+            usual["original_max_position_embeddings"] = self.max_position_embeddings
+        return Rotation.model_validate(usual | stated.model_dump(exclude_none=True))
 
     def window(self, layer: int) -> int | None:
         slides = self.layer_types and self.layer_types[layer] == "sliding_attention"

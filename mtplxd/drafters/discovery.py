@@ -14,15 +14,18 @@ from mtplxd.drafters.mtp import trained
 from mtplxd.drafters.registry import family_of
 from mtplxd.errors import ModelError
 from mtplxd.models import weights
+from mtplxd.models.reading.config import complete, for_context
+from mtplxd.models.reading.repairs import replace_ropes
 from mtplxd.schema.model import DepthRange
 
 SHIPPED_HEADS = Path(__file__).parent / "heads"
 
 
-def read_checkpoint(name: str, folder: Path) -> Checkpoint:
+def read_checkpoint(name: str, folder: Path, context_length: int | None = None) -> Checkpoint:
     config = read_config(folder)
     require_model(name, config)
-    return Checkpoint(name, folder, config, checkpoint.read_headers(checkpoint.shard_files(folder)))
+    tensors = checkpoint.read_headers(checkpoint.shard_files(folder))
+    return Checkpoint(name, folder, for_context(complete(name, config), context_length), tensors)
 
 
 def require_model(name: str, config: Config) -> None:
@@ -144,7 +147,10 @@ def build_drafter(
     if not drafter.in_own_folder:
         stored = {name_in_head(drafter.config, k) or k: v for k, v in stored.items()}
     with blamed_on(drafter.name):
-        return drafter.family.build(model, drafter.config, stored)
+        layers = drafter.family.build(model, drafter.config, stored)
+        if drafter.family.published_inside:  # Its layer is one of the target's kind.
+            replace_ropes(layers, target.name, target.config)
+    return layers
 
 
 def advice_without_drafter(name: str, config: Config) -> str:

@@ -36,6 +36,7 @@ class _Config(Section):
     transformer_layer_config: _LayerConfig
     draft_vocab_size: Size
     norm_before_residual: bool  # Its readers disagree on the default.
+    norm_before_fc: bool = False
     target_hidden_size: int | None = None
     eagle_aux_hidden_state_layer_ids: Annotated[list[int], Field(max_length=256)] | None = None
 
@@ -53,6 +54,8 @@ class _Layers(nn.Module):
         self.config, self.aux_layers = config, tuple(aux_layers)
         layer = config.transformer_layer_config
         self.width = width = layer.hidden_size
+        if config.norm_before_fc:
+            self.input_norm = nn.RMSNorm(len(aux_layers) * width, eps=layer.rms_norm_eps)
         self.fc = nn.Linear(len(aux_layers) * width, width, bias=False)
         self.layers = [
             DecoderLayer(layer, DrafterAttention(layer, 2 * width, layer.window(0), True))
@@ -66,7 +69,8 @@ class _Layers(nn.Module):
     def join(self, embedded: mx.array, hidden: mx.array) -> mx.array:
         """`hidden` is the target's with the auxiliary states, or the head's from the last draft."""
         if hidden.shape[-1] > self.width:
-            hidden = self.fc(hidden[:, self.width :])
+            aux = hidden[:, self.width :]
+            hidden = self.fc(self.input_norm(aux) if "input_norm" in self else aux)
         return mx.concatenate([embedded, hidden], axis=-1)
 
 

@@ -1,6 +1,5 @@
 """The decoder layer of EAGLE-3 and the block drafters, on the packed rows of several sequences."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -9,13 +8,13 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import qwen3
-from mlx_lm.models.rope_utils import initialize_rope
 
-from mtplxd.drafters.config import LayerConfig, Rotation
+from mtplxd.drafters.config import LayerConfig
 from mtplxd.models.caches.export import Shapes
 from mtplxd.models.caches.key_values import KeyValues
 from mtplxd.models.caches.layers import LayerCaches
 from mtplxd.models.layers.batch import CachedKV, LayerBatch, swap_rows
+from mtplxd.models.layers.rope import Rope
 from mtplxd.models.rows import take
 
 # Drafters are trained on short texts, and guess worse when they see more than this.
@@ -36,7 +35,7 @@ class DrafterAttention(nn.Module):
         if config.model_type != "llama":
             self.q_norm = nn.RMSNorm(size, eps=config.rms_norm_eps)
             self.k_norm = nn.RMSNorm(size, eps=config.rms_norm_eps)
-        self.rope = _rope(config, size)
+        self.rope = Rope(config.rotation(), size)
         self.window = window or TRAINED_CONTEXT
         self._scale, self._causal = size**-0.5, causal
         self._mask = None if window is None and not causal else self.window
@@ -70,23 +69,6 @@ class DrafterAttention(nn.Module):
 
     def new_cache(self, is_trimmable: bool) -> KeyValues:
         return KeyValues(None if is_trimmable else self.window, self._shapes)
-
-
-def _rope(config: LayerConfig, size: int) -> nn.Module:
-    rotation = config.rope_parameters or config.rope_scaling or Rotation()
-    base, scaling = rotation.rope_theta or config.rope_theta, rotation.model_dump(exclude_none=True)
-    rope = initialize_rope(size, base, False, scaling, config.max_position_embeddings)
-    if "yarn" in (rotation.rope_type, rotation.type) and not rotation.truncate:
-        # mlx-lm always rounds the ends of YaRN's ramp to whole channels.
-        span = scaling.get("original_max_position_embeddings", 4096) / (2 * math.pi)
-        low, high = (
-            min(max(size / 2 * math.log(span / turns, base), 0), size - 1)
-            for turns in (rotation.beta_fast, rotation.beta_slow)
-        )
-        pairs = mx.arange(size // 2)
-        slowed = mx.clip((pairs - low) / max(high - low, 1e-3), 0, 1)
-        rope._freqs = base ** (2 * pairs / size) / (1 - slowed + slowed / scaling["factor"])
-    return rope
 
 
 class DecoderLayer(nn.Module):

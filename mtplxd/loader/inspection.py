@@ -24,6 +24,8 @@ from mtplxd.models.backend import current_backend, default_model
 from mtplxd.models.caches.mlx_lm import mlx_lm_cache_bytes
 from mtplxd.models.language_model import why_unpackable
 from mtplxd.models.parts import find_parts
+from mtplxd.models.reading.config import complete, for_context
+from mtplxd.models.reading.refusals import require_implemented
 from mtplxd.schema.model import DepthRange
 from mtplxd.settings import Settings
 
@@ -68,7 +70,7 @@ def inspect(name: str, settings: Settings) -> Report:
         folder = hub.locate(name, with_code=settings.trust_remote_code, download=False)
     except hub.NotDownloadedError:
         return _inspect_remote(name, settings)
-    target = read_checkpoint(name, folder)
+    target = read_checkpoint(name, folder, settings.context_length)
     model = mlx_lm_loader.open_model(target, trust_remote_code=settings.trust_remote_code)
     mlx_lm_loader.require_vocabulary(target)
     report = _start(name, target.config, list(target.tensors), downloaded=True)
@@ -121,6 +123,7 @@ def _native_channel_bytes(model: nn.Module, cache: list[Any]) -> int:
     """The native kernels cache float32, or beside quantized weights in fused blocks float16."""
     is_quantized = any("scales" in each for each in model.modules())
     has_windows = any(hasattr(each, "max_size") for each in cache)
+    has_windows |= any(hasattr(each, "window") for each in model.layers)
     return 2 if is_quantized and not has_windows and cpu.may_fuse(model.layers) else 4
 
 
@@ -150,10 +153,10 @@ def _check_head(report: Report, target: Checkpoint, model: nn.Module, settings: 
 
 def _inspect_remote(name: str, settings: Settings) -> Report:
     folder = hub.locate_description(name)
-    config = read_config(folder)
-    discovery.require_model(name, config)
-    if config.get("model_file") is None:
-        mlx_lm_loader.model_classes(name, config)
+    stored = read_config(folder)
+    discovery.require_model(name, stored)
+    config = for_context(complete(name, stored), settings.context_length)
+    require_implemented(name, config)
     sidecars, family = checkpoint.sidecar_names(config), family_of(config)
     sizes = hub.remote_weights(name)
     files = [file for file in sizes if fnmatch(file, "model*.safetensors") or file in sidecars]

@@ -10,8 +10,8 @@ from mtplxd.checkpoints import hub
 from mtplxd.checkpoints.config import read_config
 from mtplxd.drafters import discovery
 from mtplxd.errors import ModelError, MtplxError, UsageError
-from mtplxd.models import mlx_lm_loader
 from mtplxd.models.backend import current_backend, default_model
+from mtplxd.models.reading.config import model_classes
 from mtplxd.paths import files_made_from
 from mtplxd.settings import Settings
 
@@ -192,7 +192,7 @@ def _require_runnable(name: str, folder: Path) -> None:
     config = read_config(folder)
     discovery.require_model(name, config)
     if config.get("model_file") is None:
-        mlx_lm_loader.model_classes(name, config)
+        model_classes(name, config)
 
 
 def _scan() -> "HFCacheInfo | None":

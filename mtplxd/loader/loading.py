@@ -17,7 +17,7 @@ from mtplxd.drafters.discovery import read_checkpoint
 from mtplxd.drafters.family import DrafterCheckpoint, LoadedTarget, blamed_on
 from mtplxd.errors import ModelError
 from mtplxd.loader import weight_cache
-from mtplxd.loader.cache_key import cache_key, checkpoint_identity
+from mtplxd.loader.cache_key import cache_key, checkpoint_identity, watch_files
 from mtplxd.models import mlx_lm_loader, weights
 from mtplxd.models.backend import Backend, current_backend, default_model
 from mtplxd.models.footprint import footprint
@@ -48,7 +48,8 @@ class _Attached:
 
 def find_checkpoint(settings: Settings) -> Checkpoint:
     name = settings.model or default_model()
-    return read_checkpoint(name, hub.locate(name, with_code=settings.trust_remote_code))
+    folder = hub.locate(name, with_code=settings.trust_remote_code)
+    return read_checkpoint(name, folder, settings.context_length)
 
 
 def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
@@ -60,6 +61,7 @@ def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
     parts = find_parts(model)
     # A drafter that the user named is checked before the long wait for the target's weights.
     found = _find_drafter(stored, model, settings)
+    is_outdated = watch_files(settings, stored.name)
     tokenizer = mlx_lm_loader.open_tokenizer(stored, trust_remote_code=trust)
     sources = (stored, found[0]) if found else (stored,)
     identities = [checkpoint_identity(each) for each in sources if settings.disk_cache_bytes]
@@ -108,6 +110,7 @@ def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
         + cache_key(identities[: 2 if drafter else 1], language_model, settings)
         if identities
         else "",
+        is_outdated,
     )
 
 

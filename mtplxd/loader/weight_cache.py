@@ -20,6 +20,7 @@ import xxhash
 from mlx.utils import tree_flatten
 
 from mtplxd.checkpoints.checkpoint import Checkpoint
+from mtplxd.loader.cache_key import checkpoint_identity
 from mtplxd.paths import state_dir, tag_of, temporary_beside
 
 FORMAT_VERSION = 1  # Raise it with any change to how weights are quantized.
@@ -45,11 +46,8 @@ class Entry:
             for name, array in tree_flatten(each.parameters())
         }
         self._nbytes = sum(array.nbytes for array in self._arrays.values())
-        files = sorted({tensor.file for tensor in stored.tensors.values()})
-        # The fingerprint samples the weights, so an edit in place shows only in the files' times.
-        stamps = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
         shapes = [(name, array.shape, str(array.dtype)) for name, array in self._arrays.items()]
-        identity = FORMAT_VERSION, method, stored.fingerprint, stored.config, stamps, shapes
+        identity = FORMAT_VERSION, method, checkpoint_identity(stored), shapes
         self._key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
         self._key = f"{tag_of(stored.folder)}-{self._key}"
 

@@ -129,6 +129,7 @@ class PackedModel:
         theirs = make_prompt_cache(halves.model)
         self.new_cache = adapters.adapt_layers(halves.model, theirs, backend, kv_bits)
         self.has_windows = any(hasattr(each, "max_size") for each in theirs)
+        self.has_windows |= any(hasattr(each, "window") for each in halves.aux.layers)
         self._sample = self.new_cache()
         try:
             # Never evaluated: it shows the caches' shapes, and whether the code takes such rows.

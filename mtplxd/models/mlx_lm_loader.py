@@ -8,11 +8,17 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm import utils
 from mlx_lm.models.cache import make_prompt_cache
+from tokenizers import decoders
 from transformers.utils import logging as transformers_logging
 
-from mtplxd.checkpoints.checkpoint import Checkpoint, name_in_head
+from mtplxd.checkpoints.checkpoint import Checkpoint
 from mtplxd.checkpoints.config import read_json
 from mtplxd.errors import ModelError
+from mtplxd.models.reading.arguments import arguments
+from mtplxd.models.reading.config import model_classes
+from mtplxd.models.reading.refusals import require_implemented
+from mtplxd.models.reading.repairs import repair
+from mtplxd.models.reading.tensors import sanitize
 from mtplxd.models.weights import Weights
 
 _OPT_IN = "Pass --trust-remote-code if you have read that code and trust it."
@@ -52,27 +58,28 @@ def open_model(checkpoint: Checkpoint, *, trust_remote_code: bool) -> nn.Module:
     def classes(config: dict[str, Any]) -> tuple[Any, Any]:
         model_class, args_class = model_classes(checkpoint.name, config)
 
-        def without_head(args: Any) -> nn.Module:
-            # mlx-lm drops a head's tensors from some checkpoints only, and fails on the others.
+        def build(args: Any) -> nn.Module:
             model = model_class(args)
-            sanitize = getattr(model, "sanitize", dict)
 
-            def sanitize_model(stored: Weights) -> Any:
+            def sanitize_once(stored: Weights) -> Weights:
                 del model.sanitize
-                return sanitize({k: v for k, v in stored.items() if not name_in_head(config, k)})
+                return sanitize(model, checkpoint.name, config, stored)
 
-            model.sanitize = sanitize_model
+            model.sanitize = sanitize_once
             return model
 
-        return without_head, args_class
+        return build, args_class
 
     try:
+        require_implemented(checkpoint.name, checkpoint.config)
         model, _ = utils.load_model(
             _Folder(checkpoint.folder),
             lazy=True,
+            model_config=arguments(checkpoint),
             get_model_classes=classes,
             trust_remote_code=trust_remote_code,
         )
+        repair(model, checkpoint)
         # Nothing is computed, but a value of the wrong type fails here and not in a request.
         model(mx.zeros((1, 2), mx.int32), cache=make_prompt_cache(model))
     except ModelError:
@@ -84,17 +91,6 @@ def open_model(checkpoint: Checkpoint, *, trust_remote_code: bool) -> nn.Module:
             "Check its config.json, or download or convert it again."
         ) from error
     return model
-
-
-def model_classes(name: str, config: dict[str, Any]) -> tuple[Any, Any]:
-    try:
-        model_class, args_class = utils._get_classes(config)
-    except (ValueError, AttributeError, SystemExit) as error:  # One exits if it lacks a package.
-        raise ModelError(
-            f"{name} is a {config['model_type']} model, which mlx-lm cannot run. "
-            "Choose a text model that it supports."
-        ) from error
-    return model_class, args_class
 
 
 def require_vocabulary(checkpoint: Checkpoint) -> None:
@@ -114,7 +110,7 @@ def open_tokenizer(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
         # Left unset, transformers would ask on stdin whether to run the checkpoint's code.
         tokenizer = utils.load_tokenizer(
             checkpoint.folder,
-            {"trust_remote_code": trust_remote_code},
+            {"trust_remote_code": trust_remote_code} | _processors_template(checkpoint.folder),
             eos_token_ids=_end_tokens(checkpoint) or None,
         )
         tokenizer.decode(tokenizer.encode("A trial."))  # Some values are read only on use.
@@ -127,7 +123,32 @@ def open_tokenizer(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
             f"Cannot load the tokenizer of {checkpoint.name} ({_brief(error)}). "
             "Download or copy its tokenizer.json, tokenizer_config.json and config.json again."
         ) from error
+    _mend_decoder(checkpoint.name, tokenizer)
     return tokenizer
+
+
+def _mend_decoder(name: str, tokenizer: Any) -> None:
+    """Some tools save a byte-level vocabulary with SentencePiece's steps around it."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None or backend.token_to_id("Ġ") is None or backend.token_to_id("▁") is not None:
+        return
+    if "Ġ" not in "".join(tokenizer.tokenize("a b")):
+        raise ModelError(
+            f"The tokenizer of {name} drops spaces: its pre_tokenizer is not its vocabulary's. "
+            "Copy tokenizer.json from the model that it was made from."
+        )
+    if tokenizer.convert_tokens_to_string(["a", "Ġ", "b"]) != "a b":
+        backend.decoder = decoders.ByteLevel()
+
+
+def _processors_template(folder: Path) -> dict[str, Any]:
+    """Vision models may keep their only template in a file that tokenizers do not read."""
+    file = folder / "chat_template.json"
+    if not file.exists() or (folder / "chat_template.jinja").exists():
+        return {}
+    if read_json(folder / "tokenizer_config.json").get("chat_template"):
+        return {}
+    return {"chat_template": read_json(file).get("chat_template")}
 
 
 def generation_config(checkpoint: Checkpoint) -> dict[str, Any]:

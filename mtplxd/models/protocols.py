@@ -254,6 +254,7 @@ class LoadedModel:
     generation_config: Mapping[str, Any]
     footprint: Footprint = field(default_factory=Footprint)
     cache_key: str = ""  # for all that decides its caches' bits, if they are to be stored
+    is_outdated: Callable[[], bool] = lambda: False  # Its files have changed. For any thread.
 
     def cache_bytes(self, tokens: int) -> int:
         """The most that the target and the drafter hold for a sequence of this length."""

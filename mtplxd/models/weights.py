@@ -125,9 +125,9 @@ def materialize(module: nn.Module) -> int:
     """
     total = 0
     for each in module.modules():
-        arrays = [value for value in each.values() if isinstance(value, mx.array)]
+        arrays = {key: value for key, value in each.items() if isinstance(value, mx.array)}
         mx.eval(arrays)
-        total += sum(map(_bytes_in_use, arrays))
+        total += sum(_bytes_in_use(one) for key, one in arrays.items() if not key.startswith("_"))
     return total
 
 

@@ -17,7 +17,7 @@ TEXT = [token * 7 % 251 for token in range(12)]
 KINDS = {
     "fused": {},
     "packed": {"model_type": "olmo2"},
-    "fallback": {"model_type": "gemma2"},
+    "fallback": {"model_type": "gemma2", "query_pre_attn_scalar": 144},
 }
 
 

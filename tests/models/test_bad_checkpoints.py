@@ -80,6 +80,16 @@ def test_a_wrong_name(tmp_path):
     assert "is a head, not a model" in refusal(Settings(model=str(GOLDEN / "gemma4_dense/head")))
 
 
+def test_a_lora_adapter_and_a_gguf_file_are_called_what_they_are(tmp_path):
+    for name in ("lora", "gguf"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "lora/adapter_config.json").write_text('{"base_model_name_or_path": "a/base"}')
+    (tmp_path / "gguf/model.gguf").write_bytes(b"GGUF")
+    assert "LoRA adapter for a/base" in refusal(Settings(model=str(tmp_path / "lora")))
+    for name in ("gguf", "gguf/model.gguf"):
+        assert "is in GGUF" in refusal(Settings(model=str(tmp_path / name)))
+
+
 def test_a_stripped_head_decodes_plainly():
     assert "stripped" in fallback(golden("qwen3_5_split", head="auto"))
     assert "assistant" in fallback(golden("gemma4_dense", head="auto"))

@@ -38,7 +38,11 @@ TYPES = {
     },
     "windows": {"model_type": "gemma3_text", "sliding_window": 8, "sliding_window_pattern": 2},
     "odd heads": {"head_dim": 24},
-    "capped logits": {"model_type": "gemma2", "final_logit_softcapping": 0.5},
+    "capped logits": {
+        "model_type": "gemma2",
+        "final_logit_softcapping": 0.5,
+        "query_pre_attn_scalar": 144,
+    },
     "scaled logits": {
         "model_type": "granite",
         "logits_scaling": 3.0,
@@ -55,7 +59,11 @@ TYPES = {
         "rotary_pct": 0.25,
         "num_key_value_heads": 2,
     },
-    "raw embedding as output": {"model_type": "seed_oss", "tie_word_embeddings": True},
+    "raw embedding as output": {
+        "model_type": "seed_oss",
+        "attention_bias": True,
+        "tie_word_embeddings": True,
+    },
     "as wide as its vocabulary": {
         "model_type": "olmo2",
         "hidden_size": 320,

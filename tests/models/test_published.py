@@ -219,20 +219,34 @@ def test_a_target_with_no_adapter_can_be_tapped_too(tmp_path):
 
 def test_yarns_ramp_is_rounded_only_if_the_config_says_so():
     yarn = {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096}
-    rounded, exact = (
-        layers._rope(
-            parse(
-                LayerConfig,
-                LAYERS | {"rope_theta": 150_000, "rope_scaling": yarn | {"truncate": each}},
-            ),
-            64,
-        )._freqs
+    configs = (
+        LAYERS | {"rope_theta": 150_000, "rope_scaling": yarn | {"truncate": each}}
         for each in (True, False)
     )
+    rounded, exact = (parse(LayerConfig, each).rotation().frequencies(64) for each in configs)
     # It runs from pair 8.09 to pair 17.40, and not from 8 to 18.
     slowed = (12 - 8.0928) / (17.3980 - 8.0928)
-    assert exact[12].item() == pytest.approx(150_000 ** (12 / 32) / (1 - slowed * 31 / 32), 1e-3)
+    assert 1 / exact[12] == pytest.approx(150_000 ** (12 / 32) / (1 - slowed * 31 / 32), 1e-3)
     assert [i for i in range(32) if abs(exact[i] / rounded[i] - 1) > 1e-4] == [*range(9, 18)]
+
+
+def test_eagle3_with_one_norm_over_all_the_auxiliary_states(tmp_path):
+    """As gpt-oss's has. It drafts what the head without it does from states normed beforehand."""
+    settings = golden_copy(EAGLE3, tmp_path, dtype=mx.float32)
+    plain = load_model(settings)
+    config = json.loads((tmp_path / "head/config.json").read_text())["transformer_layer_config"]
+    width, hidden = config["hidden_size"], forward(plain, TEXT[:9], plain.target.new_cache())
+    aux, gain = hidden[:, width:], mx.linspace(0.5, 2, 3 * width)
+    normed = gain * aux / mx.sqrt((aux**2).mean(axis=-1, keepdims=True) + config["rms_norm_eps"])
+    edit_json(tmp_path / "head/config.json", norm_before_fc=True)
+    rewrite(tmp_path / "head/model.safetensors", lambda each: each | {"input_norm.weight": gain})
+
+    def first_draft(model, states):
+        state = model.drafter.new_state()
+        state.observe(TEXT[:9], mx.concatenate([hidden[:, :width], states], axis=-1))
+        return next(model.drafter.draft([state], [9], [None]))[0]
+
+    assert_close(first_draft(load_model(settings), aux), first_draft(plain, normed))
 
 
 def change(config, key, value):
@@ -266,7 +280,7 @@ def change(config, key, value):
         (DSPARK, "sample_from_anchor", False, "sample_from_anchor to False"),
         (DSPARK, "architectures", ["Gemma4DSparkModel"], "architecture Gemma4DSparkModel"),
         (DSPARK, "enable_confidence_head", False, "the tensor confidence_head.proj"),
-        (EAGLE3, "norm_before_fc", True, "norm_before_fc to True"),
+        (EAGLE3, "norm_before_fc", True, "lacks the tensor input_norm"),
         (EAGLE3, "fc_norm", True, "fc_norm to True"),
         (EAGLE3, "norm_output", True, "norm_output to True"),
         (EAGLE3, "target_hidden_size", 128, "target_hidden_size"),

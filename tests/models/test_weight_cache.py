@@ -51,6 +51,20 @@ def test_other_bits_weights_or_formats_never_get_an_old_entry(tmp_path, monkeypa
     assert "quantizing" in start(tiny)[1]
 
 
+def test_weights_of_one_size_and_time_that_differ_in_one_row_are_told_apart(tmp_path):
+    def change_and_start(tiny, weight):
+        def change(stored):
+            stored["lm_head.weight"][0, 0] = weight  # where the fingerprint does not look
+            return stored
+
+        rewrite(tiny.folder / "model.safetensors", change)
+        os.utime(tiny.folder / "model.safetensors", (1, 1))
+        return start(tiny)[0][0][0]
+
+    one, other = tiny_model(tmp_path / "one"), tiny_model(tmp_path / "other")
+    assert len({change_and_start(*each) for each in [(one, 3), (other, 6), (one, 9)]}) == 3
+
+
 @pytest.mark.parametrize(
     "damage",
     [lambda data: b"", lambda data: data[:-1], lambda data: data[:-99] + b"?" + data[-98:]],

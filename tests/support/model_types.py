@@ -13,9 +13,10 @@ import mlx.core as mx
 import mlx_lm.models
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
-from mlx_lm.utils import load_model as load_stock
 
+from mtplxd.drafters.discovery import read_checkpoint
 from mtplxd.loader.loading import load_model
+from mtplxd.models.mlx_lm_loader import open_model
 from mtplxd.models.protocols import ForwardBatch, Span
 from mtplxd.settings import Settings
 from tests.support.models import EOS, write_tokenizer
@@ -103,13 +104,19 @@ OWN = {
     **each("lfm2 lfm2_moe", CONVS),
     **each("phixtral gptj", {"rotary_dim": 8}),
     **each("ministral3 mistral4", {"rope_parameters": ROPE | YARN | {"llama_4_scaling_beta": 0.1}}),
-    "deepseek_v2": {"rope_scaling": YARN},
+    # These six state keys whose default in transformers is not mlx-lm's.
+    **each("deepseek_v3 deepseek_v32", {"n_shared_experts": 1}),
+    **each("glm seed_oss", {"attention_bias": True}),
+    "afmoe": {"num_shared_experts": 1},
+    "ernie4_5_moe": {"moe_layer_start_index": 1, "moe_num_shared_experts": 1, "moe_k": 2},
+    "falcon_h1": {"mamba_d_state": 128, "mamba_d_ssm": 128, "mamba_d_head": 16, "mamba_n_heads": 8},
+    "deepseek_v2": {"rope_scaling": YARN, "n_shared_experts": 1},
     "minicpm3": {
         "rope_scaling": {"original_max_position_embeddings": 256},
         "num_key_value_heads": 4,
     },
     "hunyuan": {"rope_scaling": {"type": "dynamic", "alpha": 10.0, "factor": 1.0}},
-    "gemma4_text": {"num_kv_shared_layers": 2},
+    "gemma4_text": {"num_kv_shared_layers": 2, "layer_types": MIXED, "use_double_wide_mlp": True},
     "exaone4": {"sliding_window_pattern": "LG", "layer_types": MIXED},
     "mimo_v2_flash": {"moe_layer_freq": [0, 1, 1, 1]},
     "openelm": {"num_kv_heads": [2] * LAYERS},
@@ -201,8 +208,8 @@ TEXT = random.Random(0).choices(range(256), k=44)
 
 
 def own_logits(folder):
-    """mlx-lm's, a token at a time."""
-    stock, _ = load_stock(folder)
+    """mlx-lm's, a token at a time, from the config as transformers reads it."""
+    stock = open_model(read_checkpoint(str(folder), folder), trust_remote_code=False)
     caches = make_prompt_cache(stock)
     logits = mx.concatenate([stock(mx.array([[token]]), cache=caches)[0] for token in TEXT])
     mx.eval(logits)

@@ -126,10 +126,11 @@ class ChatTemplate:
         # Gemma 4 keeps a tool loop in one turn, where only the end of a result marks that place.
         samples = (chat.partition("FOLLOWUP")[0], chat, tool_loop)
         self._turn_openers = {token for text in samples for token in self._turn_tokens(text)[-1:]}
-        # A replaced template may close a turn with a token that the checkpoint does not stop at.
+        # A template may close a turn with a token that the checkpoint does not stop at.
         closing = self._turn_tokens(chat.partition("REPLY")[2].partition("FOLLOWUP")[0])
-        replaced = renderer.replacement and not can.channels
-        self.stop_tokens = set(closing[:1] if replaced else ()) - set(vocabulary.eos_tokens)
+        ends = set(vocabulary.eos_tokens)
+        is_unlisted = (renderer.replacement or ends.isdisjoint(closing)) and not can.channels
+        self.stop_tokens = set(closing[:1] if is_unlisted else ()) - ends
 
     def render(self, conversation: Conversation, thinks: bool | None) -> Prompt:
         """The prompt. `thinks` is the default for a request that does not say whether to think."""

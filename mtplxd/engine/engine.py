@@ -220,6 +220,10 @@ class Engine:
     def stuck(self) -> bool:
         return self._watchdog.stuck()
 
+    def is_outdated(self) -> bool:
+        """Whether the model's files have changed, so that only a new engine can load them."""
+        return self.lifecycle.is_outdated()
+
     def lacks_memory(self) -> bool:
         """Whether this engine waits for other models to free memory."""
         return bool(self._reservation.wanted)

@@ -87,13 +87,13 @@ class ModelRegistry:
         self.default = ServedModel(name, engine, telemetry)
         self._settings = settings
         self._configured = _identity(name)  # the model that `head` and `chat_template` are for
-        self._models = {self._configured: self.default}
+        self._models = {self.default: self._configured}  # with their identities, oldest first
         self._listed = {name: self._find_or_add(name) for name in settings.models or ()}
         self._retiring: set[Engine] = set()
 
     def __iter__(self) -> Iterator[ServedModel]:
         """The default, the listed ones, and any that `use` is loading or has yet to let go of."""
-        return iter(dict.fromkeys([*self.offered(), *self._models.values()]))
+        return iter(dict.fromkeys([*self.offered(), *self._models]))
 
     def offered(self) -> list[ServedModel]:
         return list(dict.fromkeys([self.default, *self._listed.values()]))
@@ -109,6 +109,17 @@ class ModelRegistry:
         """Any model, listed or not. An unlisted one is dropped unless `using` holds it."""
         return self._listed.get(name) or self._find_or_add(name)
 
+    def up_to_date(self, model: ServedModel) -> ServedModel:
+        """The model itself, or else one for the files that have taken the place of its own."""
+        identity = self._models.get(model) or _identity(model.id)
+        same = (each for each, other in self._models.items() if other == identity)
+        current = (each for each in same if not each.engine.is_outdated())
+        return next(current, None) or self._add(model.id, identity)
+
+    def replace(self, old: ServedModel, new: ServedModel) -> None:
+        self.default = new if self.default is old else self.default
+        self._listed = {name: new if each is old else each for name, each in self._listed.items()}
+
     @contextmanager
     def using(self, model: ServedModel) -> Iterator[ServedModel]:
         """Keep a model that stops being the default, for as long as the block lasts."""
@@ -121,7 +132,7 @@ class ModelRegistry:
 
     def update(self, settings: Settings) -> None:
         self._settings = settings
-        for identity, model in self._models.items():
+        for model, identity in self._models.items():
             model.engine.update(self._settings_for(identity, model.engine.settings.model))
 
     def stop(self, timeout: float) -> bool:
@@ -137,11 +148,15 @@ class ModelRegistry:
 
     def _find_or_add(self, name: str) -> ServedModel:
         identity = _identity(name)
-        if identity not in self._models:
-            telemetry = Telemetry()
-            engine = self.default.engine.sibling(self._settings_for(identity, name), telemetry)
-            self._models[identity] = ServedModel(name, engine, telemetry)
-        return self._models[identity]
+        found = (model for model, each in self._models.items() if each == identity)
+        return next(found, None) or self._add(name, identity)
+
+    def _add(self, name: str, identity: str) -> ServedModel:
+        telemetry = Telemetry()
+        engine = self.default.engine.sibling(self._settings_for(identity, name), telemetry)
+        model = ServedModel(name, engine, telemetry)
+        self._models[model] = identity
+        return model
 
     def _settings_for(self, identity: str, name: str | None) -> Settings:
         if identity == self._configured or name is None:
@@ -150,9 +165,9 @@ class ModelRegistry:
 
     def _retire_unused(self) -> None:
         offered = self.offered()
-        for identity, model in list(self._models.items()):
+        for model in list(self._models):
             if not model.users and model not in offered:
-                del self._models[identity]
+                del self._models[model]
                 self._retire(model.engine)
 
     def _retire(self, engine: Engine) -> None:

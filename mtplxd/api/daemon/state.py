@@ -115,14 +115,30 @@ class Daemon:
                 self._loads.remove(waiting)
             yield await model.open()
 
+    async def choose(self, name: object) -> ServedModel:
+        """The model for a request. One that was unloaded is loaded from its files as they are."""
+        model = self.models.choose(name)
+        if model.engine.status == "unloaded" and model.engine.is_outdated():
+            # A client that gives up must not undo the load, or none might ever see its end.
+            await asyncio.shield(self._renew(model))
+        return self.models.choose(name)
+
+    async def _renew(self, old: ServedModel) -> None:
+        with self.models.using(self.models.up_to_date(old)) as new:
+            async with self.loaded(new, now=True):
+                self.models.replace(old, new)
+
     async def use(self, name: str) -> DefaultModel:
         """Make another model the default, once it has loaded."""
         if self.leader:
             raise RequestError("Several ranks load only one model, together. Launch them anew.")
         await self.wait_ready()
-        with self.models.using(self.models.find_any(name)) as model:
+        found = self.models.find_any(name)
+        with self.models.using(self.models.up_to_date(found)) as model:
             async with self.loaded(model, now=True):
-                previous, self.models.default = self.models.default, model
+                previous = self.models.default
+                self.models.replace(found, model)
+                self.models.default = model
         log.info("the default model has changed", model=model.id, previous=previous.id)
         notify(f"STATUS=Serving {model.id}")
         sources: dict[str, str] = {key: self.settings.source(key) for key in MODEL_SETTINGS}

@@ -77,7 +77,7 @@ async def _receive(request: web.Request) -> AsyncIterator[tuple[bytes, ServedMod
         await daemon.wait_ready()
         # Only the name is kept: a parsed body is too large to hold while its model loads.
         name = (await daemon.parse_json(raw)).get("model") if daemon.settings.models else None
-        with daemon.models.using(daemon.models.choose(name)) as model:
+        with daemon.models.using(await daemon.choose(name)) as model:
             yield raw, model
 
 

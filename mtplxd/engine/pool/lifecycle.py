@@ -80,6 +80,7 @@ class ModelLifecycle:
         self.scheduler: Scheduler | None = None  # while it is loaded
         self.loads = 0
         self.is_loading = False
+        self.is_outdated: Callable[[], bool] = lambda: False  # since the first load
         self.failure: str | None = None  # of the latest load on demand
         self.last_work = self._last_save = self._last_trim = monotonic()
         self._config, self._reservation, self._input_queue = config, reservation, input_queue
@@ -169,9 +170,10 @@ class ModelLifecycle:
         if not self.loads:
             self._loaded_info, self.tokenizer = model.info, model.tokenizer
             self.eos_tokens, self.generation_config = model.eos_tokens, model.generation_config
+            self.is_outdated = model.is_outdated
             self.controller = config.make_controller(model.info, settings)
         elif model.info != self._loaded_info:
-            raise ModelError("the model's files changed while it was unloaded; restart the daemon")
+            raise ModelError("the model's files changed while it was unloaded; try again")
         self._watchdog.expect(compiles_kernels=model.backend.compiles_kernels)
         plan = prepare(model, self._reservation.budget.total, config.cache_bytes)
         scheduler = Scheduler(model, plan, self.controller, self._input_queue, self._replies)

@@ -211,6 +211,8 @@ async def _whole(choices: Choices, reply: Dialect) -> str:
             deltas[index] += new
             ends[index] = end
     whole = [Progress(index, deltas[index], ends[index]) for index in sorted(ends)]
+    if sum(map(len, deltas.values())) < 256:
+        return json.dumps(reply.whole(whole))
     # With log probabilities, a long reply runs to megabytes.
     return await asyncio.to_thread(lambda: json.dumps(reply.whole(whole)))
 

@@ -66,7 +66,7 @@ WAVES = 20
 HANG_SECONDS = 120
 # Small enough to be full after the warm-up, and to be evicting all the time.
 PREFIX_CACHE = "32MB"
-SMALL_STORE = "from mtplxd import cli; from mtplxd.api import limits; limits.STORE_BYTES = 2**20"
+SMALL_STORE = "from mtplxd import cli; from mtplxd.api import limits; limits.STORE_BYTES = 2**22"
 
 
 class Scale(NamedTuple):

@@ -107,3 +107,11 @@ def test_a_client_that_fills_the_store_evicts_only_its_own(daemon, monkeypatch):
         tracemalloc.stop()
     assert 800_000 < sum(trace.size for trace in held.traces) < 1_000_000
     assert (modest(), greedy[0](), greedy[-1]()) == (200, 404, 200)
+
+
+def test_clients_that_have_gone_make_room_for_a_larger_one(daemon, monkeypatch):
+    monkeypatch.setattr(limits, "STORE_BYTES", 100_000)
+    for salt in range(30):
+        call(daemon, (False, {}, str(salt)), "POST", RESPONSES, input="Hi")
+    made = call(daemon, CLIENTS[0], "POST", RESPONSES, input="x" * 10_000).json
+    assert call(daemon, CLIENTS[0], "GET", f"{RESPONSES}/{made['id']}").status == 200

@@ -15,6 +15,7 @@ from mtplxd.schema.responses import Item, Response, ResponsesRequest
 
 # What Python takes for each, apart from the text.
 _SHELF_BYTES, _ENTRY_BYTES, _PIECE_BYTES, _REFERENCE_BYTES = 1000, 400, 200, 8
+_FAIR_SHARE = 1 / 4
 _GONE = (
     "The daemon keeps only its latest responses, in memory, for the key and cache_salt that made "
     "them, and none that had store: false. Send the whole conversation in input."
@@ -64,7 +65,7 @@ class ResponseStore:
     """Each client's recent responses. Any thread may read, and only the event loop writes."""
 
     def __init__(self) -> None:
-        self._shelves: dict[str, _Shelf] = {}
+        self._shelves: dict[str, _Shelf] = {}  # the latest to store is last
         self._lock = threading.Lock()
 
     def resolve(self, client: str, body: ResponsesRequest) -> list[Item]:
@@ -85,16 +86,18 @@ class ResponseStore:
         return items
 
     def keep(self, client: str, history: Sequence[bytes], response: Response) -> None:
-        """When the store is full, the client that holds the most gives way."""
+        """When the store is full, a client that holds much gives way, or else the longest idle."""
         pieces = [json.dumps({name: value})[1:-1].encode() for name, value in response.items()]
         with self._lock:
             shelves = self._shelves
-            shelves[client] = shelf = shelves.get(client) or _Shelf()
+            shelves[client] = shelf = shelves.pop(client, None) or _Shelf()
             shelf.add(response["id"], [*history, *pieces], len(history))
             excess = sum(each.nbytes for each in shelves.values()) - limits.STORE_BYTES
             while excess > 0:
-                largest = max(shelves, key=lambda each: shelves[each].nbytes)
-                excess -= self._remove(largest, next(iter(shelves[largest].entries)))
+                giver = max(shelves, key=lambda each: shelves[each].nbytes)
+                if shelves[giver].nbytes < limits.STORE_BYTES * _FAIR_SHARE:
+                    giver = next(iter(shelves))
+                excess -= self._remove(giver, next(iter(shelves[giver].entries)))
 
     def response(self, client: str, response_id: str, *, remove: bool = False) -> bytes:
         if not (entry := self._find(client, response_id)):

@@ -296,8 +296,10 @@ class Scheduler:
                 log.exception("a sequence could not be cached", request_id=sequence.request.id)
             if settings.context_drafts:
                 self._replies.add(sequence.token_ids, len(sequence.prompt), sequence.request.client)
-        if ended or perf_counter() - self._memory_checked > _MEMORY_CHECK_SECONDS:
+        if perf_counter() - self._memory_checked > _MEMORY_CHECK_SECONDS:
             self.check_memory(settings)
+        elif ended:
+            self._telemetry.memory(memory.in_use(), self._kv.prefixes.nbytes)
         for sequence in ended:
             self._input_queue.end(sequence.handle, sequence.error or sequence.outcome())
 

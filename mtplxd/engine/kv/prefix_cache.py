@@ -82,8 +82,7 @@ class PrefixCache:
 
         That is at most a reply. It would only make the prompt's sequence copy the shared rows.
         """
-        earlier = [e for e in self._entries if e.anchor < min(anchor, len(e.tokens))]
-        for entry in (each for each in earlier if each.client == client):
+        for entry in [e for e in self._of(client) if e.anchor < min(anchor, len(e.tokens))]:
             shared = shared_length(entry.tokens, tokens)
             if entry.anchor <= shared and (shared < len(entry.tokens) or not self.is_trimmable):
                 self.remove(entry)
@@ -91,8 +90,8 @@ class PrefixCache:
     def lookup(self, client: str, tokens: Tokens, running: Sequence[Entry] = ()) -> Hit:
         """The client's longest usable entry. A prompt's last token is always computed anew."""
         best, best_length, most_shared = None, 0, 0
-        for entry in (*reversed(self._entries), *running):  # of equals, the most recent serves
-            shared = shared_length(entry.tokens, tokens) if entry.client == client else 0
+        for entry in (*reversed(self._of(client)), *running):  # of equals, the most recent serves
+            shared = shared_length(entry.tokens, tokens)
             most_shared = max(most_shared, shared)
             if shared == len(entry.tokens) < len(tokens) and entry not in running:
                 length = shared
@@ -114,12 +113,15 @@ class PrefixCache:
         nbytes = sum(size for block, size in new.blocks.items() if block not in in_use)
         if not (self.budget and nbytes <= self.budget):
             return self._free(new.cache)
-        for old in [old for old in self._entries if self._supersedes(new, old)]:
+        for old in [old for old in self._of(new.client) if self._supersedes(new, old)]:
             self.remove(old)
         self._entries.append(new)
         self._holders.update(new.blocks.keys())
         self._measure(new.blocks)
         return self._evict()
+
+    def _of(self, client: str) -> list[Entry]:
+        return [entry for entry in self._entries if entry.client == client]
 
     def _evict(self) -> None:
         while self._entries:
@@ -137,7 +139,7 @@ class PrefixCache:
     def _supersedes(self, new: Entry, old: Entry) -> bool:
         if not self.is_trimmable and len(new.tokens) != len(old.tokens):
             return False
-        return old.client == new.client and shared_length(old.tokens, new.tokens) == len(old.tokens)
+        return shared_length(old.tokens, new.tokens) == len(old.tokens)
 
 
 def snapshot_lengths(prompt_length: int, boundaries: Sequence[int], shared: int) -> set[int]:

@@ -214,7 +214,12 @@ def measure_load(args, flags):
     def run(numbers, waves):
         results, send = Counter(), partial(attempt, client, cases, scale)
         size = -(-len(numbers) // waves)
-        with repeating(change, 0.3), repeating(probe, 0.05), ThreadPoolExecutor(args.clients) as p:
+        pause = 2 if args.tiny else 0.3  # Beside a tiny model, these calls are much of the work.
+        with (
+            repeating(change, pause),
+            repeating(probe, pause / 6),
+            ThreadPoolExecutor(args.clients) as p,
+        ):
             for start in range(0, len(numbers), size):
                 unload(client)
                 wave = numbers[start : start + size]

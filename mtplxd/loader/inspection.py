@@ -102,6 +102,7 @@ def inspect_downloaded(settings: Settings) -> Report:
     """Raises ModelError, too, for a model that is yet to be downloaded."""
     name = settings.model or default_model()
     hub.locate(name, with_code=settings.trust_remote_code, download=False)
+    memory.forget_random_keys()
     with hub.offline():
         return inspect(name, settings)
 

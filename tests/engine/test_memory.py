@@ -1,5 +1,6 @@
 """The caches stay within their budget at the true peak."""
 
+import io
 from dataclasses import replace
 
 import mlx.core as mx
@@ -10,10 +11,11 @@ from mtplxd.engine.kv import memory
 from mtplxd.engine.request import Request, SamplingParams
 from mtplxd.host import hardware
 from mtplxd.loader.loading import load_model
+from tests.support.daemon import wait_until
 from tests.support.engines import WatchedTarget, engine_for, together
 from tests.support.models import tiny_model
 
-# QuantizedKV and deep, with wide keys, so that the caches dwarf a chunk's activations.
+# Narrow and deep, with wide keys, so that the caches dwarf a chunk's activations.
 CACHE_HEAVY = {"num_hidden_layers": 16, "num_key_value_heads": 2, "head_dim": 128}
 
 
@@ -80,3 +82,17 @@ def test_shortage_follows_what_is_available_and_survives_unreadable_figures(monk
     assert memory.shortage() == 40
     monkeypatch.setattr(memory, "available_memory", lambda: open("/no/such/file"))  # noqa: PTH123, SIM115
     assert memory.shortage() == 0
+
+
+def test_a_reload_leaves_no_graph_of_random_keys_behind(checkpoints):
+    def measure(model):
+        mx.export_to_dot(graph := io.StringIO(), mx.random.uniform())
+        sizes.append(graph.getvalue().count("->"))
+        return model
+
+    sizes = []
+    with engine_for(checkpoints["dense"], measure, idle_unload_seconds=0.01) as engine:
+        for _ in range(3):
+            wait_until(lambda: engine.status == "unloaded")
+            engine.run(Request("test", [7], 1))
+    assert sizes[3] <= sizes[1]

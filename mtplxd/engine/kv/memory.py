@@ -92,6 +92,11 @@ def release_pool() -> None:
     mx.clear_cache()
 
 
+def forget_random_keys() -> None:
+    """Building a layer adds to a chain of lazy random keys, which its thread would keep forever."""
+    mx.random.seed(0)
+
+
 def return_to_system() -> None:
     """Hand back the memory of arrays that nothing refers to any more."""
     mx.synchronize()

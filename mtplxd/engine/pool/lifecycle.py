@@ -166,6 +166,7 @@ class ModelLifecycle:
 
     def _load(self, settings: Settings) -> None:
         config = self._config
+        memory.forget_random_keys()
         model = self._load_again(settings) if self.loads else config.load(settings)
         if not self.loads:
             self._loaded_info, self.tokenizer = model.info, model.tokenizer

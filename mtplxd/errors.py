@@ -52,7 +52,7 @@ class UnavailableError(MtplxError):
     """The engine is not running, or is shutting down."""
 
 
-class UnrunnableError(MtplxError):
+class UnrunnableError(UnavailableError):
     """A request's model has not been downloaded, or its files cannot be run."""
 
 

@@ -69,10 +69,10 @@ def report(error: Exception) -> HttpError:
             failure = HttpError(400, None, str(error))
         case BusyError():
             failure = HttpError(429, "queue_full", str(error))
-        case UnavailableError():
-            failure = HttpError(503, "unavailable", str(error))
         case UnrunnableError():
             failure = HttpError(404, "model_not_found", str(error), "model")
+        case UnavailableError():
+            failure = HttpError(503, "unavailable", str(error))
         case MtplxError():
             failure = HttpError(500, None, str(error))
         case _:

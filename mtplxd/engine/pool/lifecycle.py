@@ -174,7 +174,7 @@ class ModelLifecycle:
             self.is_outdated = model.is_outdated
             self.controller = config.make_controller(model.info, settings)
         elif model.info != self._loaded_info:
-            raise ModelError("the model's files changed while it was unloaded; try again")
+            raise UnavailableError("the model's files changed while it was unloaded; try again")
         self._watchdog.expect(compiles_kernels=model.backend.compiles_kernels)
         plan = prepare(model, self._reservation.budget.total, config.cache_bytes)
         scheduler = Scheduler(model, plan, self.controller, self._input_queue, self._replies)

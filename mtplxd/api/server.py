@@ -86,7 +86,7 @@ async def _open_for_requests(daemon: Daemon) -> None:
     info = daemon.engine.info
     log.info("ready", model=info.id, backend=info.backend)
     notify(f"STATUS=Serving {info.id}")
-    for model in daemon.models.offered()[1:]:
+    for model in daemon.models.listed()[1:]:
         try:
             await model.context_length()
         except UnrunnableError as error:

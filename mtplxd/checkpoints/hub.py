@@ -58,6 +58,14 @@ def split_revision(name: str) -> tuple[str, str | None]:
     return repository, revision or None
 
 
+def cached_repositories() -> list[str]:
+    """The ids of the repositories of which the cache has anything. It reads no file."""
+    from huggingface_hub import constants
+
+    folders = Path(constants.HF_HUB_CACHE).glob("models--*")
+    return [each.name.removeprefix("models--").replace("--", "/") for each in folders]
+
+
 def local_folder(name: str) -> Path | None:
     """The folder that `name` stands for, or None if it is a Hugging Face id."""
     try:

@@ -83,9 +83,9 @@ def remove(args: Namespace) -> None:
     removal, served = library.removal(name), _served(args)
     is_removed = removal.covers
     for model in served:
-        # An unloaded model comes back only from the same files.
-        is_needed = model.default or model.loads or model.status == "loading"
-        if is_needed and (is_removed(model.id) or is_removed(model.head)):
+        # An unloaded model comes back only with the same drafter.
+        is_needed = model.default or model.status in ("ready", "loading")
+        if is_needed if is_removed(model.id) else is_removed(model.head):
             role = "" if is_removed(model.id) else f" as the drafter of {model.id}"
             way = ", or `mtplxd use` another model" if model.default else ""
             raise MtplxError(f"The daemon uses {name}{role}. Run `mtplxd stop` first{way}.")
@@ -94,7 +94,7 @@ def remove(args: Namespace) -> None:
             note(f"It is the drafter of {each.id}, which will be slower until you pull that again.")
     if is_removed(settings.model or default_model()) or is_removed(settings.head):
         note("The daemon starts with it, and would download it again.")
-    if any(map(is_removed, {*(settings.models or ()), *(model.id for model in served)})):
+    if any(map(is_removed, {*settings.listed_models, *(model.id for model in served)})):
         note("It is one of the daemon's `models`, so requests for it would fail.")
     freed = decimal(removal.nbytes)
     if removal.kept:

@@ -33,6 +33,6 @@ def launched_rank() -> int | None:
 def check_settings(settings: Settings) -> None:
     """Refuse those that cannot work across ranks."""
     for name, reason in _REFUSED.items():
-        if getattr(settings, name):
+        if getattr(settings, name) not in (None, 0, "auto"):
             message = f"{name} cannot work on several ranks, since {reason}. Leave it out."
             raise RequestError(message, param=name)

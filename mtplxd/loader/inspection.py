@@ -1,5 +1,6 @@
 """What a checkpoint is and whether it can draft, found without loading or downloading weights."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from typing import Any
@@ -11,13 +12,13 @@ from mlx_lm.models.cache import make_prompt_cache
 from mtplxd import cpu
 from mtplxd.checkpoints import checkpoint, hub
 from mtplxd.checkpoints.checkpoint import Checkpoint, name_in_head
-from mtplxd.checkpoints.config import Config, context_length, read_config
+from mtplxd.checkpoints.config import Config, context_length, read_config, read_json
 from mtplxd.drafters import discovery, draft_model, pairs, registry
 from mtplxd.drafters.discovery import read_checkpoint
 from mtplxd.drafters.mtp import trained
 from mtplxd.drafters.registry import family_of
 from mtplxd.engine.kv import memory
-from mtplxd.errors import ModelError
+from mtplxd.errors import ModelError, MtplxError
 from mtplxd.loader import loading
 from mtplxd.models import mlx_lm_loader, weights
 from mtplxd.models.backend import current_backend, default_model
@@ -26,6 +27,7 @@ from mtplxd.models.language_model import why_unpackable
 from mtplxd.models.parts import find_parts
 from mtplxd.models.reading.config import complete, for_context
 from mtplxd.models.reading.refusals import require_implemented
+from mtplxd.paths import read_user_text
 from mtplxd.schema.model import DepthRange
 from mtplxd.settings import Settings
 
@@ -118,6 +120,17 @@ def estimate_context(settings: Settings) -> int:
     # The other half is for what only a loaded model shows: its drafter's cache, and its passes.
     fitting = free // 2 * CACHE_TOKENS // (report.cache_bytes or 1)
     return min(report.context_length, settings.context_length or fitting, fitting)
+
+
+def template_source(settings: Settings) -> str:
+    """The text of a downloaded model's chat templates, which is empty if it has none."""
+    with suppress(MtplxError, OSError):
+        folder = hub.locate_description(settings.model or default_model(), download=False)
+        if (file := settings.chat_template or folder / "chat_template.jinja").exists():
+            return read_user_text(file)
+        files = (folder / "tokenizer_config.json", folder / "chat_template.json")
+        return "".join(str(read_json(file).get("chat_template") or "") for file in files)
+    return ""
 
 
 def _native_channel_bytes(model: nn.Module, cache: list[Any]) -> int:

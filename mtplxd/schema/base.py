@@ -320,7 +320,7 @@ class GenerationRequest(RequestObject):
 
     unions: ClassVar[dict[str, str]] = {}  # the error's message, for each field of several types
 
-    model: str | None = Field(None, description="One of `models`; any other name gets the default.")
+    model: str | None = Field(None, description="One of /v1/models. Default: the first there.")
     max_tokens: StrictInt | None = Field(None, ge=1, description="Or max_output_tokens.")
     max_completion_tokens: StrictInt | None = Field(None, ge=1)
     n: StrictInt = Field(1, ge=1, le=MAX_CHOICES, description="Replies to each prompt.")

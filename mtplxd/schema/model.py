@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 Backend = Literal["metal", "cuda", "cpu-native", "cpu-stock"]
 # How a model's passes run. Requests share them on the first two.
 ModelPath = Literal["fused", "packed", "fallback"]
+Capability = Literal["chat", "tools", "thinking", "vision", "embedding", "rerank"]
 
 MAX_DRAFTS = 15  # in one round, from any drafter
 MAX_ROUND_TOKENS = MAX_DRAFTS + 1

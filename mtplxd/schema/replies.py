@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import GetPydanticSchema
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
+from mtplxd.schema.model import Capability
 from mtplxd.schema.usage import Timings, Usage
 
 VERSION_HEADER = "X-Mtplxd-Version"
@@ -160,6 +161,7 @@ class ModelCard(TypedDict):
     owned_by: str
     context_length: NotRequired[int]  # that there is memory for
     max_model_len: NotRequired[int]  # the same figure, under the name that clients of vLLM look for
+    capabilities: NotRequired[list[Capability]]
     # For Anthropic's clients, which say who they are in a header.
     type: NotRequired[Literal["model"]]
     display_name: NotRequired[str]

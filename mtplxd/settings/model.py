@@ -50,9 +50,9 @@ class Settings(BaseModel):
         None, "The model. The default depends on the back end.", "a hub id or a folder"
     )
     models: Names = _setting(
-        None,
-        "Further models that a request may choose by name. They load on demand.",
-        "off, or hub ids and folders, with commas between",
+        "auto",
+        "Further models that a request may choose by name; auto is every downloaded one.",
+        "off, or auto, hub ids and folders, with commas between",
     )
     head: Head = _setting(
         None, "The drafter; auto finds the model's own.", "auto, none, a hub id or a folder"
@@ -227,6 +227,16 @@ class Settings(BaseModel):
         changed = self.model_copy(update=values)
         changed._before_live = before
         return changed
+
+    @property
+    def listed_models(self) -> list[str]:
+        """The hub ids and folders in `models`."""
+        return [] if self.models == "auto" else [n for n in self.models or () if n != "auto"]
+
+    @property
+    def allows_downloaded(self) -> bool:
+        """Whether a request may choose any downloaded model."""
+        return self.models == "auto" or "auto" in (self.models or ())
 
     def for_another_model(self, name: str) -> Self:
         """A copy for a model other than `model`, without what was meant for that one alone."""

@@ -85,7 +85,9 @@ def _names(value: object) -> object:
     names = value.split(",") if isinstance(value, str) else value
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         return value
-    return tuple(dict.fromkeys(n.strip() for n in names if n.strip() and _text(n))) or None
+    names = ["auto" if n.strip().lower() == "auto" else n.strip() for n in names if n.strip()]
+    kept = tuple(dict.fromkeys(filter(_text, names)))
+    return "auto" if kept == ("auto",) else kept or None
 
 
 def _key(value: object) -> object:
@@ -113,7 +115,7 @@ def _origins(value: object) -> object:
 
 Text = Annotated[str, BeforeValidator(_text)]
 Head = Annotated[Text | None, BeforeValidator(_head)]
-Names = Annotated[tuple[str, ...] | None, BeforeValidator(_names)]
+Names = Annotated[Literal["auto"] | tuple[str, ...] | None, BeforeValidator(_names)]
 AbsolutePath = Annotated[Path, BeforeValidator(_text), AfterValidator(Path.absolute)]
 ByteCount = Annotated[int, Field(ge=0, le=2**50), BeforeValidator(_byte_count)]
 AutoOrOff = Annotated[Literal["auto", "off"], words({"0": "off"}, off="off", none="off")]

@@ -91,9 +91,13 @@ def test_every_dialect_chooses_a_listed_model_and_any_other_name_gets_the_defaul
     shelf, path, body
 ):
     with shelf.serving("a", "b") as daemon:
-        for name, expected in {"b": "b", "a": "a", "c": "a", "B": "a", "/tmp": "a"}.items():
+        for name, expected in {"b": "b", "a": "a", "c": "a", "B": "b", "": "a"}.items():
             reply = daemon.fetch("POST", path, {**body, "model": name})
             assert (reply.json["model"], f"I am {expected}." in reply.text) == (expected, True)
+        for name in ("/tmp", "org/b", "../b", "/" * 10**6):
+            reply = daemon.fetch("POST", path, {**body, "model": name})
+            assert (reply.status, reply.json["error"]["code"]) == (404, "model_not_found")
+            assert len(reply.text) < 500
     assert shelf.loaded == ["a", "b"]
 
 

@@ -69,7 +69,8 @@ def test_every_name_is_still_there(part):
 
 @pytest.mark.parametrize("part", surface.OF_A_DAEMON)
 def test_the_daemon_still_has_every_name(part, running):
-    assert missing(part, running) == []
+    # A default that has changed on purpose, with its upgrade step in CHANGELOG.md.
+    assert missing(part, running) == (["models = null"] if part is surface.settings else [])
 
 
 def test_the_config_takes_effect(release, home):

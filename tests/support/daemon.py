@@ -85,6 +85,8 @@ class Running:
 def running_daemon(load=load_model, *, wait=True, engine_options=None, **flags):
     """Serve `load`'s model with these settings, by default on MTPLX_HOME's socket."""
     settings, telemetry = load_settings(**flags), Telemetry()
+    if "models" not in flags and settings.models == "auto":  # or the user's downloads would show
+        settings = settings.model_copy(update={"models": None})
     engine = create_engine(settings, telemetry, load=load, **(engine_options or {}))
     daemon = Daemon(settings, engine, telemetry)
     try:

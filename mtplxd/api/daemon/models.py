@@ -2,23 +2,29 @@
 
 import asyncio
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from time import monotonic
 
 from mtplxd.chat.processor import ChatProcessor
+from mtplxd.chat.prompt.capabilities import offered_by_source
+from mtplxd.checkpoints import hub
 from mtplxd.engine.engine import Engine
-from mtplxd.errors import UnrunnableError
-from mtplxd.loader.inspection import estimate_context
+from mtplxd.errors import ModelError, UnrunnableError
+from mtplxd.loader import library
+from mtplxd.loader.inspection import estimate_context, template_source
 from mtplxd.models.backend import default_model
 from mtplxd.schema.controls import DraftControl
+from mtplxd.schema.model import Capability
 from mtplxd.schema.stats import Status
 from mtplxd.settings import Settings
+from mtplxd.settings.values import HUB_ID
 from mtplxd.telemetry import Telemetry
 
 # The wait for an engine that is loading, which may be downloading and has nothing to save.
 _LOADING_STOP_SECONDS = 0.2
 _RETIRE_SECONDS = 60.0
+_LONGEST_ID = 255
 
 
 class ServedModel:
@@ -29,13 +35,14 @@ class ServedModel:
         self.telemetry = telemetry
         self.chat: ChatProcessor | None = None  # set at the first load, and kept after an unload
         self.users = 0  # the requests that have chosen it
-        self._name = name
+        self.was_chosen = False
+        self.name = name  # as it was given
         self._opening = asyncio.Lock()
         self._estimate = 0  # of its context, until it has loaded
 
     @property
     def id(self) -> str:
-        return self.engine.info.id if self.chat else self._name
+        return self.engine.info.id if self.chat else self.name
 
     @property
     def status(self) -> Status:
@@ -62,6 +69,16 @@ class ServedModel:
                 raise UnrunnableError(str(error)) from error
         return self._estimate
 
+    async def capabilities(self) -> list[Capability]:
+        return await asyncio.to_thread(self._capabilities)
+
+    def _capabilities(self) -> list[Capability]:
+        settings = self.engine.settings
+        if not self.chat:
+            return offered_by_source(template_source(settings))
+        template, _ = self.chat.template(settings.chat_template)
+        return template.capabilities.offered() if template else []
+
     def draft_control(self) -> DraftControl:
         """The depths that can be chosen, once the model has loaded."""
         depths, controller = self.engine.info.depths, self.engine.controller
@@ -82,28 +99,83 @@ class ServedModel:
 class ModelRegistry:
     """The models that requests may name. Used only on the event loop."""
 
-    def __init__(self, settings: Settings, engine: Engine, telemetry: Telemetry) -> None:
+    def __init__(
+        self, settings: Settings, engine: Engine, telemetry: Telemetry, *, on_ranks: bool
+    ) -> None:
         name = settings.model or default_model()
         self.default = ServedModel(name, engine, telemetry)
         self._settings = settings
         self._configured = _identity(name)  # the model that `head` and `chat_template` are for
         self._models = {self.default: self._configured}  # with their identities, oldest first
-        self._listed = {name: self._find_or_add(name) for name in settings.models or ()}
+        self._listed = {name: self._find_or_add(name) for name in settings.listed_models}
+        self._allows_downloaded = settings.allows_downloaded and not on_ranks
+        self._downloaded: dict[str, ServedModel] = {}  # those that were asked for, or about
         self._retiring: set[Engine] = set()
 
     def __iter__(self) -> Iterator[ServedModel]:
-        """The default, the listed ones, and any that `use` is loading or has yet to let go of."""
-        return iter(dict.fromkeys([*self.offered(), *self._models]))
+        """The default, the listed ones, and any others that a request or `use` has chosen."""
+        return iter(dict.fromkeys([*self.listed(), *(m for m in self._models if m.was_chosen)]))
 
-    def offered(self) -> list[ServedModel]:
+    def listed(self) -> list[ServedModel]:
+        """The default, and those that `models` names."""
         return list(dict.fromkeys([self.default, *self._listed.values()]))
 
+    async def allowed(self) -> list[ServedModel]:
+        """The listed ones, and the downloads as they are now."""
+        if not self._allows_downloaded:
+            return self.listed()
+        in_use = [model.id for model in self]
+        found = await asyncio.to_thread(library.downloaded, self._settings, in_use)
+        return list(dict.fromkeys([*self.listed(), *(self._download(each.id) for each in found)]))
+
     def choose(self, name: object) -> ServedModel:
-        """The model for a request, whose name is only ever compared with the listed ones."""
-        if not isinstance(name, str):
+        """The model for a request, whose name is only ever compared with known ones.
+
+        Raises UnrunnableError if the name is that of a model that the request may not have.
+        """
+        if not (name and isinstance(name, str)):
             return self.default
-        by_id = (model for model in self._listed.values() if model.id == name)
-        return self._listed.get(name) or next(by_id, self.default)
+        listed = {n: m for m in self.listed() for n in (m.name, m.id)} | self._listed
+        if matches := _matching(name, listed, whole=True):
+            return listed[matches[0]]
+        repository, revision = hub.split_revision(name)
+        cached = hub.cached_repositories()
+        pin = "" if revision in (None, "main") else f"@{revision}"
+        if not (matches := [each + pin for each in _matching(repository, cached, whole=True)]):
+            matches = _matching(name, listed) or [n + pin for n in _matching(repository, cached)]
+        if len({listed.get(each, each) for each in matches}) > 1:
+            raise UnrunnableError(f"That name could mean {' or '.join(matches)}. Give one of them.")
+        if matches and matches[0] in listed:
+            return listed[matches[0]]
+        if not matches and "/" not in name:
+            return self.default
+        return self._choose_download(matches[0] if matches else name, is_cached=bool(matches))
+
+    def _choose_download(self, name: str, *, is_cached: bool) -> ServedModel:
+        if len(name) > _LONGEST_ID or not HUB_ID.fullmatch(name):
+            raise UnrunnableError(
+                "There is no such model. /v1/models lists them. A folder is served only if it is "
+                "in the setting `models`, and under the name that it has there."
+            )
+        if not self._allows_downloaded:
+            pull = "" if is_cached else f" Run `mtplxd models pull {name}` too."
+            raise UnrunnableError(
+                f"This daemon does not serve {name}. Add it to the setting `models`, or set that "
+                f"to auto, and restart the daemon.{pull}"
+            )
+        try:
+            if not is_cached:
+                raise hub.NotDownloadedError(name)
+            if name not in self._downloaded:
+                hub.locate(name, download=False)
+        except ModelError as error:
+            raise UnrunnableError(str(error)) from error
+        return self._download(name)
+
+    def _download(self, name: str) -> ServedModel:
+        if name not in self._downloaded:
+            self._downloaded[name] = self._find_or_add(name)
+        return self._downloaded[name]
 
     def find_any(self, name: str) -> ServedModel:
         """Any model, listed or not. An unlisted one is dropped unless `using` holds it."""
@@ -118,12 +190,19 @@ class ModelRegistry:
 
     def replace(self, old: ServedModel, new: ServedModel) -> None:
         self.default = new if self.default is old else self.default
-        self._listed = {name: new if each is old else each for name, each in self._listed.items()}
+        for names in (self._listed, self._downloaded):
+            names |= {name: new for name, each in names.items() if each is old}
+
+    def make_default(self, model: ServedModel) -> None:
+        """The default before it unloads, unless it is listed."""
+        self._downloaded = {n: m for n, m in self._downloaded.items() if m is not self.default}
+        self.default = model
 
     @contextmanager
     def using(self, model: ServedModel) -> Iterator[ServedModel]:
         """Keep a model that stops being the default, for as long as the block lasts."""
         model.users += 1
+        model.was_chosen = True
         try:
             yield model
         finally:
@@ -164,9 +243,9 @@ class ModelRegistry:
         return self._settings.for_another_model(name)
 
     def _retire_unused(self) -> None:
-        offered = self.offered()
+        kept = [*self.listed(), *self._downloaded.values()]
         for model in list(self._models):
-            if not model.users and model not in offered:
+            if not model.users and model not in kept:
                 del self._models[model]
                 self._retire(model.engine)
 
@@ -174,6 +253,13 @@ class ModelRegistry:
         self._retiring.add(engine)
         stopped = asyncio.get_running_loop().run_in_executor(None, engine.retire, _RETIRE_SECONDS)
         stopped.add_done_callback(lambda _: self._retiring.discard(engine))
+
+
+def _matching(name: str, names: Iterable[str], *, whole: bool = False) -> list[str]:
+    """The names that are `name` in any letter case: as a whole, or else after their last `/`."""
+    wanted = name.lower()
+    found = [n for n in names if (n if whole else n.rpartition("/")[2]).lower() == wanted]
+    return [name] if name in found else sorted(found)
 
 
 def _identity(name: str) -> str:

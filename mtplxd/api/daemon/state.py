@@ -58,7 +58,7 @@ class Daemon:
     ) -> None:
         self.leader = leader  # of several ranks
         self.settings = settings  # Each engine has its own model's version of these.
-        self.models = ModelRegistry(settings, engine, telemetry)
+        self.models = ModelRegistry(settings, engine, telemetry, on_ranks=bool(leader))
         self.port = settings.port  # as bound, once the server listens
         self.started = time.time()
         self.stopping = False
@@ -138,7 +138,7 @@ class Daemon:
             async with self.loaded(model, now=True):
                 previous = self.models.default
                 self.models.replace(found, model)
-                self.models.default = model
+                self.models.make_default(model)
         log.info("the default model has changed", model=model.id, previous=previous.id)
         notify(f"STATUS=Serving {model.id}")
         sources: dict[str, str] = {key: self.settings.source(key) for key in MODEL_SETTINGS}

@@ -18,7 +18,7 @@ def snapshot(daemon: Daemon, model: ServedModel) -> Stats:
         uptime_seconds=now - daemon.started,
         draft_top_p=daemon.settings.draft_top_p,
     )
-    every = {each: _fill(each, shared.model_copy()) for each in daemon.models}
+    every = {each: _fill(each, shared.model_copy()) for each in (*daemon.models, model)}
     stats = every[model]
     stats.memory.mlx_bytes = every[default].memory.mlx_bytes
     stats.models = [_summary(each, own, default=each is default) for each, own in every.items()]

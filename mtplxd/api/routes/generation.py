@@ -76,7 +76,7 @@ async def _receive(request: web.Request) -> AsyncIterator[tuple[bytes, ServedMod
         raw = await bodies.read(request)
         await daemon.wait_ready()
         # Only the name is kept: a parsed body is too large to hold while its model loads.
-        name = (await daemon.parse_json(raw)).get("model") if daemon.settings.models else None
+        name = (await daemon.parse_json(raw)).get("model")
         with daemon.models.using(await daemon.choose(name)) as model:
             yield raw, model
 

@@ -36,7 +36,7 @@ async def models(request: web.Request) -> web.Response:
     daemon = request.app[DAEMON]
     await daemon.wait_ready()
     cards = []
-    for model in daemon.models.offered():
+    for model in await daemon.models.allowed():
         with suppress(UnrunnableError):
             cards.append(await _model_card(request, model))
     page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
@@ -54,7 +54,7 @@ async def model(request: web.Request) -> web.Response:
 async def model_controls(request: web.Request) -> web.Response:
     daemon = request.app[DAEMON]
     await daemon.wait_ready()
-    with daemon.models.using(_chosen(request)) as chosen:
+    with daemon.models.using(await daemon.choose(request.query.get("model"))) as chosen:
         async with daemon.loaded(chosen):
             return _reply(ModelControls(draft_control=chosen.draft_control()))
 
@@ -142,7 +142,11 @@ def _stats_frame(request: web.Request) -> str:
 
 
 def _chosen(request: web.Request) -> ServedModel:
-    return request.app[DAEMON].models.choose(request.query.get("model"))
+    """A watcher may outlast its model. It then gets the default, as `about` tells it."""
+    models = request.app[DAEMON].models
+    with suppress(UnrunnableError):
+        return models.choose(request.query.get("model"))
+    return models.default
 
 
 def _is_anthropic(request: web.Request) -> bool:
@@ -153,6 +157,7 @@ async def _model_card(request: web.Request, model: ServedModel) -> ModelCard:
     started = int(request.app[DAEMON].started)
     card = ModelCard(id=model.id, object="model", created=started, owned_by="mtplxd")
     card["context_length"] = card["max_model_len"] = length = await model.context_length()
+    card["capabilities"] = await model.capabilities()
     if _is_anthropic(request):
         card["type"], card["display_name"], card["lifecycle"] = "model", model.id, "active"
         card["created_at"] = datetime.fromtimestamp(started, UTC).isoformat()

@@ -9,6 +9,7 @@ from mtplxd.chat.output.text_parser import ThinkingTags
 from mtplxd.chat.tool_calls import harmony
 from mtplxd.chat.tool_calls.base import CallFormat
 from mtplxd.chat.tool_calls.detection import detect_format
+from mtplxd.schema.model import Capability
 
 Message = dict[str, Any]
 Sample = Callable[..., str]  # renders messages, tools and variables, and gives "" if that fails
@@ -74,6 +75,22 @@ class TemplateCapabilities:
     reply_prefix: str  # between the end of a prompt and the text of a reply that does not think
     sample_chat: str  # a question, a reply, and a second question
     sample_tool_loop: str  # a question, a call, and its result
+
+    def offered(self) -> list[Capability]:
+        return _offered(tools=self.call_format is not None, thinking=self.thinking is not None)
+
+
+def offered_by_source(source: str) -> list[Capability]:
+    """What `offered` will say, judged by the template's text: a tokenizer takes long to load."""
+    tags = [tag for each in _THINKING for tag in (each.opener, each.closer)]
+    thinking = any(tag in source for tag in (*tags, "<|channel|>", ":think>", "<think:"))
+    tools = re.search(r"\btools\b|tool_calls", source) is not None
+    return _offered(tools=tools, thinking=thinking) if source else []
+
+
+def _offered(*, tools: bool, thinking: bool) -> list[Capability]:
+    has: dict[Capability, bool] = {"chat": True, "tools": tools, "thinking": thinking}
+    return [name for name in has if has[name]]
 
 
 def probe(sample: Sample, source: str, tokenizer: Any, *, replaced: bool) -> TemplateCapabilities:

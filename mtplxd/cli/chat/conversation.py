@@ -85,18 +85,28 @@ class _Conversation:
         self._is_live = is_live
 
     def list_models(self) -> None:
-        for number, each in enumerate(self._client.stats().models, 1):
-            state = f"default, {each.status}" if each.default else each.status
-            note(f"{'*' if each.id == self.model else ' '} {number}  {each.id} ({state})")
+        states = {
+            each.id: f"default, {each.status}" if each.default else each.status
+            for each in self._client.stats().models
+        }
+        for number, name in enumerate(self._names(), 1):
+            state = states.get(name, "unloaded")
+            note(f"{'*' if name == self.model else ' '} {number}  {name} ({state})")
+
+    def _names(self) -> list[str]:
+        cards = {each["id"]: each["capabilities"] for each in self._client.models()["data"]}
+        names = dict.fromkeys([*(each.id for each in self._client.stats().models), *cards])
+        return [name for name in names if "chat" in cards.get(name, ["chat"])]
 
     def choose(self, name: str) -> None:
-        """Switch models. An unknown name is refused here, as the daemon would use its default."""
-        names = [each.id for each in self._client.stats().models]
+        """Switch models. An unknown name is refused here, as the daemon might use its default."""
+        names = self._names()
         numbered = {str(number): each for number, each in enumerate(names, 1)}
+        name = next((each for each in names if each.lower() == name.lower()), name)
         if name not in names and name not in numbered:
             raise UsageError(
                 f"The daemon has no model {name!r}. Choose one of {', '.join(names)}, "
-                "or add it to the setting `models` and restart the daemon."
+                "or get it with `mtplxd models pull`. The setting `models` says which are served."
             )
         self.model = self._fields["model"] = name if name in names else numbered[name]
 

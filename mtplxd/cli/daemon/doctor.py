@@ -48,7 +48,7 @@ def run(args: Namespace) -> int:
     can_run &= check("config", config)
     if can_run:
         check("model", lambda: _model(settings))
-        if settings.models:
+        if settings.listed_models:
             check("models", lambda: _listed_models(settings))
     check("paths", lambda: _paths(settings))
     check("service", _service)
@@ -133,7 +133,7 @@ def _model(settings: Settings) -> Finding:
 def _listed_models(settings: Settings) -> Finding:
     from mtplxd.loader import inspection, library
 
-    names, troubles = settings.models or (), []
+    names, troubles = settings.listed_models, []
     for name in names:
         try:
             inspection.inspect_downloaded(library.settings_of(name, settings))

@@ -95,7 +95,7 @@ def _keep_settings(launch: Launch, settings: Settings, typed: Mapping[str, str])
         if name in ("model", "head") and value not in (None, "none"):
             value = _checkpoint(name, value, in_file=source == "file")
         elif name == "models":
-            _check_listed(value or ())
+            _check_listed(settings.listed_models)
         elif name == "api_key_file" and source != settings.source("api_key"):
             continue  # A key from a stronger source is in force.
         if source not in ("flag", "variable") or name not in typed:

@@ -17,19 +17,22 @@ from mtplxd.chat.output.text_parser import ReplyFormat, StopStrings, TextParser
 from mtplxd.chat.prompt.infill import infill_prompt
 from mtplxd.chat.prompt.template import ChatTemplate, load_template
 from mtplxd.chat.sampling import choose_sampling, model_defaults
-from mtplxd.checkpoints.vocabulary import Vocabulary
-from mtplxd.engine.request import Request
+from mtplxd.chat.thinking_budget import ThinkingBudget
+from mtplxd.checkpoints.vocabulary import CUT, Vocabulary
+from mtplxd.engine.request import Grammar, Request
 from mtplxd.errors import RequestError
 from mtplxd.schema.base import MAX_CHOICES, ConversationRequest, refuse_long_history
 from mtplxd.schema.conversation import Answer, Conversation, Turn
 from mtplxd.schema.model import ModelInfo
 from mtplxd.schema.requests import CompletionRequest
+from mtplxd.schema.tokens import TokenizeRequest, TokenPiece, piece
 from mtplxd.settings import Settings
 
 Body = ConversationRequest | CompletionRequest
 
 # Echoed log probabilities wait in memory until their reply is whole.
 MAX_ECHOED_LOGPROBS = 1_000_000
+MAX_TOKENIZED = 65_536  # or the context, if that is longer
 
 
 class TooLongError(RequestError):
@@ -53,11 +56,12 @@ class Prepared:
     parser: ReplyParser
     echo: Echo | None
     unenforced: Sequence[str]  # keywords of the request's schemas
+    masks: Masks | None
 
     def close(self) -> None:
         """End the grammar's sandbox, if there is one."""
-        if isinstance(self.request.grammar, Masks):
-            self.request.grammar.close()
+        if self.masks:
+            self.masks.close()
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ class _Prompt:
     stop_tokens: Collection[int]
     boundaries: Sequence[int] = ()
     opens_text: bool = False  # The reply starts a text, and does not continue one.
-    text: str | None = None  # for `echo`
+    text: str | None = None  # unless the prompt was given as tokens
 
 
 class ChatProcessor:
@@ -117,6 +121,7 @@ class ChatProcessor:
         choices: list[Prepared] = []
         for prompt, number in product(prompts, range(body.n)):
             seed = None if sampling.seed is None else (sampling.seed + number) % 2**64
+            own = masks.for_choice(len(choices)) if masks else None
             request = Request(
                 id=f"{request_id}-{len(choices)}" if choices else request_id,
                 prompt=prompt.tokens,
@@ -125,11 +130,11 @@ class ChatProcessor:
                 draft_block_size=body.draft_block_size,
                 ignore_eos=body.ignore_eos,
                 top_logprobs=body.num_top_logprobs(),
-                grammar=masks.for_choice(len(choices)) if masks else None,
+                grammar=self._within_budget(own, reply, body, settings),
                 boundaries=prompt.boundaries,
                 priority=body.priority,
             )
-            choices.append(Prepared(*self._with_parser(body, prompt, request), unenforced))
+            choices.append(Prepared(*self._with_parser(body, prompt, request), unenforced, own))
         return choices
 
     def count_tokens(self, body: ConversationRequest, settings: Settings) -> int:
@@ -138,6 +143,22 @@ class ChatProcessor:
             return len(self._chat_prompt(body, settings).tokens)
         except TooLongError as error:
             return error.tokens
+
+    def apply_template(self, body: ConversationRequest, settings: Settings) -> str:
+        return str(self._chat_prompt(body, settings).text).replace(CUT, "")
+
+    def tokenize(self, body: TokenizeRequest) -> list[int] | list[TokenPiece]:
+        vocabulary, most = self._vocabulary, max(self._info.context_length, MAX_TOKENIZED)
+        if estimate := vocabulary.estimate_if_over(body.content, most):
+            problem = f"it has about {estimate:,} tokens; send it in parts of up to {most:,}."
+            raise RequestError.at("content", problem, "context_length_exceeded")
+        text = body.content if body.parse_special else self._escape(body.content)
+        tokens = vocabulary.encode(text, add_special_tokens=body.add_special)
+        return [piece(t, vocabulary.spelling_of(t)) for t in tokens] if body.with_pieces else tokens
+
+    def detokenize(self, tokens: list[int]) -> str:
+        self._check_ids(tokens, "tokens")
+        return str(self._vocabulary.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def template(self, file: Path | None) -> tuple[ChatTemplate | None, GrammarCompiler]:
         """A file's chat template or the model's own, and the compiler that knows its markers."""
@@ -151,6 +172,15 @@ class ChatProcessor:
                 compiler = GrammarCompiler(self._vocabulary, self._info.vocab_size, markup)
                 self._templates[file] = template, compiler
             return self._templates[file]
+
+    def _within_budget(
+        self, masks: Masks | None, reply: ReplyFormat, body: Body, settings: Settings
+    ) -> Grammar | None:
+        asked = body.thinking_budget if isinstance(body, ConversationRequest) else None
+        budget = settings.thinking_budget if asked is None else asked
+        if budget is None or budget < 0 or not reply.thinking:
+            return masks
+        return ThinkingBudget(budget, reply, self._vocabulary, self._info.vocab_size, masks)
 
     def _chat_prompt(self, body: ConversationRequest, settings: Settings) -> _Prompt:
         conversation = _validated(body.conversation())
@@ -180,7 +210,7 @@ class ChatProcessor:
             answer=conversation.answer,
         )
         boundaries = template.boundaries(text, tokens)
-        return _Prompt(tokens, reply, template.stop_tokens, boundaries, opens_text=not continued)
+        return _Prompt(tokens, reply, template.stop_tokens, boundaries, not continued, text)
 
     def _text_prompts(self, body: CompletionRequest) -> list[_Prompt]:
         if len(body.prompts()) * body.n > MAX_CHOICES:
@@ -208,7 +238,7 @@ class ChatProcessor:
         return prompts
 
     def _tokenize(self, prompt: str | list[int], param: str) -> list[int]:
-        limit, size = self._info.context_length, self._info.vocab_size
+        limit = self._info.context_length
         if isinstance(prompt, str):
             if estimate := self._vocabulary.estimate_if_over(prompt, limit):
                 raise TooLongError(estimate, limit, param, exact=False)
@@ -218,9 +248,13 @@ class ChatProcessor:
             raise TooLongError(len(prompt), limit, param)
         if not prompt:
             raise RequestError("The prompt is empty.", param=param)
-        if min(prompt) < 0 or max(prompt) >= size:
-            raise RequestError(f"This model's token ids run from 0 to {size - 1}.", param=param)
+        self._check_ids(prompt, param)
         return prompt
+
+    def _check_ids(self, tokens: Sequence[int], param: str) -> None:
+        size = self._info.vocab_size
+        if tokens and (min(tokens) < 0 or max(tokens) >= size):
+            raise RequestError(f"This model's token ids run from 0 to {size - 1}.", param=param)
 
     def _with_parser(
         self, body: Body, prompt: _Prompt, request: Request

@@ -80,6 +80,10 @@ class Vocabulary:
     def name_of(self, token: int) -> str:
         return str(self._pieces.get(token, ""))
 
+    def spelling_of(self, token: int) -> bytes:
+        """A token's bytes in a prompt, where an end token has its name."""
+        return self.bytes_of(token) or self.name_of(token).encode()
+
     def bytes_of(self, token: int) -> bytes:
         """A token's bytes: none for an end token, or for a row that pads the vocabulary."""
         if token not in self._bytes:

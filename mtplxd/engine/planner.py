@@ -109,7 +109,7 @@ class Planner:
         # Overlap can delay n-gram drafts by one step, which would make a run at a fixed depth
         # depend on what else is running.
         repeatable = not (_fixed_depth(sequence, settings) and settings.context_drafts)
-        return repeatable and not sequence.request.grammar and sequence.remaining > 1
+        return repeatable and not sequence.request.is_masked and sequence.remaining > 1
 
     def should_catch_up(self, sequence: SequenceState, settings: Settings, batch_size: int) -> bool:
         """Whether the drafter should read this sequence's backlog, which takes time of its own."""
@@ -237,4 +237,4 @@ def _mean_context(batch: Sequence[SequenceState]) -> int:
 
 
 def _is_masked(batch: Sequence[SequenceState]) -> bool:
-    return any(sequence.request.grammar for sequence in batch)
+    return any(sequence.request.is_masked for sequence in batch)

@@ -38,6 +38,10 @@ class StopRule(Protocol):
 class Grammar(Protocol):
     """A constraint on a reply's tokens, such as a JSON schema."""
 
+    @property
+    def binds(self) -> bool:
+        """Whether it may forbid a token of the next round. If not, it is asked for no masks."""
+
     def masks(self, drafts: Sequence[int]) -> NDArray[np.bool_]:
         """The tokens allowed now and after each draft, as [rows, V]. The state does not move.
 
@@ -66,6 +70,10 @@ class Request:
     client: str = ""  # Only requests of one client share caches and earlier replies.
     # Gets the prompt's tokens from the second on, with their log probabilities, chunk by chunk.
     on_prompt: Callable[[Sequence["Token"]], None] | None = None
+
+    @property
+    def is_masked(self) -> bool:
+        return self.grammar is not None and self.grammar.binds
 
 
 @dataclass(frozen=True, slots=True)

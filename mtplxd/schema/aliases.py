@@ -12,7 +12,9 @@ _ALIASES = {
     "n": ("n_cmpl",),
     "stop": ("stop_sequences",),
     "repetition_penalty": ("repeat_penalty",),
+    "thinking_budget": ("reasoning_budget", "thinking_token_budget", "thinking_budget_tokens"),
 }
+_NESTED_BUDGETS = (("thinking", "budget_tokens"), ("reasoning", "max_tokens"))
 _OFF: tuple[object, ...] = (False, "", [], {})  # False equals 0
 _NEW_THREAD = {"type": "create"}  # Anthropic's. Such a request holds the whole conversation.
 
@@ -69,7 +71,11 @@ def resolve_aliases(given: dict[str, Any], refused: Iterable[str]) -> dict[str, 
 
 def as_given(name: str, given: dict[str, Any]) -> str:
     """The name by which the caller gave a field."""
-    return next((n for n in (name, *_ALIASES.get(name, ())) if given.get(n) is not None), name)
+    names = [n for n in (name, *_ALIASES.get(name, ())) if given.get(n) is not None]
+    for outer, inner in _NESTED_BUDGETS if name == "thinking_budget" else ():
+        if isinstance(given.get(outer), dict) and inner in given[outer]:
+            names.append(f"{outer}.{inner}")
+    return next(iter(names), name)
 
 
 def _unsupported(name: str) -> RequestError:
@@ -126,7 +132,10 @@ def _thinking(data: dict[str, Any]) -> None:
             data.setdefault("reasoning_effort", reasoning["effort"])
     if isinstance(data.get("think"), str):  # Ollama's levels
         data.setdefault("reasoning_effort", data["think"])
-    if 0 in (data.get("reasoning_budget"), data.get("thinking_budget_tokens")):
+    for outer, inner in _NESTED_BUDGETS:
+        if isinstance(data.get(outer), dict) and data[outer].get(inner) is not None:
+            data.setdefault("thinking_budget", data[outer][inner])
+    if data.get("thinking_budget") == 0:
         switches.append(False)
     switch = next((value for value in switches if isinstance(value, bool | dict)), None)
     if isinstance(switch, bool):

@@ -315,10 +315,30 @@ class StreamOptions(RequestObject):
     include_usage: StrictBool = False
 
 
-class GenerationRequest(RequestObject):
-    """The fields that every request for text has."""
+class RequestBody(RequestObject):
+    """A request's whole body."""
 
     unions: ClassVar[dict[str, str]] = {}  # the error's message, for each field of several types
+
+    @classmethod
+    def parse(cls, data: object) -> Self:
+        """Validate decoded JSON. Raises a RequestError that names the field at fault."""
+        if not isinstance(data, dict):
+            raise RequestError("The request body must be a JSON object.")
+        try:
+            return cls.model_validate(cls._in_own_fields(_encodable(data)))
+        except ValidationError as error:
+            raise _explain(error, data, cls.unions) from None
+        except RecursionError:
+            raise RequestError("The request body is nested too deeply.") from None
+
+    @classmethod
+    def _in_own_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return data
+
+
+class GenerationRequest(RequestBody):
+    """The fields that every request for text has."""
 
     model: str | None = Field(None, description="One of /v1/models. Default: the first there.")
     max_tokens: StrictInt | None = Field(None, ge=1, description="Or max_output_tokens.")
@@ -354,17 +374,8 @@ class GenerationRequest(RequestObject):
     cache_salt: str = Field("", description="Requests with different salts share no cached text.")
 
     @classmethod
-    def parse(cls, data: object) -> Self:
-        """Validate decoded JSON. Raises a RequestError that names the field at fault."""
-        if not isinstance(data, dict):
-            raise RequestError("The request body must be a JSON object.")
-        refused = (name for name in _INPUTS if name not in cls.model_fields)
-        try:
-            return cls.model_validate(resolve_aliases(_encodable(data), refused))
-        except ValidationError as error:
-            raise _explain(error, data, cls.unions) from None
-        except RecursionError:
-            raise RequestError("The request body is nested too deeply.") from None
+    def _in_own_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return resolve_aliases(data, (name for name in _INPUTS if name not in cls.model_fields))
 
     def answer(self) -> Answer | None:
         format = self.response_format
@@ -390,6 +401,7 @@ class ConversationRequest(GenerationRequest):
     )
     add_generation_prompt: StrictBool | None = None
     thinking: Thinking | None = None
+    thinking_budget: StrictInt | None = Field(None, ge=-1, description="In tokens; -1 is no limit.")
     reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = {}
 

@@ -130,6 +130,7 @@ class OutputConfig(RequestObject):
 
     effort: Effort | None = None
     format: OutputFormat | None = None
+    task_budget: Unsupported = None
 
 
 class InputMessage(RequestObject):

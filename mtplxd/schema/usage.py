@@ -9,6 +9,12 @@ class PromptTokensDetails(BaseModel):
     cached_tokens: int = 0
 
 
+class CompletionTokensDetails(BaseModel):
+    """The part of a reply that is thinking, with its markers."""
+
+    reasoning_tokens: int = 0
+
+
 class ContextDrafts(BaseModel):
     """N-gram drafts from the context, counted apart from the drafter's."""
 
@@ -23,6 +29,9 @@ class Usage(BaseModel):
     completion_tokens: int = 0
     total_tokens: int = 0
     prompt_tokens_details: PromptTokensDetails = Field(default_factory=PromptTokensDetails)
+    completion_tokens_details: CompletionTokensDetails = Field(
+        default_factory=CompletionTokensDetails
+    )
     drafted_by_depth: list[int] = Field(default_factory=list)
     accepted_by_depth: list[int] = Field(default_factory=list)
     accepted_draft_tokens: int = 0

@@ -147,6 +147,9 @@ class Settings(BaseModel):
         "Whether a reasoning model thinks first; auto leaves it to the chat template.",
         "auto, on or off",
     )
+    thinking_budget: Annotated[int | None, Number(0, 2**31, off=None)] = _live(
+        None, "The most tokens of thinking, for requests that give no budget."
+    )
 
     max_running_requests: Annotated[int | None, Number(1, 64, auto=None)] = _live(
         None, "How many requests share a pass; auto is 16."

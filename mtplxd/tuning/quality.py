@@ -58,6 +58,8 @@ def _rounding(info: ModelInfo) -> float:
 class _ForcedPrefix:
     """A grammar that forces a reply's first tokens, so that the nudge cannot change them."""
 
+    binds = True
+
     def __init__(self, tokens: Sequence[int], vocab_size: int) -> None:
         self._tokens = list(tokens)
         self._vocab_size = vocab_size

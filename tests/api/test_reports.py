@@ -73,6 +73,9 @@ def test_every_route_answers_as_the_openapi_description_says(daemon):
         routes.COMPLETIONS: {"prompt": "a", "logprobs": 1},
         routes.MESSAGES: {"messages": HELLO, "system": "Be brief.", "max_tokens": 5},
         routes.COUNT_TOKENS: {"messages": HELLO},
+        routes.APPLY_TEMPLATE: {"messages": HELLO},
+        routes.TOKENIZE: {"content": "é", "with_pieces": True},
+        routes.DETOKENIZE: {"tokens": [1]},
         routes.RESPONSES: {"input": "Hello"},
         routes.DEFAULT_MODEL: {"model": default_model()},
     }

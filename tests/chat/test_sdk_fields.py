@@ -61,7 +61,6 @@ IDLE = {
         thinking.signature content:redacted_thinking reasoning.encrypted_content
     """,
     "No chat template has such a control": "verbosity",
-    "Thinking has no budget but `max_tokens`": "budget_tokens task_budget",
     "It is the default, or all that is allowed": """
         response_format:text format:text tool_choice:auto resumption:disabled environment:local
         tool.disable_parallel_tool_use thread:create
@@ -183,8 +182,9 @@ class Walk:
         except RequestError as error:
             return error
         first = choices[0]
-        request = replace(first.request, stop_rule=None)
-        return request, first.unenforced, parsed.stop, len(choices), bool(first.echo)
+        request = replace(first.request, stop_rule=None, grammar=None)
+        budget = getattr(first.request.grammar, "_budget", None)
+        return request, budget, first.unenforced, parsed.stop, len(choices), bool(first.echo)
 
     def skips(self, *names):
         self.skipped |= LISTED.intersection(names)

@@ -36,6 +36,8 @@ VOCABULARY = 320
 class Cycling:
     """A grammar that forbids a different fifth of the tokens at each position."""
 
+    binds = True
+
     def __init__(self):
         self.position = 0
 

@@ -135,6 +135,8 @@ def test_logprobs_are_the_models_at_every_depth(checkpoints, dense, oracle):
 class Alternating:
     """A grammar of even and odd tokens in turn."""
 
+    binds = True
+
     def __init__(self):
         self.parity = 0
 

@@ -97,6 +97,8 @@ def test_a_requests_depth_beats_the_setting_and_is_clamped(run):
 class Only:
     """A grammar of one sentence, which gives no row after its end."""
 
+    binds = True
+
     def __init__(self, tokens):
         self.rest = [*tokens, EOS]
 
@@ -127,6 +129,8 @@ def test_drafts_after_the_end_are_not_counted_as_accepted(run, position):
 
 def test_a_grammar_that_allows_nothing_fails_its_request(run):
     class Nothing:
+        binds = True
+
         def masks(self, drafts):
             return np.zeros((1, EOS + 2), bool)
 

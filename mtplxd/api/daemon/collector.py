@@ -20,7 +20,6 @@ class End(NamedTuple):
 
     reason: str
     stop_string: str | None
-    reasoning_tokens: int
     outcome: Outcome
 
 
@@ -78,7 +77,7 @@ class OutputCollector:
         if isinstance(end, MtplxError):
             raise end
         deltas += parser.finish(end)
-        ended = End(parser.finish_reason, parser.stop_string, parser.reasoning_tokens, end)
+        ended = End(parser.finish_reason, parser.stop_string, end)
         return Progress(self._index, deltas, ended)
 
     def _wake_loop(self) -> None:

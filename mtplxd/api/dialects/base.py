@@ -16,7 +16,10 @@ Json = Mapping[str, Any]
 Kind = Literal["reasoning", "text", "call"]
 
 # OpenAI's own counts, which the other dialects have their own names for.
-OPENAI_COUNTS = {"prompt_tokens", "completion_tokens", "total_tokens", "prompt_tokens_details"}
+OPENAI_COUNTS = {
+    *("prompt_tokens", "completion_tokens", "total_tokens"),
+    *("prompt_tokens_details", "completion_tokens_details"),
+}
 
 
 class Dialect(ABC):

@@ -180,6 +180,8 @@ def _add_usage(total: Usage, usage: Usage, *, with_prompt: bool) -> None:
         total.prompt_tokens += usage.prompt_tokens
         total.prompt_tokens_details.cached_tokens += usage.prompt_tokens_details.cached_tokens
     total.completion_tokens += usage.completion_tokens
+    thinking = usage.completion_tokens_details.reasoning_tokens
+    total.completion_tokens_details.reasoning_tokens += thinking
     total.total_tokens = total.prompt_tokens + total.completion_tokens
     total.accepted_draft_tokens += usage.accepted_draft_tokens
     total.rejected_draft_tokens += usage.rejected_draft_tokens

@@ -76,6 +76,8 @@ class Messages(BlockDialect):
         reason = "stop_sequence" if end.stop_string else _STOP_REASONS.get(end.reason, "end_turn")
         message["stop_reason"], message["stop_sequence"] = reason, end.stop_string
         message["usage"] = usage = _usage(counts.prompt_tokens, cached, counts.completion_tokens)
+        thinking = counts.completion_tokens_details.reasoning_tokens
+        usage["output_tokens_details"] = {"thinking_tokens": thinking}
         usage |= counts.model_dump(exclude=OPENAI_COUNTS)
         message["timings"] = timings = end.outcome.timings.model_dump()
         delta = {"stop_reason": reason, "stop_sequence": end.stop_string}

@@ -174,7 +174,7 @@ class Responses(BlockDialect):
             "input_tokens": counts.prompt_tokens,
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
             "output_tokens": counts.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": end.reasoning_tokens},
+            "output_tokens_details": counts.completion_tokens_details.model_dump(),
             "total_tokens": counts.prompt_tokens + counts.completion_tokens,
             **counts.model_dump(exclude=OPENAI_COUNTS),
         }

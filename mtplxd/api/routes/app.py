@@ -15,7 +15,7 @@ from mtplxd.api.daemon.state import DAEMON, REQUEST_ID, Daemon
 from mtplxd.api.daemon.store import STORE, ResponseStore
 from mtplxd.api.http import access
 from mtplxd.api.http.errors import HttpError, error_response
-from mtplxd.api.routes import generation, status
+from mtplxd.api.routes import generation, status, tokens
 from mtplxd.api.routes.openapi import Route, describe
 from mtplxd.chat.prompt.template import read_template
 from mtplxd.schema import replies, routes
@@ -46,14 +46,15 @@ async def _description(request: web.Request) -> web.Response:
 
 
 _DESCRIPTION = Route("GET", "/openapi.json", _description, "This description.", reply=dict)
-_ROUTES = [*generation.ROUTES, *status.ROUTES, _DESCRIPTION]
+_ROUTES = [*generation.ROUTES, *tokens.ROUTES, *status.ROUTES, _DESCRIPTION]
 
 
 @web.middleware
 async def _middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
     request_id = f"{_ID_PREFIXES.get(request.path, 'req-')}{secrets.token_hex(12)}"
     request[REQUEST_ID] = request_id
-    with structlog.contextvars.bound_contextvars(request_id=request_id):
+    route = f"{request.method} {request.rel_url.raw_path}"[:100]
+    with structlog.contextvars.bound_contextvars(request_id=request_id, route=route):
         try:
             access.check_caller(request, request.app[DAEMON].settings)
             if access.is_preflight(request):

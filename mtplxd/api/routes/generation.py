@@ -28,7 +28,7 @@ from mtplxd.chat.processor import Body, Prepared
 from mtplxd.engine.request import RequestHandle
 from mtplxd.errors import BusyError, RequestError
 from mtplxd.schema import replies, routes
-from mtplxd.schema.messages import MessageReply, MessagesRequest, TokenCount
+from mtplxd.schema.messages import MessageReply, MessagesRequest
 from mtplxd.schema.requests import ChatRequest, CompletionRequest
 from mtplxd.schema.responses import Response, ResponsesRequest
 
@@ -45,7 +45,7 @@ log = structlog.get_logger()
 async def generate(dialect: type[Dialect], request: web.Request) -> web.StreamResponse:
     """Parse the body, render it with `ChatProcessor`, submit each choice, and send the reply."""
     daemon, request_id = request.app[DAEMON], request[REQUEST_ID]
-    async with _receive(request) as (raw, model):
+    async with receive(request) as (raw, model):
         with closing(Choices(daemon, model)) as choices:
             async with daemon.loaded(model) as chat, daemon.worker(raw) as worker:
                 body, reply, choices.client = await worker.run(_parse, dialect, raw, request, model)
@@ -69,7 +69,7 @@ async def generate(dialect: type[Dialect], request: web.Request) -> web.StreamRe
 
 
 @asynccontextmanager
-async def _receive(request: web.Request) -> AsyncIterator[tuple[bytes, ServedModel]]:
+async def receive(request: web.Request) -> AsyncIterator[tuple[bytes, ServedModel]]:
     """A request's body, and the model that it names."""
     daemon = request.app[DAEMON]
     with daemon.completion_slots.take():
@@ -217,18 +217,6 @@ async def _whole(choices: Choices, reply: Dialect) -> str:
     return await asyncio.to_thread(lambda: json.dumps(reply.whole(whole)))
 
 
-async def count_tokens(request: web.Request) -> web.Response:
-    daemon = request.app[DAEMON]
-    async with (
-        _receive(request) as (raw, model),
-        daemon.loaded(model) as chat,
-        daemon.worker(raw) as worker,
-    ):
-        body = await worker.run(lambda: MessagesRequest.parse(bodies.parse_object(raw)))
-        tokens = await worker.run(chat.count_tokens, body, model.engine.settings)
-    return web.json_response(TokenCount(input_tokens=tokens))
-
-
 async def stored_response(request: web.Request) -> web.Response:
     client = access.client_of(request, request.query.get("cache_salt", ""))
     stored = request.app[STORE].response(client, request.match_info["id"])
@@ -249,8 +237,6 @@ ROUTES = [
           body=CompletionRequest, reply=replies.Completion, event=replies.Completion),
     Route("POST", routes.MESSAGES, partial(generate, Messages), "Anthropic's Messages API.",
           body=MessagesRequest, reply=MessageReply, event=replies.NamedEvent),
-    Route("POST", routes.COUNT_TOKENS, count_tokens, "Count a prompt's tokens.",
-          body=MessagesRequest, reply=TokenCount),
     Route("POST", routes.RESPONSES, partial(generate, Responses), "OpenAI's Responses API.",
           body=ResponsesRequest, reply=Response, event=replies.NamedEvent),
     Route("GET", routes.RESPONSES + "/{id:.+}", stored_response, "A response that is still stored.",

@@ -23,6 +23,8 @@ SAVED_SECONDS = 0.25
 class Masks:
     """One reply's place in its grammar. After `compile`, this is the engine's `Grammar`."""
 
+    binds = True
+
     def __init__(self, sandbox: Sandbox, vocab_size: int, param: str) -> None:
         self._sandbox = sandbox
         self._vocab_size = vocab_size

@@ -43,7 +43,7 @@ class ReplyParser:
         self._stop_tokens = stop_tokens  # besides the end tokens, which the engine knows
         # Each entry waits for its token's first character, which may belong to a stop string.
         self._logprobs: deque[tuple[int, Logprob]] = deque()
-        self.reasoning_tokens = 0
+        self._reasoning_tokens = 0
         self.finish_reason = ""  # OpenAI's word for it, once `finish` has run
 
     @property
@@ -60,7 +60,7 @@ class ReplyParser:
             text += self._decode(token.id)
             if not parser.answering:
                 deltas += parser.feed(text)
-                self.reasoning_tokens += parser.thinking
+                self._reasoning_tokens += parser.thinking
                 text = ""
         deltas += parser.feed(text)
         while self._logprobs and self._logprobs[0][0] < parser.released:
@@ -68,6 +68,8 @@ class ReplyParser:
         return deltas
 
     def finish(self, outcome: Outcome) -> list[Delta]:
+        """The last deltas. It also fills in the outcome's count of reasoning tokens."""
+        outcome.usage.completion_tokens_details.reasoning_tokens = self._reasoning_tokens
         parser, whole = self._text, self._text.done
         deltas = parser.finish(cut_short=not whole and outcome.finish_reason != "stop")
         stopped = self.stop_string is not None
@@ -95,7 +97,7 @@ class Echo:
         """`text` is the prompt as it was given, unless it was given as tokens."""
         self._vocabulary = vocabulary
         if text is None:
-            text = b"".join(map(self._bytes_of, prompt)).decode(errors="replace")
+            text = b"".join(map(vocabulary.spelling_of, prompt)).decode(errors="replace")
         self._text = text
         self._unmatched = memoryview(text.encode())
         self.tokens = deque([Token(prompt[0])] if scored else [])  # The engine adds the rest.
@@ -110,12 +112,9 @@ class Echo:
             deltas.append(replace(entry, bytes=list(self._match(token.id))))
         return deltas
 
-    def _bytes_of(self, token: int) -> bytes:
-        return self._vocabulary.bytes_of(token) or self._vocabulary.name_of(token).encode()
-
     def _match(self, token: int) -> bytes:
         """A token's bytes in the text. The tokenizer may have added an opening token or space."""
-        whole = self._bytes_of(token)
+        whole = self._vocabulary.spelling_of(token)
         for data in (whole, whole.removeprefix(b" ")):
             if self._unmatched[: len(data)] == data:
                 self._unmatched = self._unmatched[len(data) :]

@@ -26,6 +26,7 @@ class ThinkingTags:
     state: Literal["open", "closed", "optional"] = "optional"
     # What some models write around the answer itself.
     wrapping: tuple[str, ...] = ()
+    gap: str = "\n"  # between the thinking and its closer
 
 
 @dataclass(frozen=True)

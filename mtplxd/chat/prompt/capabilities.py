@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mtplxd.chat.output.text_parser import ThinkingTags
@@ -118,6 +118,10 @@ def probe(sample: Sample, source: str, tokenizer: Any, *, replaced: bool) -> Tem
     union = _tool({"anyOf": [{"const": "OPTION"}, {"type": "null"}]})
     nested = _tool({"type": "object", "properties": {"INNER": {"type": "string"}}})
     efforts = (EFFORTS[:3] if channels else EFFORTS) if "reasoning_effort" in source else ()
+    thinking = _find_thinking(source, tokenizer, channels)
+    thought = spoken + sample([_USER, _REPLY | {"reasoning_content": "THOUGHT"}])
+    if thinking and (channels or f"THOUGHT{thinking.closer}" in thought):
+        thinking = replace(thinking, gap="")
     return TemplateCapabilities(
         # Mistral Nemo's moves the system message to the last question, and drops it in a tool loop.
         system="RULES" in sample([_SYSTEM, *_CHAT]).partition("REPLY")[0],
@@ -135,7 +139,7 @@ def probe(sample: Sample, source: str, tokenizer: Any, *, replaced: bool) -> Tem
         typed_tools=not re.search(r'"anyOf".*OPTION', sample([_USER], [union]), re.DOTALL),
         nested_tools="INNER" in sample([_USER], [nested]),
         call_format=calls,
-        thinking=_find_thinking(source, tokenizer, channels),
+        thinking=thinking,
         channels=channels,
         efforts=[e for e in efforts if sample([_USER], enable_thinking=True, reasoning_effort=e)],
         reply_prefix=chat[len(asked) :].partition("REPLY")[0] if chat.startswith(asked) else "",

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from mtplxd.engine.request import Request, SamplingParams
+from mtplxd.engine.request import Grammar, Request, SamplingParams
 from mtplxd.models.protocols import SamplingRow
 
 _UINT64 = 2**64 - 1
@@ -25,11 +25,15 @@ class Sampler:
     def __init__(self, request: Request, *, compiled: bool = False) -> None:
         self._how = how = request.sampling
         self.penalties = Penalties.asked_for(how, request.prompt, compiled)
-        self.grammar = request.grammar
+        self._grammar = request.grammar
         self.top_logprobs = request.top_logprobs
         self._seed = _mix64((secrets.randbits(64) if how.seed is None else how.seed) & _UINT64)
         self._temperature = how.temperature if how.temperature >= _LEAST_TEMPERATURE else 0.0
         self._position = 0
+
+    @property
+    def grammar(self) -> Grammar | None:
+        return self._grammar if self._grammar and self._grammar.binds else None
 
     def commit(self, token_ids: Sequence[int]) -> None:
         """Take the reply's next tokens."""

@@ -19,6 +19,7 @@ CHAT_HELP = (
     "Alt-Enter, or \\ and Enter, starts a new line. A paste is one message.",
     "Up and Ctrl-R bring back earlier messages.",
     "/model lists the daemon's models, and /model NAME or /model NUMBER chooses one.",
+    "/think and /think off switch a reasoning model's thinking.",
 )
 _SEED = "One seed gives one text, at every depth."
 _LONGEST_PROMPT = 10**7
@@ -75,12 +76,15 @@ def _use(parser: ArgumentParser) -> None:
 
 def _chat(parser: ArgumentParser) -> None:
     add = parser.add_argument
+    add("message", nargs="?", help="Answer this and end. Piped input is added; - is that alone.")
     add("--model", metavar="NAME", help="One of the daemon's models. Default: its default.")
     add("--system", metavar="TEXT", help="A system message to begin with.")
     add("--max-tokens", type=int, metavar="N", help="The longest reply.")
     add("--temperature", type=float, metavar="T", help="Default: the daemon's.")
     add("--seed", type=int, metavar="N", help=_SEED)
     add("--draft-block-size", "--depth", type=int, metavar="N", help="Default: the daemon's.")
+    add("--thinking", action=argparse.BooleanOptionalAction, help="Default: the daemon's.")
+    add("--thinking-budget", type=int, metavar="N", help="The most tokens of thinking.")
     add("--plain", action="store_true", help="Show replies as written, not as Markdown.")
     add("--no-history", action="store_true", help="Neither read nor write the history file.")
     add_connection_flags(parser)

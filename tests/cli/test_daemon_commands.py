@@ -2,15 +2,17 @@
 
 import io
 import json
+import time
 import tomllib
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
 import mtplxd
 from mtplxd.cli import main
 from tests.support.chat import FAMILIES
-from tests.support.daemon import HELLO, running_daemon
+from tests.support.daemon import HELLO, running_daemon, wait_until
 from tests.support.scripted import ScriptedModel
 
 COMMANDS = ["status", "settings", "chat"]
@@ -141,12 +143,67 @@ def test_chat_on_a_terminal_outlasts_a_restart_of_the_daemon(model, monkeypatch,
         yield "two"
 
     monkeypatch.setattr("mtplxd.cli.chat.conversation._typed", typed)
+    monkeypatch.setattr("mtplxd.cli.chat.conversation._RESTART_SECONDS", 0.3)
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
     with ExitStack() as running:
         running.enter_context(running_daemon(model.load))
         assert main(["chat"]) == 0
     assert "No daemon is running" in capsys.readouterr().err
     assert [word in model.prompts[-1] for word in ("one", "lost", "two")] == [True, False, True]
+
+
+def test_chat_waits_through_a_slow_restart(model, monkeypatch, capsys):
+    def typed(**_):
+        yield "one"
+        running.close()
+        yield "two"
+
+    def sleep(seconds):
+        """Each look at the daemon finds it further on: away, then loading for long."""
+        looks.append(seconds)
+        if len(looks) == 2:
+            running.enter_context(running_daemon(slow_load, wait=False))
+        time.sleep(0.02)
+
+    def slow_load(settings):
+        wait_until(lambda: len(looks) > 20)
+        return model.load(settings)
+
+    looks = []
+    clock = SimpleNamespace(sleep=sleep, monotonic=lambda: 10.0 * len(looks))
+    monkeypatch.setattr("mtplxd.cli.chat.conversation.time", clock)
+    monkeypatch.setattr("mtplxd.cli.chat.conversation._typed", typed)
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    with ExitStack() as running:
+        running.enter_context(running_daemon(model.load))
+        assert main(["chat"]) == 0
+    assert capsys.readouterr().err.count("Waiting for the daemon") == 1
+    assert [word in model.prompts[-1] for word in ("one", "two")] == [True, True]
+
+
+def test_chat_answers_one_message_with_its_standard_input(daemon, model, run):
+    model.reply = "Yes."
+    status, output, errors = run("chat", "Sum up:", stdin="a\r\n\n/exit\nb")
+    assert (status, output, len(model.prompts)) == (0, "Yes.\n", 1)
+    assert "user\nSum up:\n\na\n\n/exit\nb<|im_end|>" in model.prompts[0]
+    assert f"context {(len(model.encode(model.prompts[0])) + 4) / 200:.0%} of 200]" in errors
+    for message, stdin in (("/alone", ""), ("-", "/alone")):
+        assert run("chat", message, stdin=stdin)[0] == 0
+        assert "user\n/alone<|im_end|>" in model.prompts[-1]
+    assert run("chat", "-")[0] == 2
+
+
+def test_chat_switches_thinking_and_sends_no_unknown_command(run):
+    model = FAMILIES["qwen"].model("Hm.")
+    with running_daemon(model.load):
+        assert run("chat", stdin="/think\n/etc/hosts?\n/think off\n /tmp is full\n")[0] == 0
+        for unknown in ("/set verbose", "/think hard", "/x"):
+            status, _, errors = run("chat", stdin=unknown)
+            assert (status, f"no command {unknown}." in errors) == (2, True)
+        model.reply = "H..Yes."  # The closing takes the place of two tokens.
+        assert run("chat", "--thinking", "--thinking-budget", "1", "Hi")[:2] == (0, "Yes.\n")
+    ends = [prompt.rpartition("assistant\n")[2] for prompt in model.prompts]
+    assert ends == ["<think>\n", "<think>\n\n</think>\n\n", "<think>\n"]
 
 
 def test_chat_keeps_the_conversation_until_told_to_forget_it(daemon, model, run):

@@ -95,6 +95,13 @@ def test_a_daemon_of_another_version_needs_a_restart(examine, home, monkeypatch)
         assert "service restart" in examine()["daemon"]
 
 
+def test_the_model_is_the_running_daemons_unless_a_flag_names_another(examine, home):
+    folder = tiny_model(home).folder
+    with running_daemon(model=folder):
+        assert f": {folder}: " in examine()["model"]
+        assert "org/other will be downloaded" in examine("--model", "org/other")["model"]
+
+
 def test_the_self_test_is_reported_and_decides_the_status(examine, home, monkeypatch, capsys):
     flags = ["--self-test", "--model", str(tiny_model(home).folder)]
     report = examine(*flags)

@@ -6,22 +6,25 @@ import re
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
-from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
 
+from mtplxd.cli.daemon.status import HEALTHY
 from mtplxd.cli.flags import CHAT_HELP
 from mtplxd.cli.printing import ReplyPrinter
-from mtplxd.client import APIError, Messages, MTPLXClient
+from mtplxd.client import APIError, Messages, MTPLXClient, NotRunningError
 from mtplxd.errors import MtplxError, UsageError
 from mtplxd.host.terminal import note
 from mtplxd.paths import decode_user_text, state_dir
+from mtplxd.schema.replies import ChatChunk
 
 if TYPE_CHECKING:
     from mtplxd.cli.chat.reply import LiveReply
 
-_COMMANDS = ("/new", "/clear", "/help", "/model", "/models", "/exit", "/quit", "/bye")
-_FIELDS = ("max_tokens", "temperature", "seed", "draft_block_size")
+_COMMANDS = ("/new", "/clear", "/help", "/model", "/think", "/think off", "/exit", "/quit", "/bye")
+_FIELDS = ("max_tokens", "temperature", "seed", "draft_block_size", "thinking", "thinking_budget")
+_RESTART_SECONDS = 30.0  # for a daemon to listen again. Its model may then take any time to load.
 
 
 def run(args: Namespace) -> None:
@@ -31,15 +34,16 @@ def run(args: Namespace) -> None:
     if args.model:
         conversation.choose(args.model)
     else:
-        conversation.model = _wait_for_model(client)
+        model = client.stats().model
+        conversation.model = model.id if model else _wait_for_daemon(client)
+    if args.message is not None:
+        conversation.say(_whole_message(args.message))
+        return
     if interactive:
         note(f"Talking to {conversation.model}. {CHAT_HELP[0]} /help says more.")
     for message in _typed(keeps_history=not args.no_history) if interactive else _piped():
         if message.strip() in ("/exit", "/quit", "/bye"):
             break
-        if interactive and (meant := _misspelt_command(message.strip())):
-            note(f"There is no command {message.strip()}. Did you mean {meant}?")
-            continue
         try:
             _handle(message, conversation)
         except (MtplxError, KeyboardInterrupt) as error:
@@ -49,11 +53,18 @@ def run(args: Namespace) -> None:
             note(str(error) or "Stopped.")
 
 
-def _misspelt_command(text: str) -> str | None:
-    """The command that this text nearly is. Only a near miss counts, as it may be a path."""
-    if text in _COMMANDS or not re.fullmatch(r"/\w{1,8}", text):
-        return None
-    return next(iter(difflib.get_close_matches(text.lower(), _COMMANDS, n=1, cutoff=0.8)), None)
+def _whole_message(given: str) -> str:
+    reads = given == "-" or not sys.stdin.isatty()
+    piped = decode_user_text(sys.stdin.buffer.read(), "Standard input") if reads else ""
+    if not (parts := [text for text in ("" if given == "-" else given, piped) if text.strip()]):
+        raise UsageError("The message is empty. Give one, or none to begin a conversation.")
+    return "\n\n".join(parts)
+
+
+def _no_command(text: str) -> UsageError:
+    near = difflib.get_close_matches(text.lower(), _COMMANDS, n=1, cutoff=0.7)
+    advice = f"Did you mean {near[0]}?" if near else "/help lists them."
+    return UsageError(f"There is no command {text}. {advice} To send it, put a space before it.")
 
 
 def _handle(message: str, conversation: "_Conversation") -> None:
@@ -69,6 +80,11 @@ def _handle(message: str, conversation: "_Conversation") -> None:
         case ["/model", name] if "\n" not in name.strip():
             conversation.choose(name.strip())
             note(f"Talking to {conversation.model}.")
+        case ["/think", *word] if (switch := "".join(word).strip() or "on") in ("on", "off"):
+            conversation.fields["thinking"] = switch == "on"
+            note(f"Thinking is {switch}, for a model that can switch it.")
+        case _ if re.match(r"/[\w?-]+(\s|$)", message):  # and not a path or a comment
+            raise _no_command(message.partition("\n")[0][:40].strip())
         case _:
             conversation.say(message)
 
@@ -79,9 +95,9 @@ class _Conversation:
     def __init__(self, client: MTPLXClient, args: Namespace, *, is_live: bool) -> None:
         self.messages: Messages = []
         self.model = ""  # that the user believes to be answering
+        self.fields = {field: getattr(args, field) for field in _FIELDS}
         self._client = client
         self._system = [{"role": "system", "content": args.system}] if args.system else []
-        self._fields = {field: getattr(args, field) for field in _FIELDS}
         self._is_live = is_live
 
     def list_models(self) -> None:
@@ -108,13 +124,15 @@ class _Conversation:
                 f"The daemon has no model {name!r}. Choose one of {', '.join(names)}, "
                 "or get it with `mtplxd models pull`. The setting `models` says which are served."
             )
-        self.model = self._fields["model"] = name if name in names else numbered[name]
+        self.model = self.fields["model"] = name if name in names else numbered[name]
 
     def say(self, text: str) -> None:
         """Get an answer, forgetting the oldest messages if that makes the question fit."""
         for start in range(0, len(self.messages) + 1, 2):
             try:
-                self._ask([*self.messages[start:], {"role": "user", "content": text}])
+                self._ask_through_restart(
+                    [*self.messages[start:], {"role": "user", "content": text}]
+                )
             except APIError as error:
                 if error.code != "context_length_exceeded" or start == len(self.messages):
                     raise
@@ -123,8 +141,19 @@ class _Conversation:
                     note("The context is full, so the oldest messages were forgotten.")
                 return
 
+    def _ask_through_restart(self, messages: Messages) -> None:
+        before = self.messages
+        try:
+            self._ask(messages)
+        except (NotRunningError, APIError) as error:
+            is_away = isinstance(error, NotRunningError) or error.code == "unavailable"
+            if not is_away or self.messages is not before:  # A part of the answer was shown.
+                raise
+            _wait_for_daemon(self._client)
+            self._ask(messages)
+
     def _ask(self, messages: Messages) -> None:
-        chunks = self._client.stream_chat_completion([*self._system, *messages], **self._fields)
+        chunks = self._client.stream_chat_completion([*self._system, *messages], **self.fields)
         display, answer, finish_reason = self._display(), "", None
         try:
             with closing(chunks), display.shown():
@@ -142,35 +171,53 @@ class _Conversation:
         finally:
             if answer:  # What was shown stays in the conversation, even if it was stopped.
                 self.messages = [*messages, {"role": "assistant", "content": answer}]
-        note(_summary(chunk["usage"], chunk["timings"], finish_reason))
+        note(_summary(chunk, finish_reason, self._context_length()))
+
+    def _context_length(self) -> int | None:
+        with suppress(MtplxError):  # The reply is whole, whatever has become of the daemon.
+            for card in self._client.models()["data"]:
+                if card["id"] == self.model:
+                    return card.get("context_length")
+        return None
 
     def _display(self) -> "ReplyPrinter | LiveReply":
         if not self._is_live:
             return ReplyPrinter()
         from mtplxd.cli.chat.reply import LiveReply
 
-        return LiveReply(self._client, self._fields.get("model"))
+        return LiveReply(self._client, self.fields.get("model"))
 
 
-def _summary(usage: Mapping[str, Any], timings: Mapping[str, Any], finish: str | None) -> str:
+def _summary(last: ChatChunk, finish: str | None, context: int | None) -> str:
+    usage, timings = last["usage"], last["timings"]
     parts = [
         f"{usage['completion_tokens']} tokens",
         f"{timings['decode_tokens_per_second']:.1f} t/s",
     ]
     if drafted := usage["accepted_draft_tokens"] + usage["rejected_draft_tokens"]:
         parts.append(f"{usage['accepted_draft_tokens'] / drafted:.0%} of drafts accepted")
+    if context:
+        parts.append(f"context {usage['total_tokens'] / context:.0%} of {context:,}")
     if finish == "length":
         parts.append("cut off at the token limit")
     return f"[{', '.join(parts)}]"
 
 
-def _wait_for_model(client: MTPLXClient) -> str:
-    if (stats := client.stats()).model is None:
-        note("Waiting for the daemon to load its model.")
-    while stats.model is None:
+def _wait_for_daemon(client: MTPLXClient) -> str:
+    """Its default model, once that has loaded. Empty if the daemon stays away."""
+    deadline, has_said = time.monotonic() + _RESTART_SECONDS, False
+    while time.monotonic() < deadline:
+        with suppress(NotRunningError):
+            health = client.health()
+            if health.model and health.status in HEALTHY:
+                return health.model
+            if health.status == "loading":
+                deadline = time.monotonic() + _RESTART_SECONDS
+        if not has_said:
+            note("Waiting for the daemon to start and load its model. Ctrl-C stops waiting.")
+            has_said = True
         time.sleep(0.25)
-        stats = client.stats()
-    return stats.model.id
+    return ""
 
 
 def _piped() -> Iterator[str]:

@@ -5,6 +5,7 @@ import os
 import platform
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Literal
 
@@ -17,7 +18,7 @@ from mtplxd.host.service import service_manager
 from mtplxd.host.socket import is_claimed, is_listening
 from mtplxd.host.terminal import say
 from mtplxd.settings import Settings
-from mtplxd.settings.model import as_typed
+from mtplxd.settings.model import MODEL_SETTINGS, as_typed, parse_value
 
 Finding = tuple[Literal["ok", "warning", "failed"], str]
 
@@ -47,7 +48,9 @@ def run(args: Namespace) -> int:
     can_run = check("backend", _backend) and check("kernels", _kernels)
     can_run &= check("config", config)
     if can_run:
-        check("model", lambda: _model(settings))
+        served = _as_served(settings)
+        settings = served or settings
+        check("model", lambda: _model(settings, is_served=served is not None))
         if settings.listed_models:
             check("models", lambda: _listed_models(settings))
     check("paths", lambda: _paths(settings))
@@ -109,7 +112,19 @@ def _config(settings: Settings) -> Finding:
     return "ok", f"{where}; {', '.join(chosen) or 'every setting has its default'}"
 
 
-def _model(settings: Settings) -> Finding:
+def _as_served(settings: Settings) -> Settings | None:
+    """The settings with the running daemon's model, unless a flag names another."""
+    if settings.source("model") == "flag":
+        return None
+    with suppress(MtplxError):  # The daemon's own check says why it does not answer.
+        served = MTPLXClient(paths.socket_path(settings), timeout=5).settings().values()
+        names = (*MODEL_SETTINGS, "quantize", "kv_bits", "trust_remote_code")
+        own = {n: parse_value(n, served[n]) for n in names if settings.source(n) != "flag"}
+        return settings.model_copy(update=own)
+    return None
+
+
+def _model(settings: Settings, *, is_served: bool) -> Finding:
     from mtplxd.checkpoints import hub
     from mtplxd.loader.inspection import inspect
     from mtplxd.loader.loading import slow_parts_notice
@@ -120,6 +135,8 @@ def _model(settings: Settings) -> Finding:
         hub.locate(name, with_code=settings.trust_remote_code, download=False)
         report = inspect(name, settings)
     except hub.NotDownloadedError:
+        if is_served:
+            return "ok", f"{name} is still downloading, or is a folder where the daemon started."
         return "ok", f"{name} will be downloaded at the first start."
     except MtplxError as error:
         return "warning", str(error)

@@ -165,6 +165,10 @@ def test_tool_choice_changes_no_prompt_and_a_mask_holds_the_reply_to_it(name):
     assert decoded(bench.parse(call, **fields)[0]) == [("read_file", {"path": "a"})]
 
 
+def test_a_barred_call_cannot_open_with_its_closing_tag():
+    assert not allows(family_bench("json"), "</tool_call>", tools=TOOLS, tool_choice="none")
+
+
 @pytest.mark.parametrize("name", WRITTEN)
 def test_a_call_that_the_model_chooses_follows_a_strict_schema(name):
     bench, call = family_bench(name) if name in FAMILIES else quirk_bench(name), WRITTEN[name]

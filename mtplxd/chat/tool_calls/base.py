@@ -66,7 +66,9 @@ class CallFormat(ABC):
         `barred` names the other tools that the model knows of.
         """
         if not tools:
-            return f"{lark.text_without(*self._triggers())}?"
+            # A model that may not open a call would open one with its closing tag.
+            closers = [self.closer] if self.closer.endswith(">") else []
+            return f"{lark.text_without(*self._triggers(), *closers)}?"
         rests = self._after_triggers(lark, tools, barred)
         calls = (f"{lark.text_through(at, *rests)} {rest}" for at, rest in rests.items() if rest)
         return f"{any_of(calls)}* {lark.text_without(*rests)}?"

@@ -28,32 +28,25 @@ from mtplxd.settings import Settings
 from mtplxd.tuning.benchmarks import depth_grid
 from mtplxd.tuning.harness import NO_DRAFTER, POLICY, open_bench
 from mtplxd.tuning.prompts import KINDS
-from mtplxd.tuning.simulation import WORKLOADS, Machine, contest
+from mtplxd.tuning.simulation.contest import contest
+from mtplxd.tuning.simulation.machines import WORKLOADS, Machine
 from mtplxd.tuning.timing import paired_ratio
 
 
 def overhead(args):
-    """Every call that the engine makes, with a match in the context never and always."""
-    return {
-        name: median(_microseconds(matches, 2000) for _ in range(9))
-        for name, matches in (("microseconds", False), ("microseconds_with_a_match", True))
-    }
+    """A lone request's `choose` and `observe`."""
+    return {"microseconds": median(_microseconds(2000) for _ in range(9))}
 
 
-def _microseconds(matches, rounds):
+def _microseconds(rounds):
     random = Random(0)
     outcomes = [(random.randrange(5), random.lognormvariate(0, 0.1)) for _ in range(rounds)]
     policy = DepthController(max_depth=6).start_request()
     started = perf_counter()
     for right, noise in outcomes:
         depth = policy.choose(500)
-        if matches:
-            policy.choose_copy(context_tokens=500, head_depth=depth, available=15, match_length=3)
         seconds = 0.005 * (1 + 0.15 * depth) * noise
         policy.observe(depth=depth, accepted=min(right, depth), seconds=seconds, context_tokens=500)
-        if matches:
-            policy.observe_unused_copy(proposed=[1, 2, 3], written=[1, right, 4], match_length=3)
-        policy.take_decision()
     return 1e6 * (perf_counter() - started) / rounds
 
 
@@ -115,8 +108,8 @@ def curves(args):
         for _ in range(random.randint(3, 6)):
             step = random.choices([slope, slope + 0.8, -slope / 2], [8, 1, 1])[0]
             costs.append(max(1.05, costs[-1] + step * random.uniform(0.7, 1.3)))
-        machine = Machine(f"random {seed}", 10.0, costs)
-        shares += [contest(machine, each, 8000, seed).share_of_best for each in WORKLOADS]
+        machine = Machine.of_rounds(f"random {seed}", 10.0, costs)
+        shares += [contest(machine, each, 2400, seed).share_of_best for each in WORKLOADS]
     below = sum(share < 0.97 for share in shares)
     return {"runs": len(shares), "mean": fmean(shares), "worst": min(shares), "below_0.97": below}
 

@@ -12,6 +12,8 @@ and some seconds the first time. The native kernel stands in for Metal's gated d
 `--qwen-4b` builds those graphs for the layers of a GPU's default model, with narrow matrices so
 that they can run. Its drafts are nearly all rejected, which costs Python most. It then counts, at
 the true widths, the bytes of the matrices that a round multiplies by, and its longest sorted row.
+"GPU idle" is the Python time in which a GPU would have nothing queued, if a plain step took it
+15 ms, and a draft a fifteenth of that.
 """
 
 import argparse
@@ -39,6 +41,7 @@ from mtplxd.host.terminal import table
 from mtplxd.loader.engines import create_engine
 from mtplxd.loader.loading import load_model
 from mtplxd.models import backend
+from mtplxd.models.layers.batch import LayerBatch
 from mtplxd.models.operations import GpuOperations
 from mtplxd.settings import Settings
 
@@ -49,6 +52,7 @@ SAMPLINGS = {
     # The 4B's own defaults.
     "penalty": SamplingParams(1.0, top_p=0.95, top_k=20, presence_penalty=1.5, seed=1),
 }
+GPU_SECONDS = {"target": 0.015 / 32, "drafter": 0.015 / 15}  # for each layer
 SORTS = ("sort", "argsort", "partition", "argpartition", "topk")  # On Metal, each sorts it all.
 COLUMNS = {
     "sampling": ("sampling", ""),
@@ -56,6 +60,7 @@ COLUMNS = {
     "python_ms": ("Python ms", ".3f"),
     "beyond_target_ms": ("beyond the target", ".3f"),
     "drafting_ms": ("of it drafting", ".3f"),
+    "idle_ms": ("GPU idle", ".3f"),
     "graph_nodes": ("graph nodes", ".0f"),
     "host_syncs": ("host syncs", ".0f"),
     "round_mb": ("MB read", ".0f"),
@@ -72,10 +77,27 @@ class Meter:
         self._round = Counter()
         self._rounds = []
         self._started = 0.0
+        self._part = "target"
+        self._built = self._queued = self._seen = 0.0  # a GPU's seconds, and the host's clock
+
+    def layer(self, function):
+        def call(*args, **kwargs):
+            self._built += GPU_SECONDS[self._part]
+            return function(*args, **kwargs)
+
+        return call
+
+    def _hand_over(self, syncs):
+        """A GPU has worked since the last call, for as long as it had work."""
+        passed = perf_counter() - self._seen
+        self._round["idle"] += max(0, passed - self._queued)
+        self._queued = 0 if syncs else max(0, self._queued - passed) + self._built
+        self._built = 0
 
     def timed(self, name, function):
         def call(*args, **kwargs):
             started, waited = perf_counter(), self._round["waiting"]
+            self._part = name if name in GPU_SECONDS else self._part
             result = function(*args, **kwargs)
             self._round[name] += perf_counter() - started - (self._round["waiting"] - waited)
             return result
@@ -84,12 +106,14 @@ class Meter:
 
     def evaluating(self, function, syncs):
         def call(*arrays):
+            self._hand_over(syncs)
             self._round["syncs"] += syncs
             if self.counts_nodes and not syncs:  # every graph is started by async_eval
                 graph = io.StringIO()
                 mx.export_to_dot(graph, *flat(arrays))
                 self._round["nodes"] += graph.getvalue().count("shape=rectangle")
             function(*arrays)
+            self._seen = perf_counter()
 
         return self.timed("waiting", call)
 
@@ -151,6 +175,10 @@ def metered_engine(meter, model, mlx_operations):
         stack.enter_context(patch.object(mx, "eval", meter.evaluating(mx.eval, 1)))
         stack.enter_context(patch.object(mx, "async_eval", meter.evaluating(mx.async_eval, 0)))
         stack.enter_context(patch.object(runner, "draft", meter.timed("drafter", runner.draft)))
+        for name in ("append", "each"):  # of an attention layer, and of a recurrent one
+            stack.enter_context(
+                patch.object(LayerBatch, name, meter.layer(getattr(LayerBatch, name)))
+            )
         yield engine
 
 
@@ -174,6 +202,8 @@ def measure(model, tokens, mlx_operations):
                 "python_ms": 1000 * median(each["python"] for each in timed),
                 "beyond_target_ms": 1000 * median(r["python"] - r["target"] for r in timed),
                 "drafting_ms": 1000 * median(each["drafter"] for each in timed),
+                # Plain steps overlap, so their sync does not wait for all that is queued.
+                "idle_ms": 1000 * median(r["idle"] for r in timed) * bool(request.draft_block_size),
                 "graph_nodes": median(each["nodes"] for each in counted),
                 "host_syncs": median(each["syncs"] for each in timed),
             }

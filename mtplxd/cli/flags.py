@@ -149,7 +149,7 @@ def _bench(parser: ArgumentParser) -> None:
     policies = _verb(benchmarks, "policies", about)
     about = "Simulate this profile of tune's, or with no FILE all that it has stored."
     policies.add_argument("--profile", nargs="?", const="", metavar="FILE", help=about)
-    _add_number(policies, "--tokens", 400, 10**6, 8000, "The length of each simulation")
+    _add_number(policies, "--tokens", 400, 10**6, 2400, "The tokens for each client")
     _add_number(policies, "--seed", 0, 10**8, 0, "The seed of the text and the noise")
     about = "Simulate 2 to 16 requests at once instead."
     policies.add_argument("--batches", action="store_true", help=about)

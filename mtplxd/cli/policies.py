@@ -10,19 +10,21 @@ from mtplxd.controller.store import Profile, read_stored
 from mtplxd.errors import UsageError
 from mtplxd.host.terminal import table
 from mtplxd.paths import absolute, state_dir
-from mtplxd.tuning import simulation
-from mtplxd.tuning.simulation import MACHINES, WORKLOADS, Contest, Machine, Workload
+from mtplxd.tuning.simulation import machines
+from mtplxd.tuning.simulation.contest import Contest, contest
+from mtplxd.tuning.simulation.machines import MACHINES, WORKLOADS, Machine, Workload
 
 
 def run(args: Namespace) -> None:
     if args.batches and args.profile is not None:
         raise UsageError("A profile has no costs of batches. Leave out --batches or --profile.")
     if args.batches:
-        sized = product(simulation.BATCH_MACHINES, simulation.BATCH_SIZES)
-        results = [simulation.batch_contest(*each, args.tokens, args.seed) for each in sized]
+        sized = product(machines.BATCH_MACHINES, machines.BATCH_SIZES)
+        workload = machines.BATCH_WORKLOAD
+        results = [contest(each, workload, args.tokens, args.seed, n) for each, n in sized]
     else:
         pairs = product(MACHINES, WORKLOADS) if args.profile is None else _tuned(args.profile)
-        results = [simulation.contest(*each, args.tokens, args.seed) for each in pairs]
+        results = [contest(*each, args.tokens, args.seed) for each in pairs]
     if not (shares := [result.share_of_best for result in results]):
         raise UsageError("No profile is stored yet. Run `mtplxd tune` first.")
     if args.json:
@@ -37,7 +39,7 @@ def _tuned(file: str) -> Iterator[tuple[Machine, Workload]]:
     """The machine of this profile, or of each stored one, with each workload."""
     for path in [absolute(file)] if file else sorted((state_dir() / "profiles").glob("*.json")):
         profile = read_stored(path, Profile)
-        machine = Machine(profile.model, 1000 * profile.plain_seconds, profile.round_cost)
+        machine = Machine.of_rounds(profile.model, 1000 * profile.plain_seconds, profile.round_cost)
         yield from product([machine], [Workload("as tuned", [profile.acceptance]), *WORKLOADS])
 
 

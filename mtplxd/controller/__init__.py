@@ -1,7 +1,7 @@
-"""Chooses how many tokens to draft in each round, with no MLX and no clock of its own."""
+"""The depth controller: how many tokens to draft in each round. It needs no MLX and no clock."""
 
-from mtplxd.controller.allocator import Decision
-from mtplxd.controller.controller import DepthController, Estimate
-from mtplxd.controller.policy import Policy
+from mtplxd.controller.chooser import Decision
+from mtplxd.controller.controller import DepthController, Policy
+from mtplxd.controller.value import Estimate
 
 __all__ = ["Decision", "DepthController", "Estimate", "Policy"]

@@ -1,92 +1,57 @@
-"""How likely drafts are to be accepted.
+"""The chance that a draft is accepted: by its class for the model, and scaled for each request."""
 
-A draft's log odds are the sum of two parts: the drafter's long-run record for drafts of its class,
-learned slowly across requests, and an offset for the present text, which one request follows
-quickly. All classes share the offset, so a shallow round also tells what a deep one would gain.
-"""
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from functools import cache
 
-from collections.abc import Sequence
-from math import exp, sqrt
+from mtplxd.schema.model import MAX_DRAFTS
 
-# Variances of log odds.
-GUESSED = 0.6**2
-MEASURED = 0.2**2
-RECORD_DRIFT = 0.005**2  # each draft
-TEXT_VARIANCE = 0.7**2  # between texts
+# N-gram matches of at least each length form a class. The chances are first guesses.
+MATCH_LENGTHS = (0, 3, 4, 6, 8, 12, 16, 32)
+MATCH_CHANCES = (0.2, 0.3, 0.4, 0.5, 0.65, 0.75, 0.88, 0.95)
 
-TEXT_TOKENS = 600  # the length of text over which its offset is mostly forgotten
-AGEING_STEP = 16  # tokens
-FIRST_TOKENS, RECORD_TOKENS = 100, 3000  # the text that a new and a settled record stand for
-LEAST_CHANCE = 0.01  # keeps odds finite, and within reach of new evidence
-
-
-class Record:
-    """A drafter's long-run acceptance by class: a draft's depth, margin or length of match."""
-
-    def __init__(self, chances: Sequence[float], *, measured: bool) -> None:
-        bounded = [min(max(chance, LEAST_CHANCE), 1 - LEAST_CHANCE) for chance in chances]
-        self.odds = [chance / (1 - chance) for chance in bounded]
-        self._variance = [MEASURED if measured else GUESSED] * len(chances)
-        self._tokens = RECORD_TOKENS if measured else FIRST_TOKENS
-
-    def chances(self) -> list[float]:
-        return [odds / (1 + odds) for odds in self.odds]
-
-    def absorb(self, odds_ratio: float, tokens: int) -> float:
-        """A lasting odds ratio is the drafter's own, so take in part of it. Returns the rest."""
-        self._tokens = min(self._tokens + tokens, RECORD_TOKENS)
-        part: float = odds_ratio ** (tokens / self._tokens)
-        self.odds = [_bounded(odds * part) for odds in self.odds]
-        return odds_ratio / part
-
-    def learn(self, index: int, surprise: float, information: float) -> None:
-        variance = self._variance[index] + RECORD_DRIFT
-        self._variance[index] = variance = variance / (1 + variance * information)
-        self.odds[index] = _bounded(self.odds[index] * exp(variance * surprise))
-
-
-def _bounded(odds: float) -> float:
-    return min(max(odds, LEAST_CHANCE), 1 / LEAST_CHANCE)
+_MODEL_DRAFTS, _REQUEST_ROUNDS = 1000, 100  # how much each remembers
+_GUESS_DRAFTS = 10  # for how many a first guess counts
 
 
 class Acceptance:
-    """A drafter's acceptance in one request: an extended Kalman filter over its text's offset."""
+    """A drafter's fading counts of drafts, by class: a position, a margin or a length of match."""
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
-        self._odds_ratio = 1.0
-        self._variance = TEXT_VARIANCE
-        self._passed = 0
+    def __init__(self, chances: Sequence[float], *, measured: bool = False) -> None:
+        self.chances = list(chances)
+        self._drafts = [_GUESS_DRAFTS * (10 if measured else 1)] * len(chances)
 
-    def chances(self, optimism: float = 0.0) -> list[float]:
-        """The chance for each class, raised by `optimism` standard deviations."""
-        inverse = 1 / (self.factor(optimism) * self._odds_ratio)
-        return [odds / (odds + inverse) for odds in self._record.odds]
+    def observe(self, index: int, accepted: bool) -> None:
+        self._drafts[index] = min(self._drafts[index] + 1, _MODEL_DRAFTS)
+        self.chances[index] += (accepted - self.chances[index]) / self._drafts[index]
 
-    def factor(self, sigmas: float) -> float:
-        """What this many standard deviations multiply the odds by."""
-        return exp(sigmas * sqrt(self._variance))
 
-    def observe(self, classes: Sequence[int], accepted: int) -> None:
-        """Note a run of drafts. Those behind the first rejected one say nothing."""
-        record = self._record
-        total_surprise = total_information = 0.0
-        for position, index in enumerate(classes[: accepted + 1]):
-            odds = record.odds[index] * self._odds_ratio
-            chance = odds / (1 + odds)
-            surprise, information = (position < accepted) - chance, chance * (1 - chance)
-            record.learn(index, surprise, information)
-            total_surprise += surprise
-            total_information += information
-        self._variance /= 1 + self._variance * total_information
-        self._odds_ratio *= exp(self._variance * total_surprise)
+class RequestAcceptance:
+    """A drafter's acceptance in one request, whose text may be easier or harder than most."""
 
-    def advance(self, tokens: int) -> None:
-        """The text has moved on, so what it showed earlier counts for less."""
-        self._passed += tokens
-        if self._passed < AGEING_STEP:
-            return
-        tokens, self._passed = self._passed, 0
-        kept = exp(-tokens / TEXT_TOKENS)
-        self._odds_ratio = self._record.absorb(self._odds_ratio, tokens) ** kept
-        self._variance = TEXT_VARIANCE + kept * kept * (self._variance - TEXT_VARIANCE)
+    def __init__(self, of_model: Acceptance) -> None:
+        self._of_model = of_model
+        self._rejected = self._expected = 0.0  # rejections, and those that the model would have
+
+    def chances(self) -> list[float]:
+        guess = _GUESS_DRAFTS / 2
+        scale = (guess + self._rejected) / (guess + self._expected)
+        return [max(0.01, 1 - scale * (1 - chance)) for chance in self._of_model.chances]
+
+    def observe(self, classes: Iterable[int], accepted: int) -> None:
+        """Count a round's drafts. Those behind the first rejected one say nothing."""
+        for position, index in zip(range(accepted + 1), classes, strict=False):
+            self._rejected += position == accepted
+            self._expected += 1 - self._of_model.chances[index]
+            self._of_model.observe(index, position < accepted)
+
+    def fade(self) -> None:
+        """The text has moved on by a round."""
+        self._rejected -= self._rejected / _REQUEST_ROUNDS
+        self._expected -= self._expected / _REQUEST_ROUNDS
+
+
+@cache
+def match_classes(length: int) -> list[int]:
+    """The class of each draft from a match. Each one accepted makes the match a token longer."""
+    return [bisect_right(MATCH_LENGTHS, length + n) - 1 for n in range(MAX_DRAFTS)]

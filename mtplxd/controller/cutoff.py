@@ -1,8 +1,9 @@
-"""Deciding within a round, from the drafter's margins, how far to draft and how much to verify."""
+"""The rule within a round: drafting stops once the drafter's margins say that it will not pay."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,6 @@ import numpy as np
 # of at least each size form a class. The chances are first guesses.
 MARGINS = (0, 0.25, 0.5, 1, 1.5, 2, 3, 4, 6)
 MARGIN_CHANCES = (0.3, 0.34, 0.4, 0.5, 0.58, 0.68, 0.82, 0.92, 0.98)
-_LOG_ODDS = [np.log(chance / (1 - chance)) for chance in MARGIN_CHANCES]
 
 
 def margin_class(margin: float) -> int:
@@ -19,29 +19,16 @@ def margin_class(margin: float) -> int:
 
 def margin_for(log_odds: float) -> float:
     """The margin that stands for a drafter's own estimate that a draft will be accepted."""
-    return float(np.interp(log_odds, _LOG_ODDS, MARGINS))
+    return float(np.interp((1 + np.tanh(log_odds / 2)) / 2, MARGIN_CHANCES, MARGINS))
 
 
-@dataclass(frozen=True)
-class Cutoff:
-    """One round's terms. A price is the tokens that the engine could write in the same time."""
+class Cutoff(NamedTuple):
+    """The terms on which one round goes on drafting."""
 
-    by_margin: Sequence[float]  # the chance of a draft that has been made
-    by_depth: Sequence[float]  # that of one still to be made
-    row_prices: Sequence[float]  # of verifying 1, 2, ... drafts
-    draft_price: float  # of making one
+    chances: Sequence[float]  # of a draft, by its class of margin
+    thresholds: Sequence[float]  # after 1, 2, ... drafts, for the chance that all are right
 
-    def judge(self, margins: Sequence[float]) -> tuple[int, bool]:
-        """How many of these drafts to verify if no more are made, and whether to make more."""
-        worth, tokens, best, verified = 1.0, 0.0, 0.0, 0
-        for index, margin in enumerate(margins):
-            worth *= self.by_margin[margin_class(margin)]
-            tokens += worth
-            if tokens - self.row_prices[index] > best:
-                best, verified = tokens - self.row_prices[index], index + 1
-        for index in range(len(margins), len(self.row_prices)):
-            worth *= self.by_depth[index]
-            tokens += worth - self.draft_price
-            if tokens - self.row_prices[index] > best:
-                return verified, True
-        return verified, False
+    def goes_on(self, margins: Sequence[float]) -> bool:
+        chance = prod(self.chances[margin_class(margin)] for margin in margins)
+        least = self.thresholds[len(margins) - 1 : len(margins)] if margins else [0]
+        return bool(least) and chance > least[0]

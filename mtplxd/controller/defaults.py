@@ -1,13 +1,41 @@
 """Where the controller starts on a machine that has not been tuned, and what memory allows."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import Literal
 
 from mtplxd.host.hardware import Hardware
 from mtplxd.schema.model import Backend, ModelInfo
+
+Source = Literal["setting", "tuned", "hardware", "model"]
+
+_ROW_SHARE = 0.7  # of a draft's cost is the target's row, which an n-gram draft costs too
+_BLOCK_COST = 0.25  # a block drafter's pass, in plain steps
+
+
+@dataclass(frozen=True)
+class Start:
+    """What is known before the first round, from a tuned profile or the hardware table."""
+
+    depth: int = 2
+    source: Source = "model"
+    plain_seconds: float = 0.02
+    round_cost: Sequence[float] = (1.0, 1.2)  # by depth, in plain steps; continued in a line
+    acceptance: Sequence[float] = (0.7,)
+    ruled_out: frozenset[int] = frozenset()
+    in_blocks: bool = False  # The drafter costs the same at any depth.
+
+    def cost(self, depth: int, ngram_drafts: int, sequences: int) -> float:
+        """A guess at a step's cost, in plain steps of a lone request."""
+        known, last = self.round_cost, len(self.round_cost) - 1
+        slope = max(0.02, (known[last] - known[0]) / last)
+        lone = known[min(depth, last)] + slope * max(0, depth - last)
+        row = min(_ROW_SHARE * slope, 0.5)  # Rows that are thought too dear would never be timed.
+        if self.in_blocks and depth and self.source != "tuned":  # The table is of heads.
+            lone = 1 + _BLOCK_COST + row * depth
+        return lone + row * ((sequences - 1) * (depth + 1) + ngram_drafts)
 
 
 @dataclass(frozen=True)

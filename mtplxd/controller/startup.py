@@ -6,8 +6,7 @@ from functools import partial
 import structlog
 
 from mtplxd.controller import DepthController
-from mtplxd.controller.allocator import Start
-from mtplxd.controller.defaults import hardware_class, memory_cap
+from mtplxd.controller.defaults import Start, hardware_class, memory_cap
 from mtplxd.controller.store import Profile, Store
 from mtplxd.host.hardware import Hardware, detect, free_memory
 from mtplxd.schema.controls import DEPTH_SOURCE_NAMES
@@ -25,10 +24,7 @@ def make_controller(info: ModelInfo, settings: Settings) -> DepthController:
     controller = new_controller(info, settings, hardware, profile)
     controller.store = partial(store.save_learned, profile)
     if learned := store.learned(profile):
-        try:
-            controller.resume(learned)
-        except ValueError as error:
-            log.warning("ignoring a stored file", reason=f"{store.learned_path}: {error}")
+        controller.resume(learned)
 
     if settings.draft_block_size is None:
         size, source = controller.start_depth, controller.source
@@ -41,7 +37,7 @@ def make_controller(info: ModelInfo, settings: Settings) -> DepthController:
         summary = f"the depth is fixed at {size}"
     if not info.depths.maximum:
         summary = "with no drafter, drafts can come only from the context"
-    details: dict[str, object] = {"policy": policy, "resumed": controller.allocator.resumed}
+    details: dict[str, object] = {"policy": policy, "resumed": bool(learned)}
     if source == "hardware" and (row := hardware_class(hardware)):
         details |= {"hardware": str(hardware), "evidence": row.evidence}
     log.info(f"{summary} (draft_block_size={size} source={source})", **details)
@@ -64,7 +60,6 @@ def new_controller(
             profile.round_cost,
             profile.acceptance,
             frozenset(profile.ruled_out),
-            head_pays=profile.depth > 0,
         )
     elif row:
         start = Start(row.depth, "hardware" if info.head else "model", round_cost=row.round_cost)

@@ -3,12 +3,13 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import structlog
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
-from mtplxd.controller.controller import Chance, Cost, Learned
+from mtplxd.controller.acceptance import MATCH_LENGTHS
+from mtplxd.controller.costs import WIDTHS
 from mtplxd.errors import MtplxError, UsageError
 from mtplxd.host.hardware import Hardware
 from mtplxd.paths import read_user_text, state_dir, write_atomically
@@ -17,6 +18,8 @@ from mtplxd.schema.model import ModelInfo
 log = structlog.get_logger()
 
 _Stored = TypeVar("_Stored", bound=BaseModel)
+Chance = Annotated[float, Field(ge=0, le=1)]
+Cost = Annotated[float, Field(ge=1e-6, le=1e6)]
 
 
 class Profile(BaseModel):
@@ -35,10 +38,43 @@ class Profile(BaseModel):
     ruled_out: list[Annotated[int, Field(ge=1)]]
 
 
+class LearnedCosts(BaseModel):
+    """The seconds of a step, for one size of batch and length of context. None is not measured."""
+
+    sequences: int = Field(ge=1, le=4096)
+    context: int = Field(ge=0, le=32)  # the number of doublings past a short context
+    depth: int | None = Field(None, ge=0)
+    by_depth: list[Cost | None] = Field(min_length=1)
+    by_width: list[Cost | None]
+
+
+class Learned(BaseModel):
+    """What a controller needs to resume."""
+
+    costs: list[LearnedCosts] = Field(max_length=500)
+    head_acceptance: list[Chance]
+    copy_acceptance: list[Chance] = Field(min_length=len(MATCH_LENGTHS))
+    margin_acceptance: list[Chance] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, data: Any) -> Any:
+        """Version 1 has a lone request's seconds by context: at each depth, then at each width."""
+        if not (isinstance(data, dict) and isinstance(data.get("seconds"), dict)):
+            return data
+        cut = -sum(width < 16 for width in WIDTHS)
+        costs = [
+            {"sequences": 1, "context": context, "by_depth": each[:cut], "by_width": each[cut:]}
+            for context, each in data["seconds"].items()
+            if isinstance(each, list)
+        ]
+        return {**data, "costs": costs}
+
+
 class _LearnedFile(BaseModel):
     """The stored form of what a controller has learned."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     since: str | None  # the `created` of the profile in force
     learned: Learned
 

@@ -93,7 +93,7 @@ class Leader:
 
     def run(self, model: LanguageModel, batch: ForwardBatch) -> mx.array:
         """Run one pass on all ranks. Graphs that differed would hang, so nothing is left lazy."""
-        spans, positions, tokens, x = batch
+        spans, positions, tokens, x, *_ = batch
         message = Message(
             action="pass",
             spans=[(cache.number, rows, reversible) for cache, rows, reversible in spans],

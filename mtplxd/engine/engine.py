@@ -138,7 +138,7 @@ class Engine:
         settings = self.settings
         if settings is not self._applied and self.loads:
             self._applied = settings
-            self.controller.configure(settings)
+            self.controller.settings = settings
         return settings
 
     def _main(self) -> None:

@@ -1,30 +1,27 @@
 """What each decoding sequence drafts in a step: the engine's side of the controller."""
 
+from collections import deque
 from collections.abc import Sequence
+from operator import eq
 from typing import NamedTuple
 
 import structlog
 
-from mtplxd.controller.costs import Work
-from mtplxd.controller.cutoff import Cutoff
-from mtplxd.controller.lengths import ReplyLengths
-from mtplxd.controller.sharing import Bid
-from mtplxd.drafters.ngram import Match, ReplyIndex, continuation
+from mtplxd.controller import DepthController
+from mtplxd.controller.acceptance import match_classes
+from mtplxd.controller.costs import PLAIN, Costs, Work
+from mtplxd.controller.cutoff import Cutoff, margin_class
+from mtplxd.controller.value import expected_tokens, thresholds
+from mtplxd.drafters.ngram import ReplyIndex, continuation
 from mtplxd.engine.batch import RunnerOutput
 from mtplxd.engine.sequence import SequenceState
 from mtplxd.schema.model import MAX_DRAFTS
 from mtplxd.schema.stats import DepthReason
 from mtplxd.settings import Settings
 
-# At a fixed depth, whether to copy depends on its own text alone, so that runs can be repeated.
-_MATCH_THAT_BEATS_A_HEAD = 8
-_MATCH_THAT_BEATS_PLAIN = 4
-# A backlog up to this long rides in the drafter's first pass.
-_SHORT_BACKLOG = 20
-# The share of the running time that may go to catching up a drafter that is not expected to pay.
-_CATCH_UP_PROBES = 0.005
-# Bidding takes time for each request. So a large batch that won no draft rests for some steps.
-_LARGE_BATCH, _RESTING_STEPS = 4, 5
+# At a fixed depth, n-gram drafts depend on the text alone, so that runs can be repeated.
+_MATCH_THAT_BEATS_A_HEAD, _MATCH_THAT_BEATS_PLAIN = 8, 4
+_SHORT_BACKLOG = 20  # tokens, which ride in the drafter's first pass
 
 log = structlog.get_logger()
 
@@ -36,7 +33,6 @@ class DraftChoice(NamedTuple):
     depth: int = 0  # the most drafts to ask of the drafter
     cutoff: Cutoff | None = None
     ngram_drafts: tuple[int, ...] = ()
-    match: Match | None = None
 
     @property
     def has_drafts(self) -> bool:
@@ -44,65 +40,110 @@ class DraftChoice(NamedTuple):
 
 
 class Planner:
-    """Asks the controller for each step's drafts, and tells it how they did."""
+    """The go-between that asks the controller for each step's drafts, and says how they did."""
 
-    def __init__(self, max_depth: int, replies: ReplyIndex, *, has_margins: bool) -> None:
-        self._max_depth = max_depth
-        self._replies = replies
-        self._has_margins = has_margins
-        self._catch_up_seconds: float | None = None  # for each token
-        self._credit = 0.0  # seconds
-        self._lengths = ReplyLengths()
-        self._resting: tuple[list[int], Settings] | None = None  # the sequences' numbers
-        self._rests: list[list[DraftChoice]] = []
+    def __init__(self, controller: DepthController, replies: ReplyIndex, has_margins: bool) -> None:
+        self._controller, self._replies, self._has_margins = controller, replies, has_margins
+        self._catch_ups: deque[float] = deque(maxlen=3)  # seconds for each token
+        self._reply_lengths: deque[int] = deque(maxlen=32)
 
     def plan(
         self, batch: Sequence[SequenceState], settings: Settings, *, timed: bool
     ) -> list[DraftChoice]:
         """`timed` says that the step will show what its work costs, so that it may be a probe."""
-        situation = [sequence.number for sequence in batch], settings
-        if self._rests and situation == self._resting:
-            return self._rests.pop()
         try:
-            plans = self._plan(batch, settings, timed)
+            return self._plan(batch, settings, timed)
         except Exception:  # Drafting is only ever a gain, so no request fails for it.
             log.exception("planning failed, so this step is plain")
             return [DraftChoice("nothing to draft")] * len(batch)
-        rests = len(batch) >= _LARGE_BATCH and all(
-            not plan.has_drafts and plan.why != "probe" and not _fixed_depth(sequence, settings)
-            for sequence, plan in zip(batch, plans, strict=True)
-        )
-        self._resting, self._rests = situation, [plans] * _RESTING_STEPS * rests
-        return plans
 
     def _plan(
         self, batch: Sequence[SequenceState], settings: Settings, timed: bool
     ) -> list[DraftChoice]:
-        bids = [self._bid(sequence, settings, alone=len(batch) == 1) for sequence in batch]
-        allocation = batch[0].controller.allocator.allocate(
-            bids, _mean_context(batch), masked=_is_masked(batch), probing=timed
-        )
-        plans = []
-        for index, (sequence, bid) in enumerate(zip(batch, bids, strict=True)):
-            count, match = allocation.shares.counts[index], sequence.unused_match
-            if bid.copied and count and match:
-                plans.append(
-                    DraftChoice("copy", ngram_drafts=tuple(continuation(match, count)), match=match)
-                )
-            elif not bid.asks_the_drafter:
-                plans.append(DraftChoice(self._why_no_choice(sequence, settings, bid), count))
-            else:
-                sequence.policy.settle(allocation, index)
-                allocation = allocation._replace(decision=None)  # One request tells for them all.
-                plan = DraftChoice(
-                    allocation.reason if count else _without_drafts(allocation.reason), count
-                )
-                if count and allocation.is_free and self._has_margins and allocation.is_slow:
-                    # Alone, a round may go deeper than expected. In a batch, only less deep.
-                    depth = min(len(bid.chances), allocation.deepest) if len(batch) == 1 else count
-                    plan = DraftChoice(plan.why, depth, sequence.policy.cutoff(allocation, depth))
-                plans.append(plan)
+        fixed = [self._fixed(each, settings) for each in batch]
+        if all(fixed):
+            return [*filter(None, fixed)]
+        ready = timed and all(each.backlog <= _SHORT_BACKLOG for each in batch)
+        context, masked = _situation(batch)
+        policies = [each.policy for each in batch]
+        depth, why = self._controller.choose(policies, context, masked=masked, may_probe=ready)
+        chooser = self._controller.chooser(len(batch), context, masked)
+        plans = [f or _within_reach(s, depth, why) for s, f in zip(batch, fixed, strict=True)]
+        if settings.context_drafts and why != "probe":
+            self._add_ngram_drafts(batch, plans, chooser.costs, settings)
+        if self._has_margins and len(batch) == 1 and plans[0].depth and why == "pays":
+            return [self._with_cutoff(batch[0], chooser.costs, plans[0])]
         return plans
+
+    def _fixed(self, sequence: SequenceState, settings: Settings) -> DraftChoice | None:
+        """The plan of a sequence whose depth is set."""
+        if not (fixed := _fixed_depth(sequence, settings)):
+            return None if fixed is None else DraftChoice("fixed")
+        plan = _within_reach(sequence, min(fixed, self._controller.max_depth), "fixed")
+        match = sequence.match = sequence.ngrams.match() if settings.context_drafts else None
+        least = _MATCH_THAT_BEATS_A_HEAD if plan.depth else _MATCH_THAT_BEATS_PLAIN
+        if match and match.length >= least and sequence.remaining > 1:
+            width = min(plan.depth or fixed, sequence.remaining - 1, MAX_DRAFTS)
+            return DraftChoice("copy", ngram_drafts=tuple(continuation(match, width)))
+        return plan
+
+    def _add_ngram_drafts(
+        self,
+        batch: Sequence[SequenceState],
+        plans: list[DraftChoice],
+        costs: Costs,
+        settings: Settings,
+    ) -> None:
+        """Replace the plans of those sequences for which n-gram drafts are faster."""
+        size, depth = len(batch), max(plan.depth for plan in plans)
+        seconds, rows = costs.seconds(Work(depth), size), size * depth
+        if size > 1 and not depth and costs.seconds(Work(0, 7), size) * size > seconds * (size + 6):
+            return  # Not even the longest match could pay.
+        # The drafter's passes go on for the other sequences.
+        drafting = seconds - costs.seconds(Work(0, rows), size) if size > 1 else 0
+        yields = [
+            expected_tokens(each.policy.head.chances()[: plan.depth])[-1] if plan.depth else 1
+            for each, plan in zip(batch, plans, strict=True)
+        ]
+        speed = sum(yields) / seconds
+        for index, sequence in enumerate(batch):
+            if _fixed_depth(sequence, settings) is not None:
+                continue
+            drafts, worth = self._ngram_drafts(sequence)
+            others, base = sum(yields) - yields[index], rows - depth
+            speeds = [
+                (others + worth[n]) / (drafting + costs.seconds(Work(0, base + n), size))
+                for n in range(1, len(worth))
+            ]
+            width = speeds.index(max(speeds)) + 1 if speeds else 0
+            # A wrong guess is soon corrected, but in a plain batch it costs every request.
+            doubt = costs.doubt(Work(0, base + width)) if size > 1 and not depth else 0
+            if width and speeds[width - 1] > speed * (1 + doubt):
+                speed, yields[index], rows = speeds[width - 1], worth[width], base + width
+                plans[index] = DraftChoice("copy", ngram_drafts=tuple(drafts[:width]))
+
+    def _ngram_drafts(self, sequence: SequenceState) -> tuple[list[int], list[float]]:
+        """The drafts on offer, and the tokens that a round yields with 0, 1, ... of them."""
+        match = sequence.match = sequence.ngrams.match(self._replies)
+        if not match:
+            return [], []
+        room = min(sequence.remaining - 1, self._controller.cap(len(sequence.token_ids)))
+        drafts = continuation(match, min(room, MAX_DRAFTS))
+        chances = sequence.policy.matches[match.earlier].chances()
+        classes = match_classes(match.length)[: len(drafts)]
+        return drafts, expected_tokens(chances[each] for each in classes)
+
+    def _with_cutoff(self, sequence: SequenceState, costs: Costs, plan: DraftChoice) -> DraftChoice:
+        """A lone round goes on for as long as the drafter is sure, at any depth that is allowed."""
+        allowed = self._controller.depths(len(sequence.token_ids))
+        deepest = min(next(d for d in allowed if d + 1 not in allowed), sequence.remaining - 1)
+        if deepest < plan.depth:
+            return plan
+        chances = sequence.policy.head.chances()[:deepest]
+        seconds = costs.rounds(deepest, 1)
+        speed = expected_tokens(chances)[plan.depth] / seconds[plan.depth]
+        cutoff = Cutoff(sequence.policy.margin.chances(), thresholds(chances, seconds, speed))
+        return DraftChoice(plan.why, deepest, cutoff)
 
     def may_overlap(self, sequence: SequenceState, settings: Settings) -> bool:
         """Whether its next step can be planned before the host has seen its latest token."""
@@ -111,55 +152,63 @@ class Planner:
         repeatable = not (_fixed_depth(sequence, settings) and settings.context_drafts)
         return repeatable and not sequence.request.is_masked and sequence.remaining > 1
 
-    def should_catch_up(self, sequence: SequenceState, settings: Settings, batch_size: int) -> bool:
-        """Whether the drafter should read this sequence's backlog, which takes time of its own."""
-        if (
-            sequence.backlog <= _SHORT_BACKLOG
-            or sequence.remaining < 2
-            or not sequence.drafter_fits
-        ):
-            return False
-        if (fixed := _fixed_depth(sequence, settings)) is not None:
-            return fixed > 0
-        if not sequence.controller.adaptive:
-            return sequence.controller.start_depth > 0
-        cost = sequence.backlog * (self._catch_up_seconds or 0.0)
-        left = min(
-            sequence.remaining, self._lengths.left(len(sequence.prompt), sequence.num_output_tokens)
+    def behind(self, batch: Sequence[SequenceState], settings: Settings) -> list[SequenceState]:
+        """The sequences whose backlog the draft model should prefill, which takes time."""
+        behind = [
+            each
+            for each in batch
+            if each.backlog > _SHORT_BACKLOG and each.remaining > 1 and each.drafter_fits
+        ]
+        if not behind:
+            return []
+        controller = self._controller
+        chooser = controller.chooser(len(batch), *_situation(batch))
+        every = controller.estimates_for(chooser, [each.policy for each in batch])
+        best = max(
+            every[depth].tokens_per_second / (1 + chooser.costs.doubt(Work(depth)))
+            for depth in controller.depths(0)
         )
-        gain = sequence.policy.gain_from_drafter(batch_size, len(sequence.token_ids), left)
-        return cost <= max(self._credit, gain)
+        saved, price = 1 / every[0].tokens_per_second - 1 / best, min(self._catch_ups, default=0)
+        is_probe = price * sum(each.backlog for each in behind) <= chooser.spare_seconds
 
-    def caught_up(self, tokens: int, seconds: float) -> None:
-        # Only another catch-up can correct a timing, so a stall must not count for much. The first
-        # may have compiled kernels, and does not count at all.
-        each, before = seconds / tokens, self._catch_up_seconds
-        self._catch_up_seconds = 0.0 if before is None else min(each, 1.5 * before or each)
-        self._credit = max(0.0, self._credit - seconds)
+        def pays(sequence: SequenceState) -> bool:
+            if (fixed := _fixed_depth(sequence, settings)) is not None:
+                return fixed > 0
+            if not controller.adaptive:
+                return controller.start_depth > 0
+            return is_probe or price * sequence.backlog < saved * self._tokens_left(sequence)
+
+        return list(filter(pays, behind))
+
+    def caught_up(self, batch: Sequence[SequenceState], tokens: int, seconds: float) -> None:
+        self._catch_ups.append(seconds / tokens)
+        self._controller.chooser(len(batch), *_situation(batch)).spend(seconds)
+
+    def _tokens_left(self, sequence: SequenceState) -> int:
+        """The further tokens that four in five replies get, once they have come this far."""
+        written = sequence.num_output_tokens
+        further = sorted(each - written for each in self._reply_lengths if each > written)
+        likely = further[len(further) // 5] if len(further) > 3 else 8 + written // 4
+        return min(sequence.remaining, likely)
+
+    def plain_seconds(self, batch: Sequence[SequenceState]) -> float:
+        chooser = self._controller.chooser(len(batch), *_situation(batch))
+        return chooser.costs.seconds(PLAIN, len(batch))
 
     def learn(
         self, sequence: SequenceState, plan: DraftChoice, output: RunnerOutput, new_ids: list[int]
     ) -> None:
-        """Tell a sequence's policy how its round went. `new_ids` has joined its tokens."""
-        policy, unused, sequence.unused_match = sequence.policy, sequence.unused_match, None
-        # The token sampled after the last verified draft also judges the next, at no cost.
-        judged = min(len(output.drafts), len(output.sampled))
-        if plan.match:
-            policy.learn_copy(
-                judged, output.num_accepted, plan.match.length, earlier=plan.match.earlier
-            )
-        else:
-            policy.learn_head(judged, output.num_accepted, output.margins)
-            if unused:
-                policy.observe_unused_copy(
-                    proposed=unused.text[unused.source : unused.source + len(new_ids)],
-                    written=new_ids,
-                    match_length=unused.length,
-                    earlier=unused.earlier,
-                )
-        policy.advance(len(new_ids), len(sequence.token_ids) - len(new_ids))
+        """Count a round's drafts. `new_ids` has joined the sequence's tokens."""
+        policy, match, sequence.match = sequence.policy, sequence.match, None
+        if plan.depth:
+            policy.head.observe(range(output.num_verified), output.num_accepted)
+            policy.margin.observe(map(margin_class, output.margins), output.num_accepted)
+        if match:  # The text judges n-gram drafts for nothing, also those that were not verified.
+            agrees = [*map(eq, match.text[match.source : match.source + len(new_ids)], new_ids)]
+            classes = match_classes(match.length)[: len(agrees)]
+            policy.matches[match.earlier].observe(classes, [*agrees, False].index(False))
         if sequence.finish_reason:
-            self._lengths.observe(len(sequence.prompt), sequence.num_output_tokens)
+            self._reply_lengths.append(sequence.num_output_tokens)
 
     def learn_cost(
         self,
@@ -168,63 +217,22 @@ class Planner:
         *,
         timed: bool,
     ) -> None:
+        """`timed` says that the step did nothing but its rounds."""
         batch = [sequence for sequence, _, _ in rounds]
-        drafted = [output for _, plan, output in rounds if plan.depth]
-        made = [len(output.drafts) for output in drafted]
-        rows = sum(output.num_verified + 1 for _, _, output in rounds)
-        batch[0].controller.allocator.observe(
-            Work(len(batch), rows, max(made, default=0), sum(made)),
-            sum(output.num_accepted for output in drafted),
-            seconds if timed else None,
-            _mean_context(batch),
-            masked=_is_masked(batch),
-        )
-        self._credit += _CATCH_UP_PROBES * seconds
-
-    def _bid(self, sequence: SequenceState, settings: Settings, *, alone: bool) -> Bid:
-        fixed, policy = _fixed_depth(sequence, settings), sequence.policy
-        left = sequence.remaining - 1  # a round also yields the target's own token
-        if fixed == 0 or left == 0:
-            return Bid()
-        ready = sequence.backlog <= _SHORT_BACKLOG
-        reach = min(self._max_depth, left, fixed or left) if ready else 0
-        length = len(sequence.token_ids)
-        match = sequence.unused_match = (
-            sequence.ngrams.match(None if fixed else self._replies)
-            if settings.context_drafts
-            else None
-        )
-        if match:
-            available = len(continuation(match, min(left, MAX_DRAFTS)))
-            if fixed:
-                least = _MATCH_THAT_BEATS_A_HEAD if reach else _MATCH_THAT_BEATS_PLAIN
-                width = min(reach or fixed, available) if match.length >= least else 0
-            else:
-                width = policy.choose_copy(
-                    context_tokens=length,
-                    head_depth=min(reach, sequence.controller.allocator.depth(1)),
-                    available=available,
-                    match_length=match.length,
-                    earlier=match.earlier,
-                )
-            if width:
-                return policy.copy_bid(
-                    width, match.length, match.earlier, fixed=alone or bool(fixed)
-                )
-        if fixed:
-            return Bid(policy.head.chances()[:reach], fixed=True)
-        return policy.head_bid(length, reach)
-
-    def _why_no_choice(self, sequence: SequenceState, settings: Settings, bid: Bid) -> DepthReason:
-        if bid.fixed or _fixed_depth(sequence, settings) == 0:
-            return "fixed"
-        if bid.copied:
-            return "too dear"
-        return "drafter behind" if sequence.backlog > _SHORT_BACKLOG else "nothing to draft"
+        depths = {output.num_verified * bool(plan.depth) for _, plan, output in rounds}
+        ngram_drafts = sum(len(plan.ngram_drafts) for _, plan, _ in rounds)
+        work = Work(depths.pop(), ngram_drafts) if timed and len(depths) == 1 else None
+        tokens = sum(output.num_accepted + 1 for _, _, output in rounds)
+        context, masked = _situation(batch)
+        policies = [each.policy for each in batch]
+        self._controller.observe(policies, context, work, tokens, seconds * timed, masked=masked)
 
 
-def _without_drafts(reason: DepthReason) -> DepthReason:
-    return "too dear" if reason == "pays" else reason
+def _within_reach(sequence: SequenceState, depth: int, why: DepthReason) -> DraftChoice:
+    if sequence.backlog > _SHORT_BACKLOG:
+        return DraftChoice("drafter behind")
+    reach = min(depth, sequence.remaining - 1)  # A round also yields the target's own token.
+    return DraftChoice(why if reach or not depth else "nothing to draft", reach)
 
 
 def _fixed_depth(sequence: SequenceState, settings: Settings) -> int | None:
@@ -232,9 +240,7 @@ def _fixed_depth(sequence: SequenceState, settings: Settings) -> int | None:
     return settings.draft_block_size if asked is None else asked
 
 
-def _mean_context(batch: Sequence[SequenceState]) -> int:
-    return sum(sequence.num_computed_tokens for sequence in batch) // len(batch)
-
-
-def _is_masked(batch: Sequence[SequenceState]) -> bool:
-    return any(sequence.request.is_masked for sequence in batch)
+def _situation(batch: Sequence[SequenceState]) -> tuple[int, bool]:
+    """The batch's mean length of context, and whether a grammar masks any of it."""
+    context = sum(sequence.num_computed_tokens for sequence in batch) // len(batch)
+    return context, any(sequence.request.is_masked for sequence in batch)

@@ -52,18 +52,24 @@ class Scheduler:
         controller: DepthController,
         input_queue: InputQueue,
         replies: ReplyIndex,
+        runner: Runner | None = None,
+        clock: Callable[[], float] | None = None,
     ) -> None:
+        """A simulation brings its own runner and clock."""
+        self._clock = clock or perf_counter
         backend, self.plan, self._model = model.backend, plan, model
         self._controller, self._replies = controller, replies
         self._input_queue, self._telemetry = input_queue, input_queue.telemetry
         self._numbers, self._rotation = count(), count()
-        self._runner = Runner(model)
+        self._runner = runner or Runner(model)
         self.queues = RequestQueues(self._runner.caches, plan, model, self._numbers)
         self._kv = self.queues.kv
-        self._planner = Planner(model.info.depths.maximum, replies, has_margins=backend.native)
+        self._planner = Planner(controller, replies, has_margins=backend.native)
+        telemetry = self._telemetry  # The controller outlives the model, so must not hold `self`.
+        controller.on_decision = lambda made: telemetry.decision(made.depth, made.reason)
         self._chunker = Chunker(backend.least_chunk, backend.most_chunk)
         self._overlapped: _Step | None = None
-        self._memory_checked = self._loaded = self._finished = perf_counter()
+        self._memory_checked = self._loaded = self._finished = self._clock()
 
     def add(self, handles: Iterable[RequestHandle]) -> None:
         for handle in handles:
@@ -77,13 +83,13 @@ class Scheduler:
         """Schedule, run, record. Without `overlap`, no later step is left in flight."""
         step, self._overlapped = self._overlapped or self._schedule(settings), None
         if step:
-            started = self._finished if step.overlapped else perf_counter()
+            started = self._finished if step.overlapped else self._clock()
             try:
                 outputs = self._run(step, settings, overlap)
             except Exception as error:
                 self._recover([*step.rounds, *step.chunks], error)
             else:
-                self._finished = perf_counter()
+                self._finished = self._clock()
                 self._record(step, outputs, self._finished - started)
         if not self._overlapped:
             self._retire(settings)
@@ -97,7 +103,7 @@ class Scheduler:
         decoding = [sequence for sequence in decoding if not sequence.error]
         chunks = {}
         if prefilling := [sequence for sequence in running if not sequence.is_decoding]:
-            plain = self._controller.allocator.plain_seconds(len(decoding)) if decoding else None
+            plain = self._planner.plain_seconds(decoding) if decoding else None
             chunks = self._chunker.schedule(prefilling, plain, self._longest_chunk(prefilling))
         timed = not (chunks or self.queues.restoring)
         choices = self._planner.plan(decoding, settings, timed=timed) if decoding else []
@@ -125,9 +131,7 @@ class Scheduler:
         if prefilled:
             self._chunker.observe(rows, seconds)
         if rounds:
-            # The first and last of a run of overlapped steps do not show what plain decoding costs.
-            is_steady = step.overlapped == bool(self._overlapped)
-            timed = is_steady and not (prefilled or self.queues.restoring)
+            timed = not (prefilled or self.queues.restoring)
             try:
                 self._planner.learn_cost(rounds, seconds, timed=timed)
             except Exception:
@@ -165,8 +169,6 @@ class Scheduler:
         self._telemetry.round(
             sequence.request.id, source, depth, accepted, seconds, len(step.rounds), choice.why
         )
-        if decision := sequence.policy.take_decision():
-            self._telemetry.decision(decision.depth, decision.reason)
         round = Round(source, depth, tuple(output.drafts[:depth]), accepted, seconds)
         return sequence.handle.listener.on_tokens(sent, round)
 
@@ -230,15 +232,16 @@ class Scheduler:
 
     def _catch_up(self, decoding: list[SequenceState], settings: Settings) -> None:
         """Prefill a chunk of a draft model's backlog. That waits until the first token is out."""
-        budget = self._longest_chunk([each for each in decoding if each.backlog])
-        for sequence in decoding:
-            if budget and self._planner.should_catch_up(sequence, settings, len(decoding)):
-                tokens, started = min(budget, sequence.backlog), perf_counter()
+        behind = self._planner.behind(decoding, settings)
+        budget = self._longest_chunk(behind) if behind else 0
+        for sequence in behind:
+            if budget:
+                tokens, started = min(budget, sequence.backlog), self._clock()
                 try:
                     self._runner.caches.catch_up(sequence.number, tokens)
                 except Exception as error:
                     sequence.fail(error)
-                self._planner.caught_up(tokens, perf_counter() - started)
+                self._planner.caught_up(decoding, tokens, self._clock() - started)
                 budget -= tokens
 
     def _longest_chunk(self, sequences: list[SequenceState]) -> int:
@@ -256,15 +259,15 @@ class Scheduler:
             return None
         if decoding != queues.running:
             return None
-        if perf_counter() - self._memory_checked > _MEMORY_CHECK_SECONDS:
+        if self._clock() - self._memory_checked > _MEMORY_CHECK_SECONDS:
             self.check_memory(settings)
         for sequence in decoding:
             if sequence.has_ended or sequence.needs_more_memory:
                 return None
             if not planner.may_overlap(sequence, settings):
                 return None
-            if planner.should_catch_up(sequence, settings, len(decoding)):
-                return None
+        if planner.behind(decoding, settings):
+            return None
         choices = planner.plan(decoding, settings, timed=True)
         if any(choice.has_drafts for choice in choices):
             return None
@@ -296,7 +299,7 @@ class Scheduler:
                 log.exception("a sequence could not be cached", request_id=sequence.request.id)
             if settings.context_drafts:
                 self._replies.add(sequence.token_ids, len(sequence.prompt), sequence.request.client)
-        if perf_counter() - self._memory_checked > _MEMORY_CHECK_SECONDS:
+        if self._clock() - self._memory_checked > _MEMORY_CHECK_SECONDS:
             self.check_memory(settings)
         elif ended:
             self._telemetry.memory(memory.in_use(), self._kv.prefixes.nbytes)
@@ -304,7 +307,7 @@ class Scheduler:
             self._input_queue.end(sequence.handle, sequence.error or sequence.outcome())
 
     def check_memory(self, settings: Settings) -> None:
-        self._memory_checked = perf_counter()
+        self._memory_checked = self._clock()
         self.queues.check_machine(settings)
         self._telemetry.memory(memory.in_use(), self._kv.prefixes.nbytes)
 
@@ -331,16 +334,16 @@ class Scheduler:
         """Save all that there is time for, the running sequences' caches included."""
         if self._kv.disk is None:
             return
-        deadline = perf_counter() + _LAST_SAVE_SECONDS
+        deadline = self._clock() + _LAST_SAVE_SECONDS
         try:
             if step := self._overlapped:
                 self._overlapped = None
-                self._record(step, self._runner.finish(), perf_counter() - self._finished)
+                self._record(step, self._runner.finish(), self._clock() - self._finished)
             for sequence in list(self.queues.running):
                 self.queues.retire(sequence, settings)
         except Exception:
             log.exception("the running requests could not be cached")
-        if not self.save(inf, lambda: perf_counter() > deadline):
+        if not self.save(inf, lambda: self._clock() > deadline):
             log.warning("there was no time to write all of the prefix cache to the disk")
 
 

@@ -54,10 +54,9 @@ class SequenceState:
         self._isolated_until, self._isolated_for = 0, _ISOLATED_TOKENS
         self.passed_over = 0  # steps in a row that prefilled other prompts instead
 
-        self.controller = controller
-        self.policy = self.controller.start_request()
+        self.policy = controller.start_request()
         self.ngrams = NgramDrafter(self.token_ids, request.client)
-        self.unused_match: Match | None = None  # an n-gram match for the round in flight
+        self.match: Match | None = None  # an n-gram match for the round in flight
         self.drafter_fits = True  # in memory beside the target, at the length that is reserved
         self._caches = caches
 

@@ -35,6 +35,7 @@ class ForwardBatch(NamedTuple):
     positions: Sequence[int]  # of each row, for the rotary embedding
     tokens: mx.array | None = None  # [R]
     embeddings: mx.array | None = None  # [R, H], in place of the embedding matrix's rows
+    eager: bool = False  # The device has nothing else to do, so it should get layers as they come.
 
     @classmethod
     def appending(

@@ -59,6 +59,8 @@ class DepthCost(BaseModel):
     break_even: float | None = Field(
         None, description="The acceptance at which this depth equals plain decoding."
     )
+    acceptance: float | None = Field(None, description="The share of drafts that it expects.")
+    pays: bool | None = Field(None, description="Null while there are too few timings to say.")
 
 
 class Speed(BaseModel):
@@ -135,6 +137,15 @@ class DepthDecision(BaseModel):
     reason: str
 
 
+class Refusal(BaseModel):
+    """A request that got an error. Nothing here quotes its text."""
+
+    time: float
+    route: str
+    status: int
+    reason: str
+
+
 class ModelStats(BaseModel):
     """A summary of one model's stats."""
 
@@ -181,3 +192,4 @@ class Stats(BaseModel):
     running_requests: list[RunningRequest] = []
     recent_requests: list[FinishedRequest] = Field([], description="Oldest first.")
     decisions: list[DepthDecision] = Field([], description="Oldest first.")
+    refusals: list[Refusal] = Field([], description="For any model, oldest first.")

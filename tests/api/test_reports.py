@@ -3,8 +3,10 @@
 import json
 
 import jsonschema
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from mtplxd.errors import MtplxError
 from mtplxd.models.backend import default_model
 from mtplxd.schema import routes
 from tests.support.daemon import HELLO
@@ -102,3 +104,17 @@ def test_every_route_answers_as_the_openapi_description_says(daemon):
                 line = next(line for line in connection.getresponse() if line.startswith(b"data"))
                 connection.close()
                 check(json.loads(line.removeprefix(b"data: ")), content["text/event-stream"])
+
+
+def test_stats_give_the_cause_of_a_refusal_and_none_of_its_text(daemon):
+    for body in (
+        {"temperature": "secret"},
+        {"messages": [{"role": "user", "content": "secret" * 9000}]},
+    ):
+        with pytest.raises(MtplxError):
+            daemon.client.chat_completion(**{"messages": HELLO} | body)
+    invalid, long = daemon.client.stats().refusals
+    assert (invalid.route, invalid.status) == ("/v1/chat/completions", 400)
+    assert "`temperature`" in invalid.reason
+    assert "tokens, and the context holds" in long.reason
+    assert "secret" not in invalid.reason + long.reason

@@ -1,155 +1,130 @@
-"""Sharing rows among requests, and cutting a round short, on made-up costs."""
+"""Batches, n-gram drafts, block drafters and margins, mostly on simulated machines."""
 
-from itertools import product
+from dataclasses import replace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from structlog.testing import capture_logs
 
 from mtplxd.controller import DepthController
-from mtplxd.controller.acceptance import Record
-from mtplxd.controller.allocator import Start
-from mtplxd.controller.costs import Curve, Work
-from mtplxd.controller.cutoff import MARGIN_CHANCES, Cutoff
-from mtplxd.controller.lengths import ReplyLengths
-from mtplxd.controller.sharing import Bid, best_shares, fixed_shares
-from mtplxd.controller.value import expected_tokens
+from mtplxd.controller.costs import PLAIN, Work
+from mtplxd.controller.cutoff import MARGIN_CHANCES, Cutoff, margin_class, margin_for
+from mtplxd.controller.value import thresholds
 from mtplxd.settings import Settings
+from mtplxd.tuning.simulation.contest import simulate
+from mtplxd.tuning.simulation.machines import CODE, RECORDED, WEAK, Machine, Workload
 
-COPIES = [1.05, 1.1, 1.2, 1.6, 2.1, 3.1, 4.1]
-CURVE = Curve([1, 1.2, 1.4, 1.65, *COPIES], 0.0)
-
-
-def shared(bids):
-    return best_shares(fixed_shares(bids), bids, CURVE, most_passes=3)
-
-
-def test_rows_go_to_the_likeliest_drafts_and_a_fixed_depth_is_kept():
-    bids = [
-        Bid([0.99] * 3),
-        Bid([0.1] * 3),
-        Bid([0.01] * 2, fixed=True),
-        Bid([0.99] * 5, copied=True),
-    ]
-    counts, work, _ = shared(bids)
-    assert counts == [3, 0, 2, 5]
-    assert work == Work(sequences=4, rows=14, passes=3, draft_rows=5)
+SMALL, WITH_DRAFT_MODEL = RECORDED
+CHAT = Workload("chat", [(0.5, 0.45)])
+EDITS = Workload("edits", [WEAK], repeat_tokens=60, prompt_tokens=600)
 
 
-@given(st.lists(st.lists(st.floats(0.01, 0.99), max_size=3), min_size=1, max_size=4))
-def test_no_other_choice_of_copies_is_faster(chances):
-    def speed(counts):
-        tokens = sum(expected_tokens(each)[n] for each, n in zip(chances, counts, strict=True))
-        return tokens / CURVE.seconds(len(counts), len(counts) + sum(counts))
-
-    best = max(map(speed, product(*(range(len(each) + 1) for each in chances))))
-    assert speed(shared([Bid(each, copied=True) for each in chances]).counts) == pytest.approx(best)
+def speed(machine, workload, tokens, clients=1, **settings):
+    return simulate(machine, workload, tokens, 0, clients, Settings(**settings)).tokens_per_second
 
 
 def run(controller, size, steps, row_seconds, masked=False):
-    """Drafts with a chance of 0.6, where the first four rows are free. Gives the last counts."""
-    decisions = []
-    for _ in range(steps):
-        allocation = controller.allocator.allocate([Bid([0.6] * 3)] * size, 100, masked=masked)
-        work = allocation.shares.work
-        seconds = 0.01 + row_seconds * max(0, work.rows - 4) + 0.001 * work.passes
-        controller.allocator.observe(
-            work, 1, seconds + 0.05 * masked * work.rows, 100, masked=masked
-        )
-        decisions += filter(None, [allocation.decision])
-    return decisions
+    """Every other first draft is accepted, and the first four rows are free. Gives the reasons."""
+    reasons, policies = [], [controller.start_request() for _ in range(size)]
+    controller.on_decision = lambda decision: reasons.append(decision.reason)
+    for step in range(steps):
+        depth = controller.choose(policies, 100, masked=masked).depth
+        rows, accepted = size * (depth + 1), min(depth, 2 * (step % 2))
+        for policy in policies:
+            policy.head.observe(range(depth), accepted)
+        seconds = 0.01 + row_seconds * max(0, rows - 4) + 0.001 * depth + 0.05 * masked * rows
+        tokens = size * (accepted + 1)
+        controller.observe(policies, 100, Work(depth), tokens, seconds, masked=masked)
+    return reasons
 
 
-def test_a_batch_drops_drafts_that_a_lone_request_keeps_and_says_why():
+def test_a_batch_is_plain_where_a_lone_request_drafts_until_drafts_prove_faster():
     controller = DepthController(3)
     run(controller, 1, 200, 0.002)
-    alone = controller.depth
-    decisions = run(controller, 16, 200, 0.002)
-    assert (alone, controller.depth) == (3, 0)
-    assert "→ D0 for 16 requests: " in decisions[-1].reason
-    assert controller.estimates()[1].break_even > 0.6
-
-
-def test_a_batch_keeps_drafting_where_rows_stay_cheap():
-    controller = DepthController(3)
-    run(controller, 8, 600, 0.00005)
-    assert controller.depth >= 2
+    assert controller.depth == 2
+    assert run(controller, 16, 1000, 0.002) == []
+    assert (controller.depth, controller.estimates()[1].pays) == (0, False)
+    reasons = run(controller, 8, 600, 0.00005)
+    assert reasons[0].startswith("D0 → D") and " for 8 requests: " in reasons[0]
+    assert controller.depth == 2
 
 
 @pytest.mark.parametrize(("size", "masked"), [(8, False), (1, True)])
 def test_shared_and_masked_rounds_leave_the_costs_of_lone_ones_alone(size, masked):
-    controller = DepthController(3, Settings(), Start())
+    controller = DepthController(3)
     run(controller, 1, 200, 0.002)
-    before = controller.allocator.curve(1, 100).rounds(3)
+    before = controller.chooser(1, 100).costs.rounds(3, 1)
     run(controller, size, 200, 0.02, masked)
-    assert controller.allocator.curve(1, 100).rounds(3) == before
+    assert controller.chooser(1, 100).costs.rounds(3, 1) == before
 
 
-CUTOFF = Cutoff(MARGIN_CHANCES, [0.7] * 4, row_prices=[0.1, 0.2, 0.6, 1.0], draft_price=0.2)
+def test_the_costs_of_batches_survive_a_restart():
+    first, second = DepthController(3), DepthController(3)
+    run(first, 8, 300, 0.00005)
+    second.resume(first.learned())
+    before, after = (each.chooser(8, 100) for each in (first, second))
+    assert after.depth == before.depth > 0
+    for work in PLAIN, Work(after.depth):
+        assert after.costs.seconds(work, 8) == pytest.approx(before.costs.seconds(work, 8))
 
 
-@pytest.mark.parametrize(
-    ("margins", "verified", "goes_on"),
-    [
-        ([8], 1, True),
-        ([0.1], 1, False),
-        ([8, 8], 2, True),
-        ([8, 8, 0.1], 2, False),  # The third row would cost more than that draft is worth.
-        ([8, 8, 8, 8], 4, False),
-        ([float("nan")], 1, True),
-    ],
-)
-def test_a_round_stops_when_the_next_row_is_not_worth_its_cost(margins, verified, goes_on):
-    assert CUTOFF.judge(margins) == (verified, goes_on)
+@pytest.mark.parametrize("clients", [4, 16])
+def test_a_batch_that_is_best_plain_loses_under_one_percent_and_never_changes_depth(clients):
+    auto = simulate(SMALL, CHAT, 1200, 0, clients, Settings())
+    assert auto.tokens_per_second > 0.99 * speed(SMALL, CHAT, 1200, clients, draft_block_size=0)
+    assert auto.changes == []
+
+
+def test_the_depth_changes_at_most_once_in_five_seconds_where_two_are_about_equal():
+    auto = simulate(SMALL, CHAT, 4000, 0, 2, Settings())
+    assert sum(time > 10 for time in auto.changes) <= (auto.seconds - 10) / 5
+
+
+@pytest.mark.parametrize(("max_depth", "clients"), [(0, 1), (3, 1), (3, 2)])
+def test_long_repeats_are_drafted_from_the_text(max_depth, clients):
+    machine = replace(Machine.of_rounds("gentle", 20, (1, 1.15, 1.3, 1.45)), max_depth=max_depth)
+    without = speed(machine, EDITS, 1200, clients, context_drafts=False)
+    assert speed(machine, EDITS, 1200, clients) > 1.3 * without
+
+
+def test_poor_matches_cost_under_two_percent():
+    machine, poor = Machine.of_rounds("steep", 20, (1, 1.5, 2)), replace(CHAT, repeat_tokens=1)
+    assert speed(machine, poor, 4000) > 0.98 * speed(machine, poor, 4000, context_drafts=False)
+
+
+def test_a_block_drafter_goes_deep_since_its_pass_is_paid_once():
+    machine = Machine("blocks", {1: 40, 16: 58}, draft=8, max_depth=15, in_blocks=True)
+    code = Workload("code", [CODE])
+    best = max(speed(machine, code, 4000, draft_block_size=d) for d in (5, 7, 11))
+    assert speed(machine, code, 4000) > 0.95 * best
+
+
+def test_a_drafter_that_never_pays_is_dropped_and_the_log_says_so_once():
+    broken = Workload("broken", [(0.0,)])
+    with capture_logs() as logs:
+        auto = speed(WITH_DRAFT_MODEL, broken, 4000, context_drafts=False)
+    assert auto > 0.98 * speed(WITH_DRAFT_MODEL, broken, 4000, draft_block_size=0)
+    assert sum("does not pay" in each["event"] for each in logs) == 1
+
+
+def test_a_round_goes_on_while_its_drafts_are_likely_enough_to_pay_for_the_next():
+    # At 1 token a second, the second draft costs 0.2 tokens and is right half of the time. The
+    # third costs 1, but the fourth is free, so the two share that.
+    least = thresholds([0.5] * 4, [1, 1.2, 1.4, 2.4, 2.4], speed=1)
+    assert least == pytest.approx([0.4, 1 / 0.75, 0])
+    cutoff = Cutoff(MARGIN_CHANCES, [0.4, 0.5, 0.5])
+    margins = [8], [0.1], [8, 8], [8, 0.3], [8] * 4, [float("nan")]
+    assert list(map(cutoff.goes_on, margins)) == [True, False, True, False, False, True]
 
 
 def test_margins_are_calibrated_by_what_is_accepted():
     controller = DepthController(3)
     policy = controller.start_request()
     for _ in range(300):
-        policy.learn_head(2, 1, margins=[0.1, 7.0])
+        policy.margin.observe(map(margin_class, [0.1, 7.0]), 1)
     chances = controller.learned().margin_acceptance
     assert chances[0] > 0.8 > chances[-1]
 
 
-def test_a_class_that_is_never_seen_does_not_drift_without_bound():
-    record = Record([0.5, 0.5], measured=False)
-    for _ in range(2000):
-        record.absorb(1e6, 3000)
-    assert all(0 < chance < 1 for chance in record.chances())
-
-
-def test_fewer_rows_are_not_thought_dearer_than_a_whole_step_of_twice_as_many():
-    curve = Curve([1, 1.2, 1.4, 1.65, *COPIES], 0.1)
-    for work, seconds in [(Work.at_depth(3), 1.65)] * 10 + [(Work(1, 4), 0.1)] * 10:
-        curve.observe(work, seconds)
-    assert curve.seconds(1, 2) <= curve.seconds(1, 4) < 0.2
-
-
-def test_a_reply_is_trusted_to_go_on_as_most_replies_to_such_prompts_did():
-    lengths = ReplyLengths()
-    assert [lengths.left(700, written) for written in (0, 40, 400)] == [8, 18, 108]
-    for reply in [20, 300] * 5:
-        lengths.observe(700, reply)
-    # Once it has outlived the brief ones, it is one of the long ones.
-    assert [lengths.left(800, written) for written in (1, 15, 20, 400)] == [19, 5, 280, 108]
-    assert lengths.left(50, 20) == 13
-
-
-def test_a_batch_that_is_best_plain_loses_little_to_probes_that_cost_more_than_foretold():
-    allocator, lost, was_plain = DepthController(4).allocator, 0.0, False
-    for step in range(1500):
-        allocation = allocator.allocate([Bid([0.5] * 4, hope=1.4)] * 8, 200)
-        work, tokens = allocation.shares.work, allocation.shares.tokens
-        # The first step to draft again has the head catch up.
-        steps = 1 + 0.075 * (work.rows - 8) + 1.5 * bool(work.passes and was_plain)
-        allocator.observe(work, round(tokens) - 8, 0.02 * steps, 200)
-        lost, was_plain = lost + (steps - tokens / 8) * (step > 20), not work.passes
-    assert allocator.depth(8) == 0
-    assert lost / 1500 < 0.008
-
-
-@pytest.mark.parametrize(("seconds", "watched"), [(0.005, False), (0.05, True)])
-def test_only_slow_rounds_wait_for_their_margins(seconds, watched):
-    allocator = DepthController(3, start=Start(plain_seconds=seconds)).allocator
-    assert allocator.allocate([Bid([0.8] * 3)], 200).is_slow == watched
+def test_a_drafters_own_confidence_starts_out_trusted():
+    chances = [MARGIN_CHANCES[margin_class(margin_for(odds))] for odds in (-9, 0.1, 1.6, 9)]
+    assert chances == [0.3, 0.5, 0.82, 0.98]

@@ -61,12 +61,12 @@ def test_the_hardware_table_then_the_models_default(monkeypatch, hardware, start
 def test_free_memory_caps_the_depth_more_as_the_context_grows(monkeypatch):
     monkeypatch.setattr(startup, "free_memory", lambda *_: 64 * 2**20)
     controller = started()[0]
-    assert [controller.allocator.depths(context)[-1] for context in (100, 16_000, 32_768)] == [
+    assert [controller.depths(context)[-1] for context in (100, 16_000, 32_768)] == [
         4,
         2,
         0,
     ]
-    assert started(long_context_mtp_depth_policy="off")[0].allocator.depths(32_768)[-1] == 4
+    assert started(long_context_mtp_depth_policy="off")[0].depths(32_768)[-1] == 4
     monkeypatch.setattr(startup, "free_memory", lambda *_: 0)
     assert started()[1][0] == 0
     assert started(draft_block_size=3)[1] == (3, "setting")
@@ -76,7 +76,7 @@ def test_a_profile_gives_the_start_and_settings_beat_it():
     store().save_profile(profile(ruled_out=[2]))
     controller, start, _ = started()
     assert start == (1, "tuned")
-    assert controller.allocator.depths(0) == [0, 1, 3, 4]
+    assert controller.depths(0) == [0, 1, 3, 4]
     assert controller.estimates()[1].tokens_per_second == pytest.approx(1.8 / 0.013)
     assert started(adaptive_ev_base_depth=3)[1] == (3, "setting")
     assert started(draft_block_size=9)[1] == (4, "setting")
@@ -91,7 +91,8 @@ def test_a_profile_gives_the_start_and_settings_beat_it():
         "{",
         "[]",
         "\0",
-        {"format_version": 2},
+        {"format_version": 3},
+        {"plain_seconds": 2e-30, "round_cost": [2e-30, 2e-30]},
         {"round_cost": [1, 0]},
         {"plain_seconds": float("nan")},
         {"ruled_out": [0]},
@@ -104,7 +105,7 @@ def test_damaged_files_are_reported_and_ignored(damage):
         path.write_text(text)
     controller, start, warnings = started()
     assert start[1] == "hardware"
-    assert not controller.allocator.resumed
+    assert not any(each.measured for each in controller.estimates())
     assert str(store().profile_path) in warnings[0]
     assert str(store().learned_path) in warnings[1]
 
@@ -116,7 +117,7 @@ def test_what_is_learned_survives_a_restart_but_not_a_tune(monkeypatch):
     controller = started(adaptive_ev_warmup_full_depth_cycles=0)[0]
     assert controller.start_request().choose(2) == 0
     store().save_profile(profile())
-    assert not started()[0].allocator.resumed
+    assert started()[0].learned().costs == []
 
 
 def test_files_from_before_a_higher_limit_to_the_depth_still_count():
@@ -128,8 +129,8 @@ def test_files_from_before_a_higher_limit_to_the_depth_still_count():
     store().save_profile(tuned)
     store().save_learned(tuned, started(before)[0].learned())
     controller, start, warnings = started(after)
-    assert (start, warnings, controller.allocator.resumed) == ((3, "tuned"), [], True)
-    assert controller.allocator.depths(0)[-1] == 6
+    assert (start, warnings) == ((3, "tuned"), [])
+    assert controller.depths(0)[-1] == 6
     assert controller.learned().head_acceptance == pytest.approx([0.8, 0.7, 0.6, 0.6, 0.6, 0.6])
 
 

@@ -6,8 +6,6 @@ from dataclasses import replace
 import pytest
 
 from mtplxd import cpu
-from mtplxd.drafters.ngram import ReplyIndex
-from mtplxd.engine.planner import Planner
 from mtplxd.engine.request import Request, SamplingParams
 from mtplxd.errors import ModelError
 from mtplxd.loader.inspection import inspect
@@ -113,9 +111,9 @@ def test_it_reads_the_prompt_only_after_the_first_token_and_only_once(tmp_path):
 def test_the_controller_does_not_catch_it_up_for_a_reply_too_short_to_pay(tmp_path):
     with engine_for(pair(tmp_path), context_drafts=False) as engine:
         planner = engine.lifecycle.scheduler._planner
-        planner._catch_up_seconds = 10.0
+        planner._catch_ups.extend([10.0] * 3)
         assert {round.source for round in engine.run(request(tokens=9)).rounds} == {"none"}
-        planner._catch_up_seconds = 0.0
+        planner._catch_ups.append(0.0)  # So stalls do not make it look dear.
         assert "head" in {round.source for round in engine.run(request(tokens=9)).rounds}
 
 
@@ -155,13 +153,6 @@ def test_a_model_as_large_is_refused_with_the_reason(tmp_path):
     settings = pair(tmp_path)
     with pytest.raises(ModelError, match="must be smaller"):
         load_model(Settings(model=settings.head, head=settings.model))
-
-
-def test_one_stall_does_not_make_catching_up_look_dear():
-    planner = Planner(8, ReplyIndex(), has_margins=False)
-    for seconds in 60.0, 0.1, 0.1, 30.0:
-        planner.caught_up(100, seconds)
-    assert planner._catch_up_seconds < 0.002
 
 
 def test_a_text_too_long_for_both_goes_without_the_draft_model(tmp_path):

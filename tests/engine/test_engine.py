@@ -112,7 +112,7 @@ def test_a_live_change_applies_from_the_next_round(model):
         engine.update(changed)
         gate.open()
         tokens, rounds, _ = reply.wait()
-        assert engine.controller.allocator.settings is changed
+        assert engine.controller.settings is changed
     assert ([round.depth for round in rounds[:4]], tokens) == ([1, 1, 3, 3], REPLY)
 
 
@@ -266,7 +266,7 @@ def test_what_was_learned_is_saved_at_the_end_and_warm_up_teaches_nothing(model,
     saved = []
     monkeypatch.setattr(DepthController, "save", lambda self: saved.append(self))
     with running(model) as engine:
-        assert engine.controller.allocator.steps == 0
+        assert engine.controller.steps == 0
         engine.run(request())
     assert len(saved) == 1
 

@@ -70,12 +70,11 @@ def test_dsparks_confidence_decides_how_many_rows_are_verified():
     runner.start(ScheduledBatch([ScheduledRequest(0, 0, case["input_ids"])]))
     first = [runner.finish()[0].sampled[0].id]
     runner.commit(0, len(case["input_ids"]), first)
-    terms = Cutoff(
-        [0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.9, 0.9], [1] * 7, [0.01 * n for n in range(1, 8)], 0
-    )
+    terms = Cutoff([0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.9, 0.9], [0.1] * 6)
     runner.start(
         ScheduledBatch([ScheduledRequest(0, len(case["input_ids"]), first, depth=7, cutoff=terms)])
     )
     (result,) = runner.finish()
     assert result.margins == pytest.approx(margins[: len(result.margins)], abs=0.02)
-    assert 0 < result.num_verified == terms.judge(result.margins)[0]
+    assert 1 < result.num_verified == len(result.margins) < 7
+    assert terms.goes_on(result.margins[:-1]) and not terms.goes_on(result.margins)

@@ -8,7 +8,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mtplxd import cpu
-from mtplxd.controller.allocator import Allocator
+from mtplxd.controller.costs import Costs
 from mtplxd.drafters.mtp.one_layer import QUEUE_ROWS
 from mtplxd.engine.request import Request, SamplingParams
 from mtplxd.engine.runner.runner import Runner
@@ -72,10 +72,10 @@ def test_each_plain_step_starts_before_the_last_is_read(checkpoints, monkeypatch
     target, passes, charged = WatchedTarget(), [], []
     with engine_for(checkpoints["dense"], target.install) as engine:
         target.read.clear()
-        monkeypatch.setattr(Allocator, "observe", lambda *call, **_: charged.append(call[3]))
+        monkeypatch.setattr(Costs, "observe", lambda *call: charged.append(call))
         engine.run(request(6, depth=0), lambda *_: passes.append(len(target.read)))
     assert passes == [1, 3, 4, 5, 6, 6]
-    assert [seconds is not None for seconds in charged] == [False, True, True, True, False]
+    assert len(charged) == 3  # The first of five overlaps no other, and the next is a first use.
 
 
 @pytest.mark.parametrize("head", [True, False])

@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 
 from mtplxd import cpu
-from mtplxd.controller.allocator import Allocator
+from mtplxd.controller import DepthController
+from mtplxd.controller.defaults import Start
+from mtplxd.drafters.ngram import NgramDrafter
 from mtplxd.engine import queues, scheduler
-from mtplxd.engine.planner import Planner
 from mtplxd.engine.request import BlockingCollector, Request, SamplingParams
 from mtplxd.loader.engines import create_engine
 from mtplxd.schema.stats import Stats
@@ -115,12 +116,12 @@ def test_the_stats_show_the_batch_and_each_requests_depth_with_its_reason():
     stats = next(each for each in seen if each.batch.draft_rows)
     assert stats.batch.model_dump() == {
         "requests": 3,
-        "rows": 9,
-        "draft_rows": 6,
+        "rows": 5,
+        "draft_rows": 2,
         "prefill_rows": 0,
     }
     shown = [(r.id, r.priority, r.depth, r.depth_reason) for r in stats.running_requests]
-    assert shown == [("a", 0, 2, "fixed"), ("c", 4, 4, "fixed")]
+    assert shown == [("a", 0, 2, "fixed"), ("c", 4, 0, "too dear")]
 
 
 def blank_stats():
@@ -128,7 +129,7 @@ def blank_stats():
 
 
 @pytest.mark.skipif(not cpu.active(), reason="margins come from the native sampler")
-def test_a_round_stops_at_a_doubtful_draft_and_leaves_it_unverified(monkeypatch):
+def test_a_round_stops_at_a_doubtful_draft(monkeypatch):
     monkeypatch.setattr("tests.support.clock.PLAIN_SECONDS", 0.1)
     model = clocked_model(monkeypatch, (1, 1.2, 1.4, 1.6, 1.8))
 
@@ -142,13 +143,14 @@ def test_a_round_stops_at_a_doubtful_draft_and_leaves_it_unverified(monkeypatch)
         *_, (tokens, rounds, outcome) = (engine.run(request("a", tokens=None)) for _ in range(3))
     assert tokens == UNREPEATED
     assert outcome.usage.accepted_draft_tokens > 0.5 * len(tokens)
-    # At any fixed depth, half of the rounds or more would reject a draft. Probes still do.
-    assert sum(round.accepted < round.depth for round in rounds) < 0.25 * len(rounds)
+    # At any fixed depth over 2, half of the rounds or more would draft past it. Probes still do.
+    assert sum(round.accepted + 1 < round.depth for round in rounds) < 0.25 * len(rounds)
+    assert max(round.depth for round in rounds) > 2
 
 
-@pytest.mark.parametrize("part", ["allocate", "observe"])
+@pytest.mark.parametrize("part", ["choose", "observe"])
 def test_a_fault_in_the_controller_fails_no_request(monkeypatch, part):
-    monkeypatch.setattr(Allocator, part, lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(DepthController, part, lambda *_, **__: 1 / 0)
     with running(ScriptedModel(UNREPEATED)) as engine:
         assert engine.run(request("a", tokens=4)).tokens == UNREPEATED[:4]
 
@@ -166,14 +168,11 @@ def test_plain_steps_are_queued_ahead_while_a_full_batch_keeps_others_waiting():
     assert passes == [1, 3, 4, 5, 6, 6]
 
 
-def test_a_large_batch_that_wins_no_draft_seldom_bids(monkeypatch):
-    model, sizes, plan = clocked_model(monkeypatch, (1,), head=None), [], Planner._plan
-    monkeypatch.setattr(
-        Planner,
-        "_plan",
-        lambda self, batch, *rest: sizes.append(len(batch)) or plan(self, batch, *rest),
-    )
-    with running(model) as engine:
+def test_a_batch_whose_rows_are_too_dear_looks_for_no_matches(monkeypatch):
+    model, looked = clocked_model(monkeypatch, (1,), head=None), []
+    monkeypatch.setattr(NgramDrafter, "match", lambda *call: looked.append(call))
+    dear = DepthController(0, start=Start(round_cost=(1, 3)))
+    with create_engine(Settings(), make_controller=lambda *_: dear, load=model.load) as engine:
         replies = together(engine, [request(name, tokens=60) for name in "abcd"])
         assert [reply.wait().tokens for reply in replies] == [UNREPEATED[:60]] * 4
-    assert 5 <= sizes.count(4) <= 12
+    assert len(looked) < 20

@@ -94,7 +94,7 @@ def test_recurrent_and_convolution_state_match_plain_decoding(models, wrong):
     truth = [plain.step() for _ in range(wrong + 1)]
     assert drafting.verify([*truth[:wrong], truth[wrong] ^ 1, 5, 5][:3]) == wrong
     for ours, theirs in zip(drafting.cache.layers[:3], plain.cache.layers[:3], strict=True):
-        assert_close(ours.history, theirs.history, 1e-4)
+        assert_close(ours.arrays()[0], theirs.arrays()[0], 1e-4)
         assert_close(ours.state, theirs.state, 1e-4)
 
 

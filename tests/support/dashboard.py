@@ -72,8 +72,10 @@ def stats_event(time=0.0, *, acceptance=(0.8, 0.3, None), name="some/model", **f
             measured=True,
             expected_tokens_per_second=100,
             break_even=0.4 if depth else None,
+            acceptance=share,
+            pays=None if share is None else share > 0.4,
         )
-        for depth in range(depths + 1)
+        for depth, share in enumerate((None, *acceptance))
     ]
     defaults = {"model": model, "draft_control": control, "costs": costs, "status": "ready"}
     stats = Stats(

@@ -35,11 +35,11 @@ async def test_the_figures_are_the_apis():
         for messages in (HELLO, HELLO * 2):
             daemon.client.chat_completion(messages)
         stats, app = daemon.client.stats(), dashboard()
-        async with app.run_test(size=(80, 24)):
+        async with app.run_test(size=(80, 28)):
             await until(app, "2 served")
             for row in stats.acceptance.recent[:3]:
                 assert figures(line_with(app, f" D{row.depth} ", "%", "■")) == [
-                    f"{row.acceptance:.0%}",
+                    f"{stats.costs[row.depth].acceptance:.0%}",
                     f"{abs(stats.costs[row.depth].break_even):.0%}",
                     f"{row.position_acceptance:.0%}",
                     str(row.drafted),
@@ -117,7 +117,7 @@ async def test_a_long_prefill_shows_its_progress_and_the_queue():
         model.before_pass = gate = Gate(allowed=1)
         client, app = AsyncMTPLXClient(), dashboard()
         replies = asyncio.gather(*(client.completion(letter * 9000) for letter in "ab"))
-        async with app.run_test():
+        async with app.run_test(size=(80, 28)):
             try:
                 await until(app, "1 active · 1 queued")
                 await until(app, lambda: len(gate.passes) == 2)

@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 
 from mtplx_tui import text
 from mtplx_tui.layout import PAGES, arrange
+from mtplx_tui.panels.activity import RequestsPanel
 from mtplx_tui.panels.depths import AcceptancePanel
 from mtplx_tui.view import KEPT_ROUNDS, KEPT_SAMPLES, View
 from mtplxd.schema.events import RoundRecord, RoundsEvent
-from mtplxd.schema.stats import Batch, DepthDecision, RunningRequest, Speed
+from mtplxd.schema.stats import Batch, DepthDecision, ModelStats, Refusal, RunningRequest, Speed
 from tests.support.dashboard import line_with, screen_text, stats_event, toast, until
 
 
@@ -36,10 +37,10 @@ async def test_a_losing_depth_stands_out_without_colour(playing):
 async def test_break_even_out_of_range_or_not_timed(playing):
     event = stats_event(acceptance=(1.0, 0.0))
     first, second = event.stats.costs[1:]
-    first.break_even, second.break_even, second.measured = 1.3, -0.1, False
+    first.break_even, first.pays, second.break_even, second.pays = 1.3, False, -0.1, None
     async with playing(event) as (app, _):
         assert "■»" in line_with(app, "100% ▼ loses", "130%")
-        assert "┃·" in line_with(app, "0% ▲ pays", "≈-10%")
+        assert "┃·" in line_with(app, "0% too few", "≈-10%")
 
 
 async def test_t_switches_between_the_window_and_the_totals(playing):
@@ -48,7 +49,7 @@ async def test_t_switches_between_the_window_and_the_totals(playing):
     async with playing(event) as (app, pilot):
         for share, caption in (("80%", "last 200 rounds"), ("55%", "totals"), ("80%", "last 200")):
             await until(app, caption)
-            assert share in line_with(app, "pays")
+            assert share in line_with(app, "D1 ", "┃")
             await pilot.press("t")
 
 
@@ -128,11 +129,12 @@ async def test_help_theme_and_tabs(playing):
         assert app.page == "Costs"
 
 
-@given(st.integers(80, 300), st.integers(22, 100), st.integers(0, 6))
+@given(st.integers(80, 300), st.integers(22, 100), st.integers(0, 8))
 def test_the_overview_needs_no_scrolling_from_80_by_24(width, height, depth):
     rows = arrange("Overview", width, height, depth)
     assert sum(row.height for row in rows) <= height
     assert AcceptancePanel in rows[1].shares
+    assert RequestsPanel in rows[-1].shares
     assert any(row.grows for row in rows)
 
 
@@ -176,3 +178,35 @@ async def test_the_batch_and_each_requests_depth_are_shown_with_the_reason(playi
         await until(app, "batch of 2 · 5 rows · 3 draft")
         assert "D3" in line_with(app, "drafts pay")
         assert "off" in line_with(app, "drafts too dear")
+
+
+async def test_eight_depths_fit_with_a_request_its_context_and_a_refusal(playing):
+    event = stats_event(acceptance=(0.8,) * 8)
+    event.stats.batch = Batch(requests=1, rows=1)
+    event.stats.running_requests = [
+        RunningRequest(id="a", phase="decode", prompt_tokens=7000, completion_tokens=373)
+    ]
+    event.stats.refusals = [Refusal(time=0, route="/v1/messages", status=429, reason="queue full")]
+    async with playing(event) as (app, _):
+        assert app.size == (80, 24)
+        assert "pays" in line_with(app, "D8 ", "┃")
+        assert "90%" in line_with(app, "7,000", "373")
+        assert "429: queue full" in screen_text(app)
+
+
+async def test_the_verdict_and_the_expected_speed_are_one_estimate(playing):
+    event = stats_event(acceptance=(0.8,))
+    cost = event.stats.costs[1]
+    cost.acceptance, cost.pays, cost.expected_tokens_per_second = 0.27, False, 91
+    async with playing(event) as (app, pilot):
+        assert "27% ▼ loses" in line_with(app, "D1 ", "┃")
+        await pilot.press("tab", "tab")
+        await until(app, "▼ 0.91×")
+
+
+async def test_a_model_that_failed_gives_its_whole_reason(playing):
+    reason = "Its weights need 31 GB, and this machine has 16 GB. " * 2 + "Choose a smaller one."
+    failed = ModelStats(id="m", default=True, status="failed", failure=reason)
+    event = stats_event(acceptance=(), model=None, about="m", models=[failed])
+    async with playing(event) as (app, _):
+        assert "smaller one." in screen_text(app)

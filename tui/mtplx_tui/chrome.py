@@ -21,10 +21,11 @@ _TERMS = {
     "accepted": "The share of drafts accepted in a round of this depth.",
     "break-even": "The share at which the depth is as fast as plain decoding. "
     "Past the ┃ mark it pays; □ is what it lacks; » means over 100%.",
+    "too few": "There are too few timings to say whether the depth pays.",
     "position": "How often that one draft is accepted when all before it were.",
     "samples": "Drafts made at that position.",
     "copy": "N-gram drafts from the context, counted apart from the drafter's.",
-    "≈": "An estimate, not a timing.",
+    "≈": "A guess, from too few timings.",
 }
 
 

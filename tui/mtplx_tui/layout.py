@@ -37,7 +37,12 @@ def arrange(page: Page, width: int, height: int, max_depth: int, models: int = 1
         return [Row({SpeedChart: 1}, 8, True), Row({DepthChart: 1, AcceptanceChart: 1}, 8, True)]
     if page == "Costs":
         return [Row({CostsPanel: 1}, table_height), Row({RoundsPanel: 1}, 5, True)]
-    return [*listing, Row({RequestsPanel: 1}, 5, True), Row({DecisionsPanel: 1}, 5, True)]
+    tiles = Row({PrefillPanel: 1, DaemonPanel: 1}, TILE_HEIGHT)
+    return [
+        *(listing or [tiles]),
+        Row({RequestsPanel: 1}, 5, True),
+        Row({DecisionsPanel: 1}, 5, True),
+    ]
 
 
 def _overview(
@@ -45,33 +50,26 @@ def _overview(
 ) -> list[Row]:
     tiles = (DecodePanel, ControllerPanel, PrefillPanel, DaemonPanel)
     across = next(n for n in (4, 2, 1) if n == 1 or width >= n * TILE_WIDTH)
-    rows = [
-        Row(dict.fromkeys(tiles[first : first + across], 1), TILE_HEIGHT)
-        for first in range(0, len(tiles), across)
-    ]
+    first, *others = (
+        Row(dict.fromkeys(tiles[start : start + across], 1), TILE_HEIGHT)
+        for start in range(0, len(tiles), across)
+    )
     wide = width >= 130
     tables: dict[type[Panel], int] = (
         {AcceptancePanel: 5, CostsPanel: 3} if wide else {AcceptancePanel: 1}
     )
-    rows.insert(1, Row(tables, table_height))
-
-    charts = (SpeedChart, AcceptanceChart, DepthChart)[: max(1, width // 40) if has_drafter else 1]
     logs: dict[type[Panel], int] = (
         {RequestsPanel: 5, DecisionsPanel: 4} if wide else {RequestsPanel: 1}
     )
-    # Further rows, the most useful first, each with its place in the list.
-    below = len(rows)
-    if sum(row.height for row in (*listing, *rows)) > height:
-        listing = []
-    height -= sum(row.height for row in listing)
-    for extra, place in (
-        (Row(dict.fromkeys(charts, 1), 10, True), below),
-        (Row({RoundsPanel: 1}, max(5, table_height - 2)), below),
-        (Row(logs, 6, True), below + 2),
+    charts = (SpeedChart, AcceptanceChart, DepthChart)[: max(1, width // 40) if has_drafter else 1]
+    # Each row with its place on the page. The first three are always there.
+    rows = [(1, first), (2, Row(tables, table_height)), (6, Row(logs, 4, True))]
+    for place, extra in (
+        *((0, row) for row in listing),
+        *((3, row) for row in others),
+        (5, Row(dict.fromkeys(charts, 1), 10, True)),
+        (4, Row({RoundsPanel: 1}, max(5, table_height - 2))),
     ):
-        if sum(row.height for row in rows) + extra.height <= height:
-            rows.insert(place, extra)
-    if not any(row.grows for row in rows):
-        last = -1 if RoundsPanel in rows[-1].shares else 1
-        rows[last] = rows[last]._replace(grows=True)
-    return [*listing, *rows]
+        if sum(row.height for _, row in rows) + extra.height <= height:
+            rows.append((place, extra))
+    return [row for _, row in sorted(rows, key=lambda each: each[0])]

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from typing import Any
@@ -21,10 +22,10 @@ from mtplxd.engine.engine import Engine
 from mtplxd.errors import BusyError, RequestError, UnavailableError
 from mtplxd.host.notify import notify
 from mtplxd.schema.controls import DefaultModel
-from mtplxd.schema.stats import Status
+from mtplxd.schema.stats import Refusal, Status
 from mtplxd.settings import Settings
 from mtplxd.settings.model import MODEL_SETTINGS
-from mtplxd.telemetry import Telemetry
+from mtplxd.telemetry import HISTORY, Telemetry
 
 _LOADING = "The model is still loading. Try again when /health is ready."
 _STOPPING = "The daemon is shutting down. Send the request again once it is back."
@@ -62,6 +63,7 @@ class Daemon:
         self.port = settings.port  # as bound, once the server listens
         self.started = time.time()
         self.stopping = False
+        self.refusals: deque[Refusal] = deque(maxlen=HISTORY)
         self.completion_slots = Slots(limits.OPEN_COMPLETIONS, "requests")
         self.event_slots = Slots(limits.EVENT_STREAMS, "event streams")
         self.collectors: set[OutputCollector] = set()  # of the choices that the engines have

@@ -17,6 +17,7 @@ def snapshot(daemon: Daemon, model: ServedModel) -> Stats:
         time=now,
         uptime_seconds=now - daemon.started,
         draft_top_p=daemon.settings.draft_top_p,
+        refusals=list(daemon.refusals),
     )
     every = {each: _fill(each, shared.model_copy()) for each in (*daemon.models, model)}
     stats = every[model]
@@ -32,7 +33,7 @@ def _fill(model: ServedModel, stats: Stats) -> Stats:
         stats.model = model.engine.info
         stats.draft_control = control = model.draft_control()
         stats.policy = "expected_value" if controller.adaptive else "none"
-        stats.depth = controller.depth if controller.adaptive else controller.start_depth
+        stats.depth = controller.depth
         if control.value is not None:
             stats.policy, stats.depth = "fixed", control.value
         stats.costs = [
@@ -41,7 +42,9 @@ def _fill(model: ServedModel, stats: Stats) -> Stats:
                 round_seconds=estimate.seconds,
                 measured=estimate.measured,
                 expected_tokens_per_second=estimate.tokens_per_second,
+                acceptance=estimate.acceptance,
                 break_even=estimate.break_even,
+                pays=estimate.pays,
             )
             for estimate in controller.estimates()
         ]

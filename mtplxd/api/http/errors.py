@@ -1,5 +1,9 @@
 """Errors as HTTP responses: a status, and the error object of the caller's API."""
 
+import re
+import time
+from collections import deque
+from http import HTTPStatus
 from typing import Any
 
 import structlog
@@ -16,7 +20,9 @@ from mtplxd.errors import (
 )
 from mtplxd.schema import routes
 from mtplxd.schema.replies import ErrorDetail, ErrorReply
+from mtplxd.schema.stats import Refusal
 
+REFUSALS = web.AppKey("refusals", deque[Refusal])
 RETRY_AFTER_SECONDS = 1
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {
@@ -88,8 +94,23 @@ def report(error: Exception) -> HttpError:
     return failure
 
 
+def _reason(error: Exception, failure: HttpError) -> str:
+    """Why a request was refused, for all to see. Most messages may quote the request."""
+    if isinstance(error, TooLongError):
+        return f"{error.tokens:,} tokens, and the context holds {error.limit:,}"
+    if isinstance(error, BusyError | UnavailableError):
+        return str(error)
+    reason = (failure.code or HTTPStatus(failure.status).phrase.lower()).replace("_", " ")
+    field = re.match(r"[a-z_]{1,40}", failure.param or "")
+    return f"{reason}, in `{field[0]}`" if field else reason
+
+
 def error_response(request: web.Request, error: Exception) -> web.Response:
     failure = report(error)
+    if resource := request.match_info.route.resource:
+        route, reason = resource.canonical, _reason(error, failure)
+        refusal = Refusal(time=time.time(), route=route, status=failure.status, reason=reason)
+        request.app[REFUSALS].append(refusal)
     anthropic = request.path.startswith(routes.MESSAGES)
     body = failure.for_anthropic() if anthropic else failure.for_openai()
     response = web.json_response(body, status=failure.status)

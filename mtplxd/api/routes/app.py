@@ -14,7 +14,7 @@ from mtplxd.api import limits
 from mtplxd.api.daemon.state import DAEMON, REQUEST_ID, Daemon
 from mtplxd.api.daemon.store import STORE, ResponseStore
 from mtplxd.api.http import access
-from mtplxd.api.http.errors import HttpError, error_response
+from mtplxd.api.http.errors import REFUSALS, HttpError, error_response
 from mtplxd.api.routes import generation, status, tokens
 from mtplxd.api.routes.openapi import Route, describe
 from mtplxd.chat.prompt.template import read_template
@@ -31,6 +31,7 @@ _ID_PREFIXES = {
 def make_app(daemon: Daemon) -> web.Application:
     app = web.Application(middlewares=[_middleware], client_max_size=limits.BODY_BYTES)
     app[DAEMON], app[STORE] = daemon, ResponseStore()
+    app[REFUSALS] = daemon.refusals
     if daemon.settings.chat_template:
         read_template(daemon.settings.chat_template)  # Refuse it now, before the model loads.
     app.on_response_prepare.append(_add_headers)

@@ -131,12 +131,10 @@ def _judge(
     token_ids: list[int],
     margins: list[float],
 ) -> bool:
-    """Note a request's drafts so far, and how many to verify. Returns whether to draft more."""
+    """Note a request's drafts so far. Returns whether to draft more."""
     token_ids, margins = token_ids[: request.depth], margins[: request.depth]
-    verified, goes_on = len(token_ids), len(token_ids) < request.depth
-    if request.cutoff:
-        verified, goes_on = request.cutoff.judge(margins)
+    goes_on = request.cutoff.goes_on(margins) if request.cutoff else len(token_ids) < request.depth
     drafts.on_host[index] = token_ids, margins if any(margins) else []
-    drafts.num_verified[index] = verified
+    drafts.num_verified[index] = len(token_ids)
     # In another vocabulary, a draft may take several passes.
     return goes_on and len(drafts.passes) < min(2 * request.depth, MAX_DRAFTS)

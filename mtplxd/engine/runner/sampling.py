@@ -5,6 +5,7 @@ that adds the same noise to its own logits tends to sample that token too.
 """
 
 import secrets
+from array import array
 from collections.abc import Sequence
 
 import mlx.core as mx
@@ -76,8 +77,10 @@ class Penalties:
         self._sampling, self._compiled = sampling, compiled
         repetition = sampling.repetition_penalty != 1
         self._counting = bool(repetition or sampling.presence_penalty or sampling.frequency_penalty)
-        # Each token met so far, with the number of times that the reply has it.
-        self._counts = dict.fromkeys(prompt, 0) if repetition else {}
+        # Each token met so far, its place, and the number of times that the reply has it.
+        self._ids = array("i", dict.fromkeys(prompt) if repetition else ())
+        self._places = {token: place for place, token in enumerate(self._ids)}
+        self._counts = array("i", [0]) * len(self._ids)
         self._as_arrays: tuple[mx.array, mx.array] | None = None
         # As arrays, these values are inputs. As floats, each new one would be compiled anew.
         self._sizes = (
@@ -88,7 +91,10 @@ class Penalties:
         self._bias: mx.array | None = None  # for every token, as it may name them all
 
     def count(self, token: int) -> None:
-        self._counts[token] = self._counts.get(token, 0) + 1
+        if (place := self._places.setdefault(token, len(self._ids))) == len(self._ids):
+            self._ids.append(token)
+            self._counts.append(0)
+        self._counts[place] += 1
         self._as_arrays = None
 
     def apply(self, logits: mx.array, pending: mx.array | None) -> mx.array:
@@ -105,11 +111,11 @@ class Penalties:
         if not self._counting or not (self._counts or pending is not None):
             return logits
         if self._as_arrays is None:
-            ids, counts = list(self._counts), list(self._counts.values())
+            ids, counts = self._ids, self._counts
             # Each length is compiled anew, so the last token is repeated up to a power of two.
             missing = 2 ** len(ids).bit_length() - len(ids) if self._compiled else 0
             ids, counts = ids + ids[-1:] * missing, counts + counts[-1:] * missing
-            self._as_arrays = mx.array(ids, mx.int32), mx.array(counts, mx.int32)
+            self._as_arrays = mx.array(np.array(ids)), mx.array(np.array(counts))
         known, times = self._as_arrays
         function = _compiled_penalize if self._compiled else _penalize
         return function(logits, known, times, pending, *self._sizes)

@@ -83,7 +83,8 @@ def verify(
                 samplers[index], rows[-1][-1 - drafts :], pending, drafts + 1
             )
 
-    hidden = model.target.forward(ForwardBatch(spans, positions, tokens))
+    eager = model.backend.on_gpu and not batch.overlapped and len(sampling) == len(spans)
+    hidden = model.target.forward(ForwardBatch(spans, positions, tokens, eager=eager))
     sampled = _sample(model, tokens, hidden, sampling)
     # MLX holds an evaluation's outputs until it ends. If a decoding target's cache were one, a
     # step queued behind this one could not write in place, and would copy the keys and values.

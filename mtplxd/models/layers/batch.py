@@ -16,6 +16,8 @@ from mtplxd.models.operations import Operations
 from mtplxd.models.protocols import ForwardBatch
 from mtplxd.models.rows import join, padded, split
 
+_EAGER_LAYERS = 4  # in each part of an eager pass
+
 
 class Window(NamedTuple):
     """What stands in for the mask of a sliding window."""
@@ -71,6 +73,7 @@ class LayerBatch:
         self.caches = [span.cache.layers[layer] for span in batch.spans]
         self.counts = [span.rows for span in batch.spans]
         self.spans, self.offset, self.operations = batch.spans, offset, operations
+        self._hands_over = batch.eager and layer % _EAGER_LAYERS == 1
         self.keys: list[mx.array] = []  # mlx-lm's pipelines make these wait for what they send
 
     def make_mask(self, rows: int, window_size: int | None = None, **_: Any) -> Window | None:
@@ -82,6 +85,7 @@ class LayerBatch:
 
     def append(self, *heads: mx.array) -> CachedKV:
         """Add keys and values [1, heads, R, channels] to each sequence's cache."""
+        self._hand_over(heads)
         multiple = self.operations.channel_multiple
         parts = (split(padded(each, multiple), self.counts, axis=2) for each in heads)
         visible = [cache.append(*own) for cache, *own in zip(self.caches, *parts, strict=True)]
@@ -90,8 +94,14 @@ class LayerBatch:
 
     def each(self, compute: Callable[..., mx.array], *packed: mx.array, axis: int) -> mx.array:
         """Join `compute(index, *rows)` over the sequences, with `axis` as that of the rows."""
+        self._hand_over(packed)
         parts = zip(*(split(array, self.counts, axis) for array in packed), strict=True)
         return join([compute(index, *rows) for index, rows in enumerate(parts)], axis)
+
+    def _hand_over(self, inputs: Sequence[mx.array]) -> None:
+        """Start the device on the layers before this one, while Python builds the rest."""
+        if self._hands_over:
+            mx.async_eval(inputs)
 
 
 def begin_pass(batch: ForwardBatch, operations: Operations) -> list[LayerBatch]:

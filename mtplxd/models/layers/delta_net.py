@@ -49,6 +49,7 @@ class DeltaNet(nn.Module):
     ) -> mx.array:
         layer, operations, rows = self.layer, cache.operations, mixed.shape[1]
         size = layer.head_k_dim
+        cache.settle()
         if cache.history is None:
             cache.history = mx.zeros((1, layer.conv_kernel_size - 1, layer.conv_dim), mixed.dtype)
             cache.state = mx.zeros((1, layer.num_v_heads, layer.head_v_dim, size))
@@ -79,7 +80,8 @@ class DeltaState:
     """A gated delta layer's last inputs to its convolution, and its recurrent state.
 
     The recurrence cannot be inverted. So reversible passes keep their starting state and their few
-    inputs, and a rollback runs the recurrence alone over the rows that stay.
+    inputs, and a rollback runs the recurrence alone over the rows that stay. Its graph is built
+    only at the state's next use, when the device has work to do meanwhile.
     """
 
     is_trimmable = False
@@ -90,8 +92,16 @@ class DeltaState:
         self.operations, self.shapes = operations, shapes
         # For each reversible pass: the convolution's window, the inputs and the state before.
         self._passes: list[tuple[mx.array, Sequence[mx.array], mx.array]] = []
+        self._replay: tuple[mx.array, Sequence[mx.array], mx.array, int] | None = None
+
+    def settle(self) -> None:
+        """Carry out the latest rollback."""
+        if self._replay:
+            self.history, self.state = self.operations.replay(*self._replay)
+            self._replay = None
 
     def arrays(self) -> list[mx.array]:
+        self.settle()
         return [each for each in (self.history, self.state) if each is not None]
 
     def advance(self, window: mx.array, inputs: Sequence[mx.array], reversible: bool) -> mx.array:
@@ -113,9 +123,10 @@ class DeltaState:
             count = inputs[0].shape[1]
             kept = max(0, count - rows)
             rows -= count - kept
-            self.history, self.state = self.operations.replay(window, inputs, self.state, kept)
+            self._replay = window, inputs, self.state, kept
 
     def copy(self, length: int) -> "DeltaState":
+        self.settle()
         twin = DeltaState(self.operations, self.shapes)
         twin.history, twin.state = self.history, self.state  # Neither is written in place.
         return twin

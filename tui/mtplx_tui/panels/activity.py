@@ -6,27 +6,30 @@ from mtplx_tui import text
 from mtplx_tui.panels.base import Panel
 from mtplx_tui.panels.tiles import depth_name, speedup
 from mtplx_tui.text import Cell, Column, Line, Span, Table
+from mtplxd.errors import printable
 from mtplxd.schema.events import RoundRecord
 from mtplxd.schema.stats import (
     DepthReason,
     FinishedRequest,
     ModelStats,
     ModelStatus,
+    Refusal,
     RunningRequest,
 )
 
 _REQUESTS = (
-    Column("ended", 8, "left", needs=64),
+    Column("ended", 8, "left", needs=72),
     Column("state", 0, "left"),
     Column("prompt", 7),
-    Column("cached", 7, needs=54),
+    Column("cached", 7, needs=62),
     Column("reply", 6),
-    Column("depth", 5, needs=40),
-    Column("first", 7, needs=88),
+    Column("context", 7),
+    Column("depth", 5, needs=48),
+    Column("first", 7, needs=96),
     Column("t/s", 5),
-    Column("head", 4, needs=74),
-    Column("copy", 4, needs=80),
-    Column("id", 14, "left", needs=106),
+    Column("head", 4, needs=82),
+    Column("copy", 4, needs=88),
+    Column("id", 14, "left", needs=114),
 )
 _REASONS: dict[DepthReason, str] = {
     "pays": "drafts pay",
@@ -58,6 +61,7 @@ _STATES: dict[ModelStatus, Span] = {
     "failed": ("! failed", "bad"),
 }
 _AXIS_WIDTH = 3
+_REFUSAL_SECONDS = 30
 
 
 class RoundsPanel(Panel):
@@ -80,25 +84,29 @@ class RoundsPanel(Panel):
 
 
 class RequestsPanel(Panel):
-    """The running requests, and then the latest finished ones."""
+    """The running requests, and then the latest finished and refused ones."""
 
     TITLE = "Requests"
 
     def lines(self, width: int, height: int) -> list[Line]:
         stats = self.view.stats
         table = Table(_REQUESTS, width)
-        rows = [_running(request) for request in stats.running_requests[: height - 1]]
-        rows += [
-            _finished(request) for request in stats.recent_requests[::-1][: height - 1 - len(rows)]
+        context = stats.model.context_length if stats.model else 0
+        ended = [
+            (each.time, table.row(*_finished(each, context))) for each in stats.recent_requests
         ]
-        if not rows:
-            return [[("No requests yet.", "muted")]]
-        return [table.heading(), *(table.row(*row) for row in rows)]
+        ended += [(each.time, _refused(each)) for each in stats.refusals]
+        rows = [table.row(*_running(each, context)) for each in stats.running_requests[:height]]
+        rows += [line for _, line in sorted(ended, key=lambda each: -each[0])]
+        return [table.heading(), *rows[: height - 1]] if rows else [[("No requests yet.", "muted")]]
 
     def caption(self) -> str:
-        batch = self.view.stats.batch
-        if not batch.requests:
+        stats = self.view.stats
+        if not (batch := stats.batch).requests:
             return ""
+        # Running requests may fill the list.
+        if stats.refusals and stats.time - stats.refusals[-1].time < _REFUSAL_SECONDS:
+            return printable(f"! {stats.refusals[-1].status}: {stats.refusals[-1].reason}")
         parts = {"draft": batch.draft_rows, "prompt": batch.prefill_rows}
         kinds = "".join(f" · {rows} {kind}" for kind, rows in parts.items() if rows)
         return f"batch of {batch.requests} · {batch.rows} rows{kinds}"
@@ -139,7 +147,7 @@ def _mark(round: RoundRecord, position: int, top: bool) -> Span:
     return (glyph, "ngram" if round.source == "context" else "good")
 
 
-def _running(request: RunningRequest) -> list[Cell]:
+def _running(request: RunningRequest, context: int) -> list[Cell]:
     state: Span = (request.phase, "warn" if request.phase == "queued" else "accent")
     if request.phase == "prefill":
         share = request.prefilled_tokens / max(1, request.prompt_tokens)
@@ -149,14 +157,14 @@ def _running(request: RunningRequest) -> list[Cell]:
     return [
         ("▶", state[1]),
         state,
-        *_counts(request.prompt_tokens, request.cached_tokens, request.completion_tokens),
+        *_counts(request.prompt_tokens, request.cached_tokens, request.completion_tokens, context),
         "" if request.depth is None else (depth_name(request.depth), "strong"),
         *[""] * 4,
         (request.id, "muted"),
     ]
 
 
-def _finished(request: FinishedRequest) -> list[Cell]:
+def _finished(request: FinishedRequest, context: int) -> list[Cell]:
     usage, timings = request.usage, request.timings
     accepted, ngrams = usage.accepted_draft_tokens, usage.context_drafts
     drafted = accepted + usage.rejected_draft_tokens
@@ -164,7 +172,7 @@ def _finished(request: FinishedRequest) -> list[Cell]:
     return [
         (text.clock(request.time), "muted"),
         (request.finish_reason, "bad" if request.finish_reason == "error" else "plain"),
-        *_counts(usage.prompt_tokens, cached, usage.completion_tokens),
+        *_counts(usage.prompt_tokens, cached, usage.completion_tokens, context),
         "",
         text.duration(timings.time_to_first_token_seconds),
         (text.rate(timings.decode_tokens_per_second), "strong"),
@@ -174,11 +182,21 @@ def _finished(request: FinishedRequest) -> list[Cell]:
     ]
 
 
-def _counts(prompt: int, cached: int, reply: int) -> list[Cell]:
+def _refused(refusal: Refusal) -> Line:
+    return [
+        (f"{text.clock(refusal.time)} ", "muted"),
+        (f"{refusal.status} {refusal.reason}", "bad"),
+        (f" · {refusal.route}", "muted"),
+    ]
+
+
+def _counts(prompt: int, cached: int, reply: int, context: int) -> list[Cell]:
+    full = (prompt + reply) / context if context else None
     return [
         text.count(prompt),
         (text.count(cached), "plain" if cached else "muted"),
         text.count(reply),
+        (text.percent(full), "warn" if full and full > 0.8 else "plain"),
     ]
 
 

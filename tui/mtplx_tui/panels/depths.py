@@ -1,5 +1,6 @@
 """A row for each depth: how its drafts fare against break-even, and what it costs."""
 
+import textwrap
 from itertools import groupby
 
 from mtplx_tui import text
@@ -18,6 +19,12 @@ _ACCEPTANCE = (
     Column("samples", 7, needs=58),
 )
 _UNTRIED: Line = [(" untried", "muted")]
+_NO_VERDICT: Span = ("", "accent")
+_VERDICTS: dict[bool | None, Span] = {
+    True: ("▲ pays", "good"),
+    False: ("▼ loses", "bad"),
+    None: ("too few", "muted"),
+}
 _COSTS = (
     Column("", 5, "left"),
     Column("round", 9),
@@ -35,6 +42,8 @@ class AcceptancePanel(Panel):
 
     def lines(self, width: int, height: int) -> list[Line]:
         stats = self.view.stats
+        if failure := next((m.failure for m in stats.models if m.id == stats.about), None):
+            return [[(line, "bad")] for line in textwrap.wrap(failure, max(1, width))]
         table = Table(_ACCEPTANCE, width)
         rows = stats.acceptance.total if self.view.show_totals else stats.acceptance.recent
         lines = [table.heading(), *(self._row(table, row) for row in rows)]
@@ -49,22 +58,25 @@ class AcceptancePanel(Panel):
             return "! The drafter is probably mismatched: run `mtplxd inspect`"
         if self.view.show_totals:
             return "totals since the start"
-        window = f"the head's last {stats.acceptance.window_rounds} rounds"
+        window = f"expected now · positions of the last {stats.acceptance.window_rounds} rounds"
         return window if self.view.max_depth else ""
 
     def _row(self, table: Table, row: DepthAcceptance) -> Line:
         stats = self.view.stats
         label = _label(row.depth, stats.depth)
         needed = break_even(stats, row.depth)
-        about = "≈" if needed is not None and not stats.costs[row.depth].measured else ""
+        about = "≈" if needed is not None and stats.costs[row.depth].pays is None else ""
         threshold = about + text.percent(needed)
         if row.acceptance is None:
             return table.row(label, _bar(None, needed, table.spare, "faint"), _UNTRIED, threshold)
-        verdict: Span = ("", "accent")
-        if needed is not None:
-            verdict = ("▲ pays", "good") if row.acceptance >= needed else ("▼ loses", "bad")
-        bar = _bar(row.acceptance, needed, table.spare, verdict[1])
-        accepted: Line = [(f"{row.acceptance:4.0%} ", "strong"), verdict]
+        share, verdict = row.acceptance, _NO_VERDICT
+        # Only the controller's own estimate is judged, so that no two panels can disagree.
+        if not self.view.show_totals and needed is not None:
+            cost = stats.costs[row.depth]
+            share = share if cost.acceptance is None else cost.acceptance
+            verdict = _VERDICTS[cost.pays]
+        bar = _bar(share, needed, table.spare, verdict[1])
+        accepted: Line = [(f"{share:4.0%} ", "strong"), verdict]
         position, samples = text.percent(row.position_acceptance), text.count(row.drafted)
         return table.row(label, bar, accepted, threshold, position, (samples, "muted"))
 
@@ -82,7 +94,7 @@ class CostsPanel(Panel):
     """The time of a round at each depth, and the speed that the controller expects."""
 
     TITLE = "Cost and expected speed"
-    CAPTION = "▶ in use  ≈ not timed yet"
+    CAPTION = "▶ in use  ≈ too few timings"
 
     def lines(self, width: int, height: int) -> list[Line]:
         stats = self.view.stats
@@ -94,12 +106,14 @@ class CostsPanel(Panel):
             if not (seconds and speed and plain.round_seconds and plain.expected_tokens_per_second):
                 return [("untried", "muted")]
             role: Role = "accent" if cost.depth == stats.depth else "muted"
+            ratio = speed / plain.expected_tokens_per_second
+            versus: Cell = (f"≈ {ratio:.2f}×", "muted") if cost.pays is None else speedup(ratio)
             return [
                 ("" if cost.measured else "≈") + text.duration(seconds),
                 (f"{seconds / plain.round_seconds:.2f}×", "muted"),
                 text.meter(speed / fastest, table.spare, role),
                 (text.rate(speed), "strong"),
-                speedup(speed / plain.expected_tokens_per_second) if cost.depth else "",
+                versus if cost.depth else "",
             ]
 
         rows = ([_label(c.depth, stats.depth), *cells(c, stats.costs[0])] for c in stats.costs)

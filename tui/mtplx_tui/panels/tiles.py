@@ -168,8 +168,8 @@ def speedup(ratio: float) -> Line:
 
 
 def _reason(stats: Stats) -> str:
-    if failure := next((m.failure for m in stats.models if m.id == stats.about), None):
-        return f"It did not load: {failure}"
+    if any(model.failure for model in stats.models if model.id == stats.about):
+        return "The model did not load. The reason is below."
     if stats.model is None or stats.draft_control is None:
         is_unused = stats.status == "unloaded"
         return "It loads at its first request." if is_unused else "The model is loading."

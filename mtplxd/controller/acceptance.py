@@ -17,13 +17,21 @@ _GUESS_DRAFTS = 10  # for how many a first guess counts
 class Acceptance:
     """A drafter's fading counts of drafts, by class: a position, a margin or a length of match."""
 
-    def __init__(self, chances: Sequence[float], *, measured: bool = False) -> None:
-        self.chances = list(chances)
+    def __init__(
+        self, chances: Sequence[float], measured: bool = False, *, in_line: bool = False
+    ) -> None:
+        """With `in_line`, a class that has had no draft fares as the one before it."""
+        self.chances, self._unseen = list(chances), 0 if in_line and not measured else len(chances)
         self._drafts = [_GUESS_DRAFTS * (10 if measured else 1)] * len(chances)
 
     def observe(self, index: int, accepted: bool) -> None:
         self._drafts[index] = min(self._drafts[index] + 1, _MODEL_DRAFTS)
         self.chances[index] += (accepted - self.chances[index]) / self._drafts[index]
+        if index + 1 >= self._unseen:
+            self.chances[index:], self._unseen = (
+                [self.chances[index]] * len(self.chances[index:]),
+                index + 1,
+            )
 
 
 class RequestAcceptance:

@@ -33,6 +33,7 @@ class Chooser:
         self.spare_seconds = -inf  # of credit, beyond the price of the next probe
         self.credit = 0.0  # seconds that probes may lose
         self._probed = -inf  # the step at which the latest probe began
+        self._longest = inf  # A step that takes longer has stalled.
         self._is_brief = False  # whether it ends with its first loss
         self._steady_seconds, self._speed = inf, 1.0
 
@@ -85,16 +86,17 @@ class Chooser:
     ) -> None:
         """Try the depth that is likeliest to be faster after all, once the credit covers that."""
         costs, plain = self.costs, allowed[0].seconds
-        self.spare_seconds = -inf
-        to_compare = sum(bool(each.work.depth) == bool(self.depth) for each in costs.recent)
-        if self.steps < self._probed + RUN + interval or to_compare < FEW:
+        self.spare_seconds, self._longest = -inf, 3 * max(e.seconds for e in allowed.values())
+        # A probe is timed against the usual depth, so that must have run just before.
+        is_timed = any(each.work == costs.usual for each in costs.recent)
+        if self.steps < self._probed + RUN + interval or not is_timed:
             return
 
         def hope(depth: int) -> float:
             return allowed[depth].tokens_per_second * (1 + min(2 * costs.doubt(Work(depth)), NOISE))
 
         def is_open(depth: int) -> bool:
-            if costs.timings(Work(depth)) < FEW:
+            if costs.timings(Work(depth)) < FEW and (alone or abs(depth - self.depth) == 1):
                 return True
             if (
                 alone and not self.depth
@@ -123,10 +125,10 @@ class Chooser:
         """Count a step. A probe pays for what it really lost."""
         self.steps += 1
         self._steady_seconds += seconds
-        self.credit += _PROBE_SHARE * seconds - self.credit / MEMORY
+        self.credit += _PROBE_SHARE * seconds
+        self.credit -= self.credit / (MEMORY if self.credit > 0 else 5 * _HORIZON)
         if self.probe is not None:
-            # Neither luck nor a stall may count for much.
             usual = tokens / self._speed
-            self.credit -= min(max(seconds - usual, -usual / 2), 2 * usual)
+            self.credit -= min(seconds, self._longest) - usual
             if self.steps >= self._probed + RUN or (self._is_brief and seconds > usual):
                 self.probe = None

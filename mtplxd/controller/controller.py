@@ -75,7 +75,7 @@ class DepthController:
         self.on_decision: Callable[[Decision], None] = lambda decision: None
         self.steps = self._saved_steps = 0
         self._start = start = start or Start()
-        head = Acceptance(self._by_depth(start.acceptance), measured=start.source == "tuned")
+        head = Acceptance(self._by_depth(start.acceptance), start.source == "tuned", in_line=True)
         # The last two are for matches in a request's own text, and in earlier replies.
         self.acceptance = [head, *map(Acceptance, (MARGIN_CHANCES, MATCH_CHANCES, MATCH_CHANCES))]
         self._choosers: dict[_Kind, Chooser] = {}

@@ -45,7 +45,7 @@ class Costs:
 
     def __init__(self, start: Start, depth: int) -> None:
         self._start, self._unit, self._step = start, start.plain_seconds, 0
-        self._mean_unit = self._unit
+        self._mean_level = 0.0  # of the usual work
         self._timings: dict[Work, deque[tuple[int, float]]] = {}  # a step, and its correction
         self.usual = Work(depth)
         self._measured, self._guesses = {self.usual: 1.0}, dict[Work, float]()
@@ -80,13 +80,15 @@ class Costs:
         recent, self._step = self.recent, self._step + 1
         recent.append(_Timing(_kept(work), seconds / self._start.cost(*work, sequences), situation))
         self._unit = self._level([*recent][-_NEAR:])
-        self._mean_unit += (self._unit - self._mean_unit) / (PLENTY if self._step > _NEAR else 1)
         if len(recent) > _NEAR and (middle := recent[-1 - _NEAR]).work != self.usual:
             near = [t for t in recent if t.work != middle.work and t.situation == middle.situation]
             if near := [each for each in near if each.work in self._measured] or near:
                 self._add(middle.work, middle.ratio / self._level(near))
-        if not 1 / _JUMP < self._unit / self._mean_unit < _JUMP:  # Perhaps one work alone did.
-            self._timings, self._mean_unit = {}, self._unit
+        if len(usual := [each for each in recent if each.work == self.usual]) >= FEW:
+            level = self._level(usual)
+            if not 1 / _JUMP < level / (self._mean_level or level) < _JUMP:
+                self._timings, self._mean_level = {}, 0  # Perhaps no other work has changed.
+            self._mean_level += (level - self._mean_level) / (PLENTY if self._mean_level else 1)
         for timings in self._timings.values():
             if timings and timings[0][0] < self._step - MEMORY:
                 timings.popleft()

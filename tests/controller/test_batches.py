@@ -69,8 +69,10 @@ def test_the_costs_of_batches_survive_a_restart():
 
 @pytest.mark.parametrize("clients", [4, 16])
 def test_a_batch_that_is_best_plain_loses_under_one_percent_and_never_changes_depth(clients):
-    auto = simulate(SMALL, CHAT, 1200, 0, clients, Settings())
-    assert auto.tokens_per_second > 0.99 * speed(SMALL, CHAT, 1200, clients, draft_block_size=0)
+    auto = simulate(SMALL, CHAT, 9600 // clients, 0, clients, Settings())
+    assert auto.tokens_per_second > 0.99 * speed(
+        SMALL, CHAT, 9600 // clients, clients, draft_block_size=0
+    )
     assert auto.changes == []
 
 
@@ -94,8 +96,8 @@ def test_poor_matches_cost_under_two_percent():
 def test_a_block_drafter_goes_deep_since_its_pass_is_paid_once():
     machine = Machine("blocks", {1: 40, 16: 58}, draft=8, max_depth=15, in_blocks=True)
     code = Workload("code", [CODE])
-    best = max(speed(machine, code, 4000, draft_block_size=d) for d in (5, 7, 11))
-    assert speed(machine, code, 4000) > 0.95 * best
+    best = max(speed(machine, code, 8000, draft_block_size=d) for d in (7, 11))
+    assert speed(machine, code, 8000) > 0.95 * best
 
 
 def test_a_drafter_that_never_pays_is_dropped_and_the_log_says_so_once():

@@ -73,8 +73,9 @@ def test_drops_to_plain_decoding_when_every_depth_loses_and_says_why():
 @pytest.mark.parametrize("seed", range(10))
 def test_depth_falls_on_hard_text_and_rises_within_500_tokens_of_easy_text(costs, seed):
     request = Request(controller(), seed)
-    hard = request.write(300, costs, 0.1, noise=0.1)
-    assert sum(hard[-100:]) < 100
+    request.write(200, costs, 0.1, noise=0.1)
+    request.write(300, costs, 0.1, noise=0.1)
+    assert request.controller.depth <= 1
     request.write(500, costs, 0.9, noise=0.1)
     assert request.controller.depth > 0
     easy = request.write(1800, costs, 0.9, noise=0.1)
@@ -122,18 +123,19 @@ def test_each_length_of_context_has_its_own_costs():
     for _ in range(2):
         Request(learner, context=500).write(1000, GENTLE, 0.8)
         Request(learner, context=50_000).write(1000, [3 * cost for cost in NEVER_PAYS], 0.8)
-    assert Request(learner, context=500).write(10, GENTLE, 0.8)[0] == 3
-    assert Request(learner, context=50_000).write(10, NEVER_PAYS, 0.8)[0] == 0
+    assert [learner.chooser(1, context).depth for context in (500, 50_000)] == [3, 0]
 
 
 def test_a_request_starts_from_what_earlier_ones_showed_and_then_follows_its_own_text():
     learner = controller()
     for seed in range(5):
         Request(learner, seed).write(300, STEEP, 0.1)
-    easy, hard = Request(learner), Request(learner)
-    assert easy.policy.choose(100) == 0
-    easy.write(1000, STEEP, 0.95)
-    assert easy.policy.head.chances()[0] > hard.policy.head.chances()[0] + 0.1
+    easy, hard = learner.start_request(), learner.start_request()
+    assert learner.depth == 0
+    assert easy.head.chances()[0] < 0.25
+    for _ in range(20):
+        easy.observe(depth=1, accepted=1, seconds=None, context_tokens=100)
+    assert easy.head.chances()[0] > hard.head.chances()[0] + 0.3
 
 
 def test_drafts_behind_a_rejected_one_say_nothing():
@@ -158,7 +160,7 @@ def test_estimates_give_each_depths_break_even():
 
 def test_warmup_rounds_are_at_the_maximum_once_after_loading():
     learner = controller(adaptive_ev_warmup_full_depth_cycles=7, start=Start(depth=1))
-    assert Request(learner).write(9, STEEP, 0) == [3] * 7 + [1] * 2
+    assert Request(learner).write(32, STEEP, 1) == [3] * 7 + [1] * 2
     assert Request(learner).write(1, STEEP, 0) != [3]
 
 

@@ -87,9 +87,9 @@ class Chooser:
         """Try the depth that is likeliest to be faster after all, once the credit covers that."""
         costs, plain = self.costs, allowed[0].seconds
         self.spare_seconds, self._longest = -inf, 3 * max(e.seconds for e in allowed.values())
-        # A probe is timed against the usual depth, so that must have run just before.
-        is_timed = any(each.work == costs.usual for each in costs.recent)
-        if self.steps < self._probed + RUN + interval or not is_timed:
+        self._probed = self.steps - interval if self._probed == -inf else self._probed
+        to_compare = sum(bool(each.work.depth) == bool(self.depth) for each in costs.recent)
+        if self.steps < self._probed + RUN + interval or to_compare < FEW:
             return
 
         def hope(depth: int) -> float:

@@ -7,7 +7,7 @@ from functools import cache
 from math import exp, log, sqrt
 from random import Random
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -107,7 +107,7 @@ class SimulatedRunner(CachePool):
         return self._outputs.popleft()
 
     def commit(self, sequence: int, num_rows: int, output_ids: Sequence[int]) -> None:
-        self[sequence].target.offset += num_rows
+        cast(LayerCaches, self[sequence].target).offset += num_rows
         self._unread[sequence] += num_rows
 
     def backlog(self, sequence: int) -> int:

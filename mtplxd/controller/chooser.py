@@ -88,8 +88,7 @@ class Chooser:
         costs, plain = self.costs, allowed[0].seconds
         self.spare_seconds, self._longest = -inf, 3 * max(e.seconds for e in allowed.values())
         self._probed = self.steps - interval if self._probed == -inf else self._probed
-        to_compare = sum(bool(each.work.depth) == bool(self.depth) for each in costs.recent)
-        if self.steps < self._probed + RUN + interval or to_compare < FEW:
+        if self.steps < self._probed + RUN + interval or not costs.can_compare():
             return
 
         def hope(depth: int) -> float:

@@ -72,6 +72,11 @@ class Costs:
     def is_measured(self, work: Work) -> bool:
         return len(self._timings.get(work, ())) >= FEW
 
+    def can_compare(self) -> bool:
+        """Whether steps of the usual kind, with known costs, have just run."""
+        known = [each.work for each in self.recent if each.work in self._measured]
+        return sum(bool(work.depth) == bool(self.usual.depth) for work in known) >= FEW
+
     def doubt(self, work: Work) -> float:
         """The likely error of a cost, as a share."""
         return NOISE / sqrt(max(1, self.timings(work)))
@@ -82,7 +87,8 @@ class Costs:
         self._unit = self._level([*recent][-_NEAR:])
         if len(recent) > _NEAR and (middle := recent[-1 - _NEAR]).work != self.usual:
             near = [t for t in recent if t.work != middle.work and t.situation == middle.situation]
-            if near := [each for each in near if each.work in self._measured] or near:
+            # Two guesses would correct each other. N-gram drafts may have nothing else beside them.
+            if near := [t for t in near if t.work in self._measured or middle.work.ngram_drafts]:
                 self._add(middle.work, middle.ratio / self._level(near))
         if len(usual := [each for each in recent if each.work == self.usual]) >= FEW:
             level = self._level(usual)

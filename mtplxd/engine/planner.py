@@ -137,7 +137,7 @@ class Planner:
         """A lone round goes on for as long as the drafter is sure, at any depth that is allowed."""
         allowed = self._controller.depths(len(sequence.token_ids))
         deepest = min(next(d for d in allowed if d + 1 not in allowed), sequence.remaining - 1)
-        if deepest < plan.depth:
+        if deepest < plan.depth or not costs.can_compare():
             return plan
         chances = sequence.policy.head.chances()[:deepest]
         seconds = costs.rounds(deepest, 1)

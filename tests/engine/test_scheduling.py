@@ -173,6 +173,6 @@ def test_a_batch_whose_rows_are_too_dear_looks_for_no_matches(monkeypatch):
     monkeypatch.setattr(NgramDrafter, "match", lambda *call: looked.append(call))
     dear = DepthController(0, start=Start(round_cost=(1, 3)))
     with create_engine(Settings(), make_controller=lambda *_: dear, load=model.load) as engine:
-        replies = together(engine, [request(name, tokens=60) for name in "abcd"])
-        assert [reply.wait().tokens for reply in replies] == [UNREPEATED[:60]] * 4
+        replies = together(engine, [request(name, tokens=60) for name in "abcdefgh"])
+        assert [reply.wait().tokens for reply in replies] == [UNREPEATED[:60]] * 8
     assert len(looked) < 20

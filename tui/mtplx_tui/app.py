@@ -85,6 +85,9 @@ class Dashboard(App[None]):
         self.run_worker(self.follow(), group="events", exclusive=True)
 
     async def redraw(self) -> None:
+        await asyncio.shield(self._redraw())  # A chart cannot be removed while it is half mounted.
+
+    async def _redraw(self) -> None:
         async with self._drawing:
             if not self._body.is_attached:
                 return

@@ -13,7 +13,7 @@ import json
 import subprocess
 import sys
 from contextlib import ExitStack
-from itertools import chain, cycle, islice
+from itertools import cycle, islice
 from math import exp, log, sqrt
 from pathlib import Path
 from statistics import fmean, median, stdev
@@ -24,8 +24,6 @@ import spec_bench
 from mtplxd.checkpoints.hub import CPU_MODEL, locate
 from mtplxd.tuning.timing import interleaved, seconds_of, student_t
 
-TASKS = ("conversation", "translation", "qa", "math_reasoning")
-
 
 def ratio(tops, bottoms):
     logs = [log(top / bottom) for top, bottom in zip(tops, bottoms, strict=True)]
@@ -35,8 +33,7 @@ def ratio(tops, bottoms):
 
 
 def daemon_speed(args, programs, clients):
-    encode, tasks = spec_bench.encoder(locate(args.model)), spec_bench.sample(args.spec_bench, 80)
-    mixed = chain.from_iterable(zip(*(tasks[task] for task in TASKS), strict=True))
+    encode, mixed = spec_bench.encoder(locate(args.model)), spec_bench.short(args.spec_bench)
     numbered = enumerate(cycle(map(encode, mixed)))
     waves = [list(islice(numbered, max(clients, 2))) for _ in range(1 + args.waves)]
     fields = {"max_tokens": args.max_tokens, "temperature": 0.7, "ignore_eos": True}

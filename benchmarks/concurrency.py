@@ -1,10 +1,11 @@
-"""Many requests at once, through the socket, at temperature 0.7, on Spec-Bench's conversations.
+"""Many requests at once, through the socket, at temperature 0.7, on Spec-Bench's short prompts.
 
     clients   total speed at 1 and 8 clients, beside llama.cpp with 8 slots
+    scaling   total speed of plain decoding by number of clients, against the first number
     depths    `auto` against every fixed depth, by number of clients
     beside    a short request's first token beside a long prefill, against alone
 
-Contestants are interleaved, and each ratio is the median over the repeats.
+Contestants are interleaved, and each ratio is over the repeats.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from statistics import median
 import servers
 import spec_bench
 import to_gguf
+from against import ratio
 
 from mtplxd.checkpoints.hub import CPU_MODEL, locate
 from mtplxd.tuning.prompts import background
@@ -29,9 +31,8 @@ REPLY = {"max_tokens": 200, "temperature": 0.7, "ignore_eos": True}
 
 
 def waves(args, requests):
-    """Seeds and prompts for each repeat. Repeats go on through the 80 prompts."""
-    encode = spec_bench.encoder(locate(args.model))
-    prompts = spec_bench.sample(args.spec_bench, 80)["conversation"]
+    """Seeds and prompts for each repeat. Repeats go on through 320 prompts."""
+    encode, prompts = spec_bench.encoder(locate(args.model)), spec_bench.short(args.spec_bench)
     numbered = enumerate(itertools.cycle(map(encode, prompts)))
     return [list(itertools.islice(numbered, requests)) for _ in range(args.repeats)]
 
@@ -65,16 +66,52 @@ def clients(args):
     }
 
 
+def scaling(args):
+    plain = "--model", args.model, "--head", "none", "--depth", "0"
+    with servers.mtplxd(*plain) as server:
+        fresh, reply = iter(waves(args, sum(args.clients))), REPLY | {"max_tokens": args.max_tokens}
+        work = [iter(next(fresh)) for _ in range(args.repeats)]
+        server.complete(spec_bench.encoder(locate(args.model))("Hello."), 4)
+        speeds = interleaved(
+            lambda n, wave: server.total_speed([*itertools.islice(wave, n)], n, **reply),
+            args.clients,
+            work,
+        )
+    first = speeds[args.clients[0]]
+    return {n: [round(median(s), 1), round(paired_ratio(s, first), 2)] for n, s in speeds.items()}
+
+
 def depths(args):
-    report, names = {}, ["auto", *args.depths]
+    """Each row starts new servers, and counts from their first step. "plain" loads no drafter."""
+    flags = {name: ("--depth", name) for name in ("auto", *args.depths)}
+    if "plain" in flags:
+        flags["plain"] = "--head", "none", "--depth", "0"
+    shared = "--model", args.model, "--context-drafts", args.context_drafts
     for count in args.clients:
-        starts = {name: servers.mtplxd("--model", args.model, "--depth", name) for name in names}
-        speeds = race(starts, dict.fromkeys(names, count), waves(args, max(count, 4)))
-        best = max(args.depths, key=lambda depth: paired_ratio(speeds[depth], speeds["auto"]))
-        report[count] = {name: round(median(speeds[name])) for name in names} | {
-            "auto_against_best": round(paired_ratio(speeds["auto"], speeds[best]), 3)
-        }
-    return report
+        with ExitStack() as stack:
+            running = {n: stack.enter_context(servers.mtplxd(*shared, *flags[n])) for n in flags}
+            yield {"clients": count} | against_auto(args, running, count)
+
+
+def against_auto(args, running, count):
+    reply = REPLY | {"max_tokens": args.max_tokens}
+    seconds, changes = [0.0], {}  # of auto's waves; its running time at each change of depth
+
+    def speed(name, wave):
+        started = time.time()
+        found = running[name].total_speed(wave, count, **reply)
+        if name == "auto":
+            for each in running[name].client.stats().decisions:
+                changes.setdefault(each.time, sum(seconds) + each.time - started)
+            seconds.append(time.time() - started)
+        return found
+
+    speeds = interleaved(speed, running, waves(args, count))
+    return {name: round(median(each), 1) for name, each in speeds.items()} | {
+        "auto_against": {name: ratio(speeds["auto"], speeds[name]) for name in args.depths},
+        "auto_seconds": round(sum(seconds)),
+        "changes_after_10_seconds": sum(each > 10 for each in changes.values()),
+    }
 
 
 def beside(args):
@@ -107,7 +144,7 @@ def beside(args):
 
 
 def main():
-    parts = {each.__name__: each for each in (clients, depths, beside)}
+    parts = {each.__name__: each for each in (clients, scaling, depths, beside)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -117,10 +154,14 @@ def main():
     parser.add_argument("--llama-server", metavar="PROGRAM")
     parser.add_argument("--llama-flags", default="")
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 2, 4, 8, 16])
-    parser.add_argument("--depths", nargs="+", default=["0", "1", "2", "3"])
+    parser.add_argument("--depths", nargs="+", default=["plain", "1", "2", "3"])
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--max-tokens", type=int, default=200, help="for `depths` and `scaling`")
+    parser.add_argument("--context-drafts", default="on", help="for `depths`")
     args = parser.parse_args()
-    print(json.dumps(parts[args.part](args), indent=2))
+    report = parts[args.part](args)
+    for row in [report] if isinstance(report, dict) else report:
+        print(json.dumps(row), flush=True)
 
 
 if __name__ == "__main__":

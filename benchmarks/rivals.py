@@ -3,6 +3,7 @@
 speed     decoding and prefill by task; servers are interleaved, and none sees a prompt twice
 depths    `auto` against every fixed depth, with n-gram drafts off
 edit      the same edit in a new conversation, against the first time
+memory    the peak resident memory after a prompt of 4,000 tokens, with the drafter in use
 start     a second start, until the server is ready
 mlx-lm    stock mlx-lm's speed
 """
@@ -25,13 +26,14 @@ from mtplxd.checkpoints.hub import CPU_MODEL, locate
 from mtplxd.host.logs import configure_logging
 from mtplxd.settings import Settings
 from mtplxd.tuning.harness import POLICY, fixed, open_bench
+from mtplxd.tuning.prompts import background
 from mtplxd.tuning.timing import interleaved
 
 WARM_UP = "Tell me about the planets."
 
 
 def speed(args):
-    encode, replies = spec_bench.encoder(locate(args.model)), defaultdict(list)
+    encode, replies = spec_bench.encoder(locate(args.model), args.thinking), defaultdict(list)
     prompts = spec_bench.sample(args.spec_bench, args.prompts, args.skip)
     with ExitStack() as stack:
         starts = {"mtplxd": servers.mtplxd("--model", args.model)}
@@ -106,6 +108,15 @@ def edit(args):
     return {name: round(geometric_mean(each), 2) for name, each in ratios.items()}
 
 
+def memory(args):
+    prompt = spec_bench.encoder(locate(args.model))(background(40_000))
+    with servers.mtplxd("--model", args.model, "--depth", "3") as server:
+        reply = server.complete(prompt[:3950] + prompt[-50:], 16, ignore_eos=True)
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+    peak = int(status.split("VmHWM:")[1].split()[0]) * 1024
+    return {"peak_gigabytes": round(peak / 1e9, 2), "prefill": round(reply.prefill_speed, 1)}
+
+
 def start(args):
     seconds = defaultdict(list)
     for _ in range(1 + args.prompts):
@@ -138,7 +149,10 @@ def llama(args, flags):
 
 
 def main():
-    parts = {each.__name__.replace("_", "-"): each for each in (speed, depths, edit, start, mlx_lm)}
+    parts = {
+        each.__name__.replace("_", "-"): each
+        for each in (speed, depths, edit, memory, start, mlx_lm)
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -148,7 +162,9 @@ def main():
     parser.add_argument("--llama-server", metavar="PROGRAM")
     parser.add_argument("--llama-flags", action="append", default=[], help="once for each set-up")
     parser.add_argument("--rivals-only", action="store_true", help="leave out plain decoding")
-    parser.add_argument("--tasks", nargs="+", choices=spec_bench.TASKS, default=spec_bench.TASKS)
+    tasks = *spec_bench.TASKS, spec_bench.OTHER_SCRIPT
+    parser.add_argument("--tasks", nargs="+", choices=tasks, default=spec_bench.TASKS)
+    parser.add_argument("--thinking", action="store_true", help="for a model that can think")
     parser.add_argument("--prompts", type=int, default=4, help="for each task")
     parser.add_argument("--skip", type=int, default=0, help="prompts, to tune on others")
     parser.add_argument("--max-tokens", type=int, default=200)

@@ -2,7 +2,7 @@
 
     python benchmarks/steps.py --spec-bench FILE [--model M] [--clients 1 8] [--depths auto 0 3]
 
-One daemon for each depth serves the same waves of Spec-Bench's conversations. A step's time runs
+One daemon for each depth serves the same waves of Spec-Bench's short prompts. A step's time runs
 from the end of the step before, so it holds all that the engine does between two steps.
 `--keep FILE` stores the steps, from which the simulation's machines are fitted.
 """

@@ -54,8 +54,9 @@ class FusedBlocks:
     def _run(
         self, batch: "ForwardBatch", aux_layers: Sequence[int], *, wants_hidden: bool
     ) -> mx.array:
-        spans, positions, x = batch.spans, batch.positions, batch.embeddings
-        hidden: mx.array = self._stack.run(x, positions, spans, aux_layers, wants_hidden)
+        angles = () if batch.angles is None else batch.angles.ravel().tolist()
+        rows = batch.embeddings, batch.positions, angles, batch.spans
+        hidden: mx.array = self._stack.run(*rows, aux_layers, wants_hidden)
         # MLX cannot see that a pass depends on the one before, so they are queued in order.
         mx.async_eval(hidden)
         return hidden

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -19,6 +20,7 @@ from mtplxd.schema.model import MAX_ROUND_TOKENS
 _SIMD_WIDTH = 32  # Metal's delta kernel spreads each key over one SIMD group.
 # The limits of Metal's vector attention: rows, rows times queries for a key, and sizes of a head.
 _VECTOR_ROWS, _VECTOR_QUERIES, _VECTOR_SIZES = 8, 32, (64, 96, 128, 256)
+_PAGE = 64  # tokens, in the native kernels
 
 
 class Operations:
@@ -30,6 +32,9 @@ class Operations:
 
     def rms_norm(self, x: mx.array, gain: mx.array | None, eps: float) -> mx.array:
         return mx.fast.rms_norm(x, gain, eps)
+
+    def layer_norm(self, x: mx.array, gain: mx.array, bias: mx.array, eps: float) -> mx.array:
+        return mx.fast.layer_norm(x, gain, bias, eps)
 
     def sigmoid(self, x: mx.array) -> mx.array:
         return mx.sigmoid(x)
@@ -52,13 +57,20 @@ class Operations:
         scale: float,
         window: int | None,
         sinks: mx.array | None = None,
+        causal: bool = True,
     ) -> mx.array:
-        """Causal attention of the last keys' queries. All are [1, heads, positions, channels]."""
+        """Attention of the last keys' queries. All are [1, heads, positions, channels].
+
+        The window limits how far a query sees back. Unless `causal`, it sees all later keys.
+        """
         rows = queries.shape[2]
-        mask: Any = "causal" if rows > 1 else None
+        mask: Any = "causal" if rows > 1 and causal else None
         if window and keys.shape[2] > window:
             keys, values = (each[:, :, -(window + rows - 1) :] for each in (keys, values))
             mask = mask and create_causal_mask(rows, keys.shape[2] - rows, window)
+            if not causal:
+                length = keys.shape[2]
+                mask = mx.arange(length - rows, length)[:, None] - mx.arange(length) < window
         return mx.fast.scaled_dot_product_attention(
             queries, keys, values, scale=scale, mask=mask, sinks=sinks
         )
@@ -71,6 +83,12 @@ class Operations:
         if window and length > window:
             mask = mx.abs(mx.arange(length - rows, length)[:, None] - mx.arange(length)) < window
         return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
+
+    def attention_to(
+        self, keys: mx.array, values: mx.array, scale: float
+    ) -> Callable[[mx.array], mx.array]:
+        """Unmasked attention to these keys, as a function for many queries of as many heads."""
+        return partial(mx.fast.scaled_dot_product_attention, k=keys, v=values, scale=scale)
 
     def depthwise_conv(self, x: mx.array, taps: mx.array) -> mx.array:
         return mx.conv1d(x, taps, groups=len(taps))
@@ -147,11 +165,13 @@ class MetalOperations(GpuOperations):
         scale: float,
         window: int | None,
         sinks: mx.array | None = None,
+        causal: bool = True,
     ) -> mx.array:
         attend, (_, heads, rows, size) = super().attention, queries.shape
         most = min(_VECTOR_ROWS, _VECTOR_QUERIES * keys.shape[1] // heads)
-        if not (0 < most < rows <= MAX_ROUND_TOKENS and size == values.shape[3] in _VECTOR_SIZES):
-            return attend(queries, keys, values, scale, window, sinks)
+        is_round = causal and 0 < most < rows <= MAX_ROUND_TOKENS
+        if not (is_round and size == values.shape[3] in _VECTOR_SIZES):
+            return attend(queries, keys, values, scale, window, sinks, causal)
         parts = []
         for start in range(0, rows, most):
             end = keys.shape[2] - max(rows - start - most, 0)
@@ -168,6 +188,9 @@ class NativeOperations(Operations):
 
     def rms_norm(self, x: mx.array, gain: mx.array | None, eps: float) -> Any:
         return cpu.native().rms_norm(x, gain, eps)
+
+    def layer_norm(self, x: mx.array, gain: mx.array, bias: mx.array, eps: float) -> Any:
+        return self.rms_norm(x - x.mean(axis=-1, keepdims=True), gain, eps) + bias
 
     def sigmoid(self, x: mx.array) -> Any:
         return cpu.native().sigmoid(x)
@@ -189,8 +212,19 @@ class NativeOperations(Operations):
         scale: float,
         window: int | None,
         sinks: mx.array | None = None,
+        causal: bool = True,
     ) -> Any:
-        return cpu.native().attention(queries, keys, values, scale, window, sinks)
+        return cpu.native().attention(queries, keys, values, scale, window, sinks, causal=causal)
+
+    def attention_to(
+        self, keys: mx.array, values: mx.array, scale: float
+    ) -> Callable[[mx.array], mx.array]:
+        (_, heads, length, size), tile = keys.shape, self.channel_multiple
+        padding = [(0, 0), (0, 0), (0, -length % _PAGE), (0, 0)]
+        keys, values = mx.pad(keys, padding), mx.pad(values, padding)
+        parts = keys.reshape(heads, -1, tile, size).swapaxes(2, 3), values
+        pages = mx.stack([each.reshape(heads, -1, _PAGE * size) for each in parts], axis=2)
+        return lambda queries: cpu.native().attend_pages(queries, pages, length, scale)
 
     def bidirectional_attention(
         self, queries: mx.array, keys: mx.array, values: mx.array, scale: float, window: int | None

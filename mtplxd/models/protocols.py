@@ -5,11 +5,13 @@ and V the vocabulary size.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
 from mtplxd.schema.model import MAX_ROUND_TOKENS, ModelInfo, ModelPath
 
@@ -36,6 +38,8 @@ class ForwardBatch(NamedTuple):
     tokens: mx.array | None = None  # [R]
     embeddings: mx.array | None = None  # [R, H], in place of the embedding matrix's rows
     eager: bool = False  # The device has nothing else to do, so it should get layers as they come.
+    angles: NDArray[np.float64] | None = None  # [R, frequencies], added to the rotary embedding's
+    unmasked: Collection[int] = ()  # the spans whose rows see each other, in sliding windows
 
     @classmethod
     def appending(
@@ -207,6 +211,37 @@ class DrafterState(Protocol):
         return None
 
 
+class ImageRows(NamedTuple):
+    """Rows of a pass that are an image's."""
+
+    span: int  # its index in the batch
+    first: int  # the first row, in the pass
+    embeddings: mx.array  # [rows, H]
+    places: NDArray[np.int64]  # [rows, 2]: the row and the column of each in its image's grid
+
+
+class Vision(Protocol):
+    """What turns images into rows for a target. Its weights are read when they are first used."""
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its weights, once they have been read."""
+
+    def rows_bytes(self, rows: int) -> int:
+        """The size of an encoded image."""
+
+    def working_bytes(self, rows: int) -> int:
+        """The most that encoding a run of so many rows takes."""
+
+    def encode(self, pixels: Any) -> Iterator[mx.array | None]:
+        """Yields None after each short piece of the work, and last an image's rows [rows, H]."""
+
+    def splice(self, batch: ForwardBatch, images: Sequence[ImageRows]) -> ForwardBatch:
+        """A batch of tokens, with these rows in the place of some."""
+
+    def unload(self) -> None: ...
+
+
 class SamplingRow(NamedTuple):
     """How to sample from one row of logits."""
 
@@ -256,6 +291,8 @@ class LoadedModel:
     footprint: Footprint = field(default_factory=Footprint)
     cache_key: str = ""  # for all that decides its caches' bits, if they are to be stored
     is_outdated: Callable[[], bool] = lambda: False  # Its files have changed. For any thread.
+    vision: Vision | None = None
+    image_processor: Any = None  # for the chat processor, as the tokenizer is
 
     def cache_bytes(self, tokens: int) -> int:
         """The most that the target and the drafter hold for a sequence of this length."""

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
 
 def join(arrays: Sequence[mx.array], axis: int = 0) -> mx.array:
@@ -30,6 +32,17 @@ def padded(x: mx.array, multiple: int) -> mx.array:
     """Heads [1, heads, R, channels], with zeros up to a multiple of so many channels."""
     missing = -x.shape[-1] % multiple
     return mx.pad(x, [(0, 0), (0, 0), (0, 0), (0, missing)]) if missing else x
+
+
+def rotated(x: mx.array, angles: NDArray[np.float64] | None) -> mx.array:
+    """Heads [..., R, channels], with channels i and i + n turned by angle i of a row's n."""
+    if angles is None:
+        return x
+    count = angles.shape[-1]
+    cos, sin = (mx.array(each(angles).astype(np.float32)) for each in (np.cos, np.sin))
+    first, second, rest = x[..., :count], x[..., count : 2 * count], x[..., 2 * count :]
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    return mx.concatenate([*(each.astype(x.dtype) for each in turned), rest], axis=-1)
 
 
 def last_rows(counts: Iterable[int]) -> list[int]:

@@ -8,7 +8,7 @@ namespace {
 class Pass {
  public:
   Pass(const Device& device, const Stack& stack, const std::vector<Span>& spans,
-       const float* x, const std::vector<int>& positions)
+       const float* x, const std::vector<int>& positions, const std::vector<float>& angles)
       : device(device),
         kernels(device.kernels),
         stack(stack),
@@ -25,7 +25,10 @@ class Pass {
     }
     rows = owners.size();
     for (Rotation& rotation : rotations) {
-      for (int position : positions) rotation.add_position(position);
+      for (size_t row = 0; row < positions.size(); row++) {
+        const size_t first = angles.size() / positions.size() * row;
+        rotation.add_position(positions[row], angles.empty() ? nullptr : &angles[first]);
+      }
     }
     size_t widest_input = 0, widest_output = 0;
     for (const Block& block : stack.blocks) {
@@ -272,9 +275,9 @@ class Pass {
 }  // namespace
 
 void run_stack(const Device& device, const Stack& stack, const std::vector<Span>& spans,
-               const float* x, const std::vector<int>& positions,
+               const float* x, const std::vector<int>& positions, const std::vector<float>& angles,
                const std::vector<int>& aux_layers, float* out) {
-  Pass pass(device, stack, spans, x, positions);
+  Pass pass(device, stack, spans, x, positions, angles);
   const size_t width = stack.final_norm.gain.size(), stride = width * (1 + aux_layers.size());
   auto capture = [&](int block) {
     for (size_t index = 0; out && index < aux_layers.size(); index++) {

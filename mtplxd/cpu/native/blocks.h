@@ -79,7 +79,9 @@ struct Span {
 
 // Appends the rows to their caches. With a null `out`, does no more than that needs. A row of `out`
 // is the normed state, then the residual stream after each of `aux_layers`, where -1 is the input.
+// `angles` is empty, or has for each row one more for each frequency of the rotary embedding.
 void run_stack(const Device&, const Stack&, const std::vector<Span>&, const float* x,
-               const std::vector<int>& positions, const std::vector<int>& aux_layers, float* out);
+               const std::vector<int>& positions, const std::vector<float>& angles,
+               const std::vector<int>& aux_layers, float* out);
 
 }  // namespace mtplx

@@ -78,7 +78,8 @@ array rope(const array& x, const std::vector<float>& frequencies, bool interleav
 }
 
 array attend(const array& queries, const array& keys, const array& values, float scale,
-             std::optional<int> window, const Optional& sinks, const std::vector<array>& scales) {
+             std::optional<int> window, const Optional& sinks, const std::vector<array>& scales,
+             bool causal) {
   std::vector<array> inputs{queries, keys, values};
   for (const array& x : inputs) {
     require(x.size() && x.ndim() == 4 && x.shape(0) == 1 && x.shape(3) % TILE == 0,
@@ -133,11 +134,44 @@ array attend(const array& queries, const array& keys, const array& values, float
         if (has_sinks) job.sinks[slot] = (const float*)in.back().memory + head;
         job.visible[slot] = length - rows + row + 1;
         job.hidden[slot] = std::max(0, job.visible[slot] - reach);
+        if (!causal) job.visible[slot] = length;
       }
       device.kernels.attend(job);
     });
   };
   return operation({1, heads, rows, values.shape(3)}, mx::float32, inputs, work);
+}
+
+array attend_pages(const array& queries, const array& pages, int length, float scale) {
+  require(is_float(queries) && queries.ndim() == 4 && queries.shape(0) == 1, "one sequence");
+  const int heads = queries.shape(1), rows = queries.shape(2), size = queries.shape(3),
+            count = divide_up(length, PAGE);
+  require(is_float(pages) && size % TILE == 0 &&
+              pages.shape() == mx::Shape{heads, count, 2, PAGE * size},
+          "pages that fit the queries");
+  Work work = [=](auto& device, Views& in, Views& out) {
+    const size_t half = PAGE * size * sizeof(float);
+    std::vector<char*> starts(size_t(heads) * count);
+    for (size_t i = 0; i < starts.size(); i++) starts[i] = in[1].flat<char>() + 2 * i * half;
+    const float* x = in[0].flat();
+    std::vector<QueryGroup> groups;
+    add_query_groups(device, groups, 0, heads, rows);
+    device.pool.run(groups.size(), [&](int piece) {
+      const QueryGroup& group = groups[piece];
+      Attention job{};
+      job.count = group.count, job.scale = scale, job.precision = Precision::float32;
+      job.key_size = job.value_size = size, job.value_offset = half;
+      job.pages = &starts[size_t(group.key_head) * count];
+      job.scores = scratch<float>(size_t(job.count) * (length + TILE));
+      for (int slot = 0; slot < job.count; slot++) {
+        const size_t at = (size_t(group.key_head) * rows + group.first + slot) * size;
+        job.queries[slot] = x + at, job.outputs[slot] = out[0].flat() + at;
+        job.visible[slot] = length;
+      }
+      device.kernels.attend(job);
+    });
+  };
+  return operation(queries.shape(), mx::float32, {queries, pages}, work);
 }
 
 std::vector<array> to_int8(const array& x) {

@@ -20,9 +20,14 @@ array rope(const array& x, const std::vector<float>& frequencies, bool interleav
            const array& offsets);
 // All are [1, heads, positions, channels]. The queries are those of the last keys, and each sees
 // its own key and those before it, `window` at most. Keys and values of int8 come with `scales`.
-// `sinks` has a score for each head, which takes weight from the keys.
+// `sinks` has a score for each head, which takes weight from the keys. Unless `causal`, a query
+// sees all later keys too.
 array attend(const array& queries, const array& keys, const array& values, float scale,
-             std::optional<int> window, const Optional& sinks, const std::vector<array>& scales);
+             std::optional<int> window, const Optional& sinks, const std::vector<array>& scales,
+             bool causal);
+// Queries [1, heads, rows, channels] that see all `length` keys of pages [heads, pages, 2, PAGE *
+// channels]. Attention has their layout, in which many queries are several times faster.
+array attend_pages(const array& queries, const array& pages, int length, float scale);
 // Rows of whole tiles as int8, and their scales. See Precision.
 std::vector<array> to_int8(const array& x);
 // x is [1, positions, channels], and taps [channels, width, 1].

@@ -68,7 +68,8 @@ NB_MODULE(_native, module) {
   module.def("softmax", softmax);
   module.def("rope", rope);
   module.def("attention", attend, "queries"_a, "keys"_a, "values"_a, "scale"_a, "window"_a.none(),
-             "sinks"_a = nb::none(), "scales"_a = std::vector<array>());
+             "sinks"_a = nb::none(), "scales"_a = std::vector<array>(), "causal"_a = true);
+  module.def("attend_pages", attend_pages);
   module.def("to_int8", to_int8);
   module.def("depthwise_conv", depthwise_conv);
   module.def("gated_delta", gated_delta);

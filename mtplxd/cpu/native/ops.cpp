@@ -138,10 +138,11 @@ void shortlist(const Device& device, const Matrix& rough, const Matrix& exact,
   });
 }
 
-void Rotation::add_position(int position) {
+void Rotation::add_position(int position, const float* angles) {
   for (float frequency : rope_.frequencies) {
-    cosines_.push_back(rope_.scale * std::cos(position * frequency));
-    sines_.push_back(rope_.scale * std::sin(position * frequency));
+    const float angle = position * frequency + (angles ? *angles++ : 0);
+    cosines_.push_back(rope_.scale * std::cos(angle));
+    sines_.push_back(rope_.scale * std::sin(angle));
   }
 }
 

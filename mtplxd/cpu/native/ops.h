@@ -58,7 +58,8 @@ struct Rope {
 class Rotation {
  public:
   explicit Rotation(const Rope& rope) : rope_(rope) {}
-  void add_position(int position);
+  // `angles` has one more for each frequency, and may be null.
+  void add_position(int position, const float* angles = nullptr);
   void apply(int row, float* channels) const;
 
  private:

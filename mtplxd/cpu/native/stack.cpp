@@ -159,6 +159,7 @@ size_t FusedStack::cache_bytes(size_t tokens, int round_rows) const {
 }
 
 mx::array FusedStack::run(const mx::array& x, const std::vector<int>& positions,
+                          const std::vector<float>& angles,
                           const std::vector<SpanArguments>& arguments,
                           const std::vector<int>& aux_layers, bool wants_hidden) const {
   for (int layer : aux_layers)
@@ -174,6 +175,10 @@ mx::array FusedStack::run(const mx::array& x, const std::vector<int>& positions,
   require(total && x.ndim() == 2 && x.shape(0) == total && positions.size() == size_t(total) &&
               size_t(x.shape(1)) == stack_.final_norm.gain.size(),
           "rows as wide as the model, and a position for each");
+  for (const Rope& rope : stack_.ropes) {
+    const size_t pairs = rope.frequencies.size();
+    require(angles.empty() || !pairs || angles.size() == pairs * total, "an angle for each pair");
+  }
 
   struct Job {
     std::vector<Span> spans;
@@ -210,7 +215,7 @@ mx::array FusedStack::run(const mx::array& x, const std::vector<int>& positions,
     // Whatever happens, the memory is let go here: MLX keeps the operation for longer.
     const Job taken = std::move(*job);
     for (auto [from, to] : taken.page_copies) std::memcpy(to, from, owner->page_bytes());
-    run_stack(device, owner->stack_, taken.spans, in[0].flat(), positions, aux_layers,
+    run_stack(device, owner->stack_, taken.spans, in[0].flat(), positions, angles, aux_layers,
               wants_hidden ? out[0].flat() : nullptr);
   };
   const mx::Shape shape{x.shape(0), x.shape(1) * int(1 + aux_layers.size())};

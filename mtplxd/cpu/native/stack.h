@@ -66,8 +66,8 @@ class FusedStack : public std::enable_shared_from_this<FusedStack> {
   // The hidden states and the auxiliary ones, or a placeholder if they are not wanted. The caches are no part of
   // MLX's graph, so the caller must queue each result for evaluation before it starts another pass.
   mx::array run(const mx::array& x, const std::vector<int>& positions,
-                const std::vector<SpanArguments>&, const std::vector<int>& aux_layers,
-                bool wants_hidden) const;
+                const std::vector<float>& angles, const std::vector<SpanArguments>&,
+                const std::vector<int>& aux_layers, bool wants_hidden) const;
   // The most that a cache of this many tokens takes, with room for a page or a tape in transit.
   size_t cache_bytes(size_t tokens, int round_rows) const;
 

@@ -40,6 +40,7 @@ class QuantizedKV(ABC):
         scale: float,
         window: int | None,
         sinks: mx.array | None = None,
+        causal: bool = True,
     ) -> mx.array:
         """`Operations.attention` with these keys. The result may have channels to spare."""
 
@@ -61,8 +62,10 @@ class Half(QuantizedKV):
         scale: float,
         window: int | None,
         sinks: mx.array | None = None,
+        causal: bool = True,
     ) -> mx.array:
-        return operations.attention(queries, self.parts[0], values.parts[0], scale, window, sinks)
+        both = self.parts[0], values.parts[0]
+        return operations.attention(queries, *both, scale, window, sinks, causal)
 
 
 class Symmetric(QuantizedKV):
@@ -82,9 +85,10 @@ class Symmetric(QuantizedKV):
         scale: float,
         window: int | None,
         sinks: mx.array | None = None,
+        causal: bool = True,
     ) -> Any:
         channels, scales = zip(self.parts, values.parts, strict=True)
-        return cpu.native().attention(queries, *channels, scale, window, sinks, scales)
+        return cpu.native().attention(queries, *channels, scale, window, sinks, scales, causal)
 
 
 class Affine(QuantizedKV):
@@ -109,13 +113,14 @@ class Affine(QuantizedKV):
         scale: float,
         window: int | None,
         sinks: mx.array | None = None,
+        causal: bool = True,
     ) -> mx.array:
         _, heads, rows, _ = queries.shape
         _, key_heads, length, _ = self.parts[0].shape
         queries = padded(queries, self._channels)
-        if rows > MAX_ROUND_TOKENS:
+        if rows > MAX_ROUND_TOKENS or not causal:
             return operations.attention(
-                queries, self.dequantize(), values.dequantize(), scale, window, sinks
+                queries, self.dequantize(), values.dequantize(), scale, window, sinks, causal
             )
         # The queries that share a head of keys are the rows of one product.
         shared = (queries * scale).reshape(1, key_heads, -1, self._channels)

@@ -5,7 +5,7 @@ offset for each. So their own code does all that concerns one row, the rotary em
 Only attention mixes rows, and there `attention` runs in place of mlx-lm's function.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +14,7 @@ import mlx.core as mx
 from mtplxd.models.caches.quantized import QuantizedKV
 from mtplxd.models.operations import Operations
 from mtplxd.models.protocols import ForwardBatch
-from mtplxd.models.rows import join, padded, split
+from mtplxd.models.rows import join, padded, rotated, split
 
 _EAGER_LAYERS = 4  # in each part of an eager pass
 
@@ -35,6 +35,7 @@ class CachedKV:
     value_size: int  # before padding
     window: int | None = None
     dtype: mx.Dtype = mx.float32
+    unmasked: Collection[int] = ()  # as in `ForwardBatch`
 
     def astype(self, dtype: mx.Dtype) -> Self:
         """Some models widen their keys. Attention does that itself, to the queries' type."""
@@ -51,11 +52,12 @@ class CachedKV:
         """Rotated queries [1, heads, R, channels] to their outputs."""
         operations, mixed = self.operations, []
         parts = split(padded(queries, operations.channel_multiple), self.counts, axis=2)
-        for own, (keys, values) in zip(parts, self.visible, strict=True):
+        for index, (own, (keys, values)) in enumerate(zip(parts, self.visible, strict=True)):
+            options = scale, self.window, sinks, not (self.window and index in self.unmasked)
             if isinstance(keys, QuantizedKV):
-                mixed.append(keys.attention(operations, own, values, scale, self.window, sinks))
+                mixed.append(keys.attention(operations, own, values, *options))
             elif causal:
-                mixed.append(operations.attention(own, keys, values, scale, self.window, sinks))
+                mixed.append(operations.attention(own, keys, values, *options))
             else:
                 mixed.append(
                     operations.bidirectional_attention(own, keys, values, scale, self.window)
@@ -74,13 +76,14 @@ class LayerBatch:
         self.counts = [span.rows for span in batch.spans]
         self.spans, self.offset, self.operations = batch.spans, offset, operations
         self._hands_over = batch.eager and layer % _EAGER_LAYERS == 1
+        self.angles, self.unmasked = batch.angles, batch.unmasked
         self.keys: list[mx.array] = []  # mlx-lm's pipelines make these wait for what they send
 
     def make_mask(self, rows: int, window_size: int | None = None, **_: Any) -> Window | None:
         return Window(window_size) if window_size else None
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[CachedKV, CachedKV]:
-        cached = self.append(swap_rows(keys), swap_rows(values))
+        cached = self.append(rotated(swap_rows(keys), self.angles), swap_rows(values))
         return cached, cached
 
     def append(self, *heads: mx.array) -> CachedKV:
@@ -89,8 +92,8 @@ class LayerBatch:
         multiple = self.operations.channel_multiple
         parts = (split(padded(each, multiple), self.counts, axis=2) for each in heads)
         visible = [cache.append(*own) for cache, *own in zip(self.caches, *parts, strict=True)]
-        size, window = heads[-1].shape[-1], self.caches[0].window
-        return CachedKV(visible, self.counts, self.operations, size, window, heads[-1].dtype)
+        size, window, dtype = heads[-1].shape[-1], self.caches[0].window, heads[-1].dtype
+        return CachedKV(visible, self.counts, self.operations, size, window, dtype, self.unmasked)
 
     def each(self, compute: Callable[..., mx.array], *packed: mx.array, axis: int) -> mx.array:
         """Join `compute(index, *rows)` over the sequences, with `axis` as that of the rows."""
@@ -129,7 +132,8 @@ def attention(
         raise TypeError("attention got keys, values or a mask that the model made itself")
     if mask and mask.size < (keys.window or mask.size + 1):
         keys = replace(keys, window=mask.size)
-    return swap_rows(keys.attend(swap_rows(queries), scale, sinks))
+    queries = rotated(swap_rows(queries), getattr(cache, "angles", None))
+    return swap_rows(keys.attend(queries, scale, sinks))
 
 
 def swap_rows(heads: mx.array) -> mx.array:

@@ -7,6 +7,7 @@ a line of JSON for each input, and exits with 1 on a missed target.
 """
 
 import argparse
+import base64
 import gzip
 import itertools
 import json
@@ -27,6 +28,7 @@ from soak import repeating
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.hostile import chain_of_references, following, optional_letters
+from tests.support.images import declaring, noise
 
 MOST_SECONDS, MOST_MB, MOST_SLOWDOWN = 2, 300, 2
 HELLO = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
@@ -40,6 +42,11 @@ def forcing(schema):
 
 def saying(*texts):
     return {"messages": [{"role": "user", "content": text} for text in texts]}
+
+
+def showing(*files):
+    urls = ("data:image/png;base64," + base64.b64encode(file).decode() for file in files)
+    return saying([{"type": "image_url", "image_url": {"url": url}} for url in urls])
 
 
 INPUTS = {
@@ -57,6 +64,17 @@ INPUTS = {
     "100,000 messages": lambda: saying(*["a"] * 100_000),
     "160,000 parts": lambda: saying([{"type": "text", "text": "a"}] * 160_000),
     "a million values": lambda: {"x": [[]] * 1_000_000},
+    "an image: a PNG of a billion pixels": lambda: showing(declaring("PNG", 40_000, 25_000)),
+    "an image: a JPEG of a billion pixels": lambda: showing(declaring("JPEG", 40_000, 25_000)),
+    "an image: a GIF of a billion pixels": lambda: showing(declaring("GIF", 40_000, 25_000)),
+    "an image: a WebP of a billion pixels": lambda: showing(declaring("WEBP", 40_000, 25_000)),
+    "an image of 81 million pixels": lambda: showing(declaring("PNG", 9_000, 9_000)),
+    "an image of 35 MiB": lambda: showing(noise(0) + bytes(35 * 2**20)),
+    "513 images": lambda: showing(*[noise(0)] * 513),
+    "images of 51 MiB in all": lambda: showing(*[noise(0) + bytes(17 * 2**20)] * 3),
+    "text of 47 MiB that poses as an image": lambda: {
+        "messages": [{"role": "tool", "content": {"data": "A" * 47 * 2**20, "note": "🙂"}}]
+    },
     "a body of 100 MB": lambda: {"x": "x" * 10**8},
     "100 MB, gzipped": lambda: {"x": "x" * 10**8},
 }

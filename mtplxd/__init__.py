@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from mtplxd.host.descriptors import FileLimitHook
 
 if TYPE_CHECKING:
-    from mtplxd.client import AsyncMTPLXClient, MTPLXClient
+    from mtplxd.client import AsyncMTPLXClient, MTPLXClient, image_part
 
 __version__ = "0.1.0"
-__all__ = ["AsyncMTPLXClient", "MTPLXClient", "__version__"]
+__all__ = ["AsyncMTPLXClient", "MTPLXClient", "__version__", "image_part"]
 
 sys.meta_path.insert(0, FileLimitHook())
 

@@ -17,6 +17,7 @@ from mtplxd.paths import socket_path
 from mtplxd.schema import routes
 from mtplxd.schema.controls import AppliedSettings, DefaultModel, ModelControls
 from mtplxd.schema.events import EVENT, Event
+from mtplxd.schema.images import image_part as image_part
 from mtplxd.schema.replies import VERSION_HEADER, ChatChunk, ChatCompletion, Completion, ModelList
 from mtplxd.schema.routes import CHAT, COMPLETIONS, CONTROLS, DEFAULT_MODEL, HEALTH, MODELS
 from mtplxd.schema.stats import Health, Stats

@@ -1,5 +1,6 @@
 """One reply from an engine in this process, for scripts and for `mtplxd generate`."""
 
+import os
 from collections.abc import Callable, Sequence
 
 import structlog
@@ -8,8 +9,10 @@ from pydantic import BaseModel, Field
 from mtplxd.chat.output.deltas import Delta, collect
 from mtplxd.chat.processor import ChatProcessor
 from mtplxd.engine.request import Round
+from mtplxd.errors import UsageError
 from mtplxd.host.logs import configure_logging
 from mtplxd.loader.engines import create_engine
+from mtplxd.schema.images import image_part
 from mtplxd.schema.model import Backend
 from mtplxd.schema.requests import ChatRequest, CompletionRequest
 from mtplxd.schema.usage import Timings, Usage
@@ -34,6 +37,7 @@ class Generation(BaseModel):
 def generate(
     prompt: str,
     *,
+    images: Sequence[str | os.PathLike[str] | bytes] = (),
     max_tokens: int | None = None,
     seed: int | None = None,
     stop: str | Sequence[str] = (),
@@ -44,6 +48,7 @@ def generate(
 ) -> Generation:
     """Load a model, generate one reply, and free the model. Raises the errors in `mtplxd.errors`.
 
+    `images` are files, by their paths or their bytes, which go before the prompt.
     `raw` skips the chat template. `on_delta` gets each piece of the reply as it arrives. Any
     other keyword is a setting, such as `model`, `temperature` or `draft_block_size`; the rest
     come from the variables, the config file and the tuned profile, as they do for the daemon.
@@ -58,10 +63,13 @@ def generate(
         "stop": stop if isinstance(stop, str) else list(stop),
         "ignore_eos": ignore_eos,
     }
+    if raw and images:
+        raise UsageError("Images need the chat template. Leave out the images, or `raw`.")
+    content = [*map(image_part, images), {"type": "text", "text": prompt}]
     body = (
         CompletionRequest.parse({**fields, "prompt": prompt})
         if raw
-        else ChatRequest.parse({**fields, "messages": [{"role": "user", "content": prompt}]})
+        else ChatRequest.parse({**fields, "messages": [{"role": "user", "content": content}]})
     )
     deltas: list[Delta] = []
 

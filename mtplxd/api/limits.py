@@ -1,6 +1,8 @@
 """The limits on what one client may ask of the daemon. docs/limits.md states each figure."""
 
-BODY_BYTES = 8 * 2**20
+BODY_BYTES = 48 * 2**20
+TEXT_BYTES = 8 * 2**20  # of a body, apart from its images
+BODIES_OF_IMAGES = 16  # open completions whose bodies are over TEXT_BYTES
 NESTING = 64
 # Commas and opening brackets. Parsing holds the GIL, and millions of values take seconds.
 JSON_MARKS = 500_000

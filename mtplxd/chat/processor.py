@@ -11,6 +11,7 @@ from typing import Any, Self
 from mtplxd.chat.escaping import Escaper
 from mtplxd.chat.grammar.compiler import GrammarCompiler
 from mtplxd.chat.grammar.masks import Masks
+from mtplxd.chat.images import ImageReader, Picture, without_gaps
 from mtplxd.chat.json_schema import Inliner, keywords
 from mtplxd.chat.output.parser import Detokenizer, Echo, ReplyParser
 from mtplxd.chat.output.text_parser import ReplyFormat, StopStrings, TextParser
@@ -19,10 +20,11 @@ from mtplxd.chat.prompt.template import ChatTemplate, load_template
 from mtplxd.chat.sampling import choose_sampling, model_defaults
 from mtplxd.chat.thinking_budget import ThinkingBudget
 from mtplxd.checkpoints.vocabulary import CUT, Vocabulary
-from mtplxd.engine.request import Grammar, Request
+from mtplxd.engine.request import Grammar, PromptImage, Request
 from mtplxd.errors import RequestError
 from mtplxd.schema.base import MAX_CHOICES, ConversationRequest, refuse_long_history
 from mtplxd.schema.conversation import Answer, Conversation, Turn
+from mtplxd.schema.images import IMAGE_MARK
 from mtplxd.schema.model import ModelInfo
 from mtplxd.schema.requests import CompletionRequest
 from mtplxd.schema.tokens import TokenizeRequest, TokenPiece, piece
@@ -74,14 +76,21 @@ class _Prompt:
     boundaries: Sequence[int] = ()
     opens_text: bool = False  # The reply starts a text, and does not continue one.
     text: str | None = None  # unless the prompt was given as tokens
+    images: Sequence[PromptImage] = ()
 
 
 class ChatProcessor:
     """The maker of one model's engine requests. Several threads may use it at once."""
 
     def __init__(
-        self, vocabulary: Vocabulary, info: ModelInfo, defaults: Mapping[str, Any]
+        self,
+        vocabulary: Vocabulary,
+        info: ModelInfo,
+        defaults: Mapping[str, Any],
+        image_processor: Any = None,
     ) -> None:
+        on_gpu = not info.backend.startswith("cpu")
+        self._images = ImageReader(image_processor, on_gpu=on_gpu) if image_processor else None
         self._vocabulary = vocabulary
         self._info = info
         self._defaults = defaults
@@ -93,7 +102,8 @@ class ChatProcessor:
     def load(cls, model: Any) -> Self:
         """Index the vocabulary of an `Engine` or a `LoadedModel`, and probe its chat template."""
         vocabulary = Vocabulary(model.tokenizer, model.eos_tokens)
-        processor = cls(vocabulary, model.info, model_defaults(model.generation_config))
+        defaults = model_defaults(model.generation_config)
+        processor = cls(vocabulary, model.info, defaults, model.image_processor)
         processor.template(None)
         return processor
 
@@ -133,6 +143,7 @@ class ChatProcessor:
                 grammar=self._within_budget(own, reply, body, settings),
                 boundaries=prompt.boundaries,
                 priority=body.priority,
+                images=prompt.images,
             )
             choices.append(Prepared(*self._with_parser(body, prompt, request), unenforced, own))
         return choices
@@ -164,7 +175,8 @@ class ChatProcessor:
         """A file's chat template or the model's own, and the compiler that knows its markers."""
         with self._loading:
             if file not in self._templates:
-                template = load_template(self._vocabulary, file)
+                image = self._images.processor.placeholder if self._images else ""
+                template = load_template(self._vocabulary, file, image)
                 # Added tokens that are only text, such as Gemma's HTML tags, stay allowed.
                 special = (template.escape if template else self._escape).special_tokens
                 markup = "".join(self._vocabulary.added.keys() - special)
@@ -184,6 +196,8 @@ class ChatProcessor:
 
     def _chat_prompt(self, body: ConversationRequest, settings: Settings) -> _Prompt:
         conversation = _validated(body.conversation())
+        if pictures := self._pictures(body, settings):
+            conversation = without_gaps(conversation)
         template, _ = self.template(settings.chat_template)
         if template is None:
             raise RequestError(
@@ -196,7 +210,7 @@ class ChatProcessor:
         if tools and not template.call_format.frame:  # No mask can hold such calls to some tools.
             conversation = replace(conversation, tools=tools)
         text, thinking, continued = template.render(conversation, settings.thinking)
-        tokens = self._tokenize(text, conversation.param)
+        text, tokens, images = self._with_images(text, pictures, conversation.param)
         reply = ReplyFormat(
             thinking=thinking,
             channels=template.capabilities.channels,
@@ -210,7 +224,32 @@ class ChatProcessor:
             answer=conversation.answer,
         )
         boundaries = template.boundaries(text, tokens)
-        return _Prompt(tokens, reply, template.stop_tokens, boundaries, not continued, text)
+        return _Prompt(tokens, reply, template.stop_tokens, boundaries, not continued, text, images)
+
+    def _pictures(self, body: ConversationRequest, settings: Settings) -> dict[str, Picture]:
+        if not (parts := body.images()):
+            return {}
+        if self._images is None:
+            problem = f"{self._info.id} takes no images: {self._info.why_no_vision}."
+            raise RequestError.at(next(iter(parts)), problem, "unsupported_image")
+        return self._images.read(parts, settings.max_image_tokens)
+
+    def _with_images(
+        self, text: str, pictures: Mapping[str, Picture], param: str
+    ) -> tuple[str, list[int], list[PromptImage]]:
+        """A rendered prompt and its tokens, with each image's in place of its mark."""
+        if not (pictures and self._images):
+            return text, self._tokenize(text, param), []
+        pieces = IMAGE_MARK.split(text)
+        shown = [pictures[piece] for piece in pieces[1::2] if piece in pictures]
+        if (least := sum(each.layout.tokens for each in shown)) >= self._info.context_length:
+            raise TooLongError(least, self._info.context_length, param, exact=False)
+        text = "".join(pictures[p].layout.text if p in pictures else p for p in pieces)
+        tokens = self._tokenize(text, param)
+        self._images.verify(shown)
+        token = self._vocabulary.added.get(self._images.processor.token)
+        rows = [index for index, each in enumerate(tokens) if each == token]
+        return text, tokens, self._images.place(shown, rows)
 
     def _text_prompts(self, body: CompletionRequest) -> list[_Prompt]:
         if len(body.prompts()) * body.n > MAX_CHOICES:

@@ -18,6 +18,7 @@ CHAT_HELP = (
     "/new forgets the conversation, Ctrl-C stops a reply, /exit or Ctrl-D leaves.",
     "Alt-Enter, or \\ and Enter, starts a new line. A paste is one message.",
     "Up and Ctrl-R bring back earlier messages.",
+    "/image FILE attaches an image to the next message.",
     "/model lists the daemon's models, and /model NAME or /model NUMBER chooses one.",
     "/think and /think off switch a reasoning model's thinking.",
 )
@@ -37,6 +38,7 @@ _MEASURED_SETTINGS = (
 def _generate(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", metavar="PROMPT", help="The prompt, or - to read it from standard input.")
+    add("--image", action="append", default=[], metavar="FILE", help="Attach an image.")
     add("--max-tokens", type=int, metavar="N", help="Default: the context that remains.")
     add("--seed", type=int, metavar="N", help=_SEED)
     add("--stop", action="append", default=[], metavar="TEXT", help="End before this text.")
@@ -79,6 +81,7 @@ def _chat(parser: ArgumentParser) -> None:
     add("message", nargs="?", help="Answer this and end. Piped input is added; - is that alone.")
     add("--model", metavar="NAME", help="One of the daemon's models. Default: its default.")
     add("--system", metavar="TEXT", help="A system message to begin with.")
+    add("--image", action="append", default=[], metavar="FILE", help="Attach an image.")
     add("--max-tokens", type=int, metavar="N", help="The longest reply.")
     add("--temperature", type=float, metavar="T", help="Default: the daemon's.")
     add("--seed", type=int, metavar="N", help=_SEED)

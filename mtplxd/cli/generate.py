@@ -42,6 +42,7 @@ def run(args: Namespace) -> None:
 
     result = generate(
         prompt,
+        images=args.image,
         max_tokens=args.max_tokens,
         seed=args.seed,
         stop=args.stop,

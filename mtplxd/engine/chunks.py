@@ -28,12 +28,10 @@ class Chunker:
         most = min(limit, int(budget * _STRETCH))
         for sequence in sorted(prefilling, key=_order):
             sequence.passed_over += 1
-            left = sequence.num_uncomputed_tokens
-            if sequence.snapshots:
-                left = sequence.snapshots[0] - sequence.num_computed_tokens
+            left, is_whole = sequence.next_chunk()
             # Only whole prompts join another's chunk: part of one would just hold that one up.
-            if left <= most or not chunks:
-                chunks[sequence] = tokens = left if left <= most else budget
+            if left and (left <= most or not chunks):
+                chunks[sequence] = tokens = left if left <= most or is_whole else budget
                 most, sequence.passed_over = most - tokens, 0
         return chunks
 
@@ -46,9 +44,13 @@ class Chunker:
     def _budget(self, plain_seconds: float | None) -> int:
         if not self._row_seconds:
             return self._least
-        seconds = min(_STEP_SECONDS, _PLAIN_STEPS * (plain_seconds or _STEP_SECONDS))
-        multiples = int(seconds / self._row_seconds) // self._least
+        multiples = int(step_seconds(plain_seconds) / self._row_seconds) // self._least
         return min(max(multiples, 1) * self._least, self._most)
+
+
+def step_seconds(plain_seconds: float | None) -> float:
+    """How long a step may spend on prompts."""
+    return min(_STEP_SECONDS, _PLAIN_STEPS * (plain_seconds or _STEP_SECONDS))
 
 
 def _order(sequence: SequenceState) -> tuple[int, int, int]:

@@ -259,6 +259,10 @@ class Engine:
         return self.lifecycle.tokenizer
 
     @property
+    def image_processor(self) -> Any:
+        return self.lifecycle.image_processor
+
+    @property
     def eos_tokens(self) -> frozenset[int]:
         return self.lifecycle.eos_tokens
 

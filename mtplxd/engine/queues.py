@@ -10,11 +10,14 @@ from mtplxd.engine.kv.cache_pool import CachePool
 from mtplxd.engine.kv.disk.cache import Restore, RestoreError
 from mtplxd.engine.kv.manager import KVCacheManager
 from mtplxd.engine.kv.prefix_cache import Hit
+from mtplxd.engine.runner.images import ImageEncoder
 from mtplxd.engine.sequence import SequenceState
+from mtplxd.errors import RequestError
 from mtplxd.models.protocols import LoadedModel
 from mtplxd.settings import Settings
 
 _RUNNING_REQUESTS = 16
+_IMAGE_BYTES = 2**29  # of encoded images that no running request needs
 _PATIENCE_SECONDS = 30.0  # after which a request goes before all newer ones, whatever its priority
 _DISK_SECONDS = 0.02  # between looks at new requests, while there is nothing to do but restore
 
@@ -32,6 +35,7 @@ class RequestQueues:
         plan: memory.MemoryPlan,
         model: LoadedModel,
         numbers: Iterator[int],
+        images: ImageEncoder | None = None,
     ) -> None:
         whole_size = lru_cache(maxsize=256)(model.cache_bytes)
 
@@ -45,7 +49,8 @@ class RequestQueues:
         self.kv = KVCacheManager(caches, self.running, size, numbers)
         self.restoring: dict[SequenceState, Restore] = {}  # running, but not yet fit for a step
         self._caches = caches
-        self._plan = plan
+        self._plan, self._images = plan, images
+        self._spare_image_bytes = 0
         self._size, self._whole_size = size, whole_size
         self._prefix_ceiling = plan.most_cache_bytes  # lower while the machine is short of memory
 
@@ -55,10 +60,7 @@ class RequestQueues:
         for sequence in sorted(self.waiting, key=lambda each: _place_in_queue(each, now)):
             if len(self.running) >= max_running(settings):
                 return
-            if (
-                self.running
-                and self._held() + self._size(_tokens_to_reserve(sequence)) > self._plan.cache_bytes
-            ):
+            if self.running and self._held(sequence) > self._plan.cache_bytes:
                 return  # It stays first in the queue, since smaller ones could starve it.
             self.fit_prefixes(settings)  # its budget is a live setting
             hit = self.kv.look_up(sequence)
@@ -74,6 +76,8 @@ class RequestQueues:
             self.restoring[sequence], hit = restore, Hit(None, 0, hit.shared)
         self.kv.allocate(sequence, hit)
         self._release_drafter(sequence)
+        if sequence.images_left and not restore:
+            self._require_memory_for_images(sequence)
         self.fit_prefixes(settings)
         self._caches[sequence.number].target.reserve(len(sequence.token_ids))
         self.kv.schedule_snapshots(sequence, restore.length if restore else hit.length, hit.shared)
@@ -147,15 +151,37 @@ class RequestQueues:
             memory.release_pool()
 
     def fit_prefixes(self, settings: Settings) -> None:
+        if self._images:
+            left = min(self._plan.cache_bytes - self._held(), self._prefix_ceiling)
+            needed = {key for each in self.running for key in each.images_left}
+            self._spare_image_bytes = self._images.fit(needed, left, min(left // 8, _IMAGE_BYTES))
         self.kv.prefixes.resize(self._prefix_budget(settings))
 
     def _prefix_budget(self, settings: Settings) -> int:
-        left = min(self._plan.cache_bytes - self._held(), self._prefix_ceiling)
+        left = self._plan.cache_bytes - self._held() - self._spare_image_bytes
+        left = min(left, self._prefix_ceiling)
         cap = settings.prefix_cache_bytes
         return left if cap is None else min(cap, left)
 
-    def _held(self) -> int:
-        return sum(sequence.reserved_bytes for sequence in self.running)
+    def _held(self, *joining: SequenceState) -> int:
+        """The bytes that are set aside, or would be if these sequences ran too."""
+        held = sum(sequence.reserved_bytes for sequence in self.running)
+        held += sum(self._size(_tokens_to_reserve(sequence)) for sequence in joining)
+        return held + self._image_bytes([*self.running, *joining])
+
+    def _image_bytes(self, sequences: list[SequenceState]) -> int:
+        if not self._images:
+            return 0
+        images = {key: image for each in sequences for key, image in each.images_left.items()}
+        return self._images.bytes_for(images.values())
+
+    def _require_memory_for_images(self, sequence: SequenceState) -> None:
+        if sequence.reserved_bytes + self._image_bytes([sequence]) > self._plan.most_cache_bytes:
+            raise RequestError(
+                "this machine lacks the memory for this prompt with its images; send fewer or "
+                "smaller ones, lower max_image_tokens, or use a smaller model",
+                code="context_length_exceeded",
+            )
 
     def _reserve(self, sequence: SequenceState) -> None:
         sequence.reserved_tokens = tokens = _tokens_to_reserve(sequence)

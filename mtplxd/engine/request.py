@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,6 +51,25 @@ class Grammar(Protocol):
     def advance(self, token: int) -> None: ...
 
 
+@dataclass(frozen=True, eq=False)
+class PromptImage:
+    """The rows of a prompt that are one image's."""
+
+    key: bytes  # the same only for the same rows
+    runs: Sequence[range]  # in rising order, with text between them
+    pixels: Callable[[], Any]  # decodes it for `Vision.encode`, on another thread
+    is_splittable: bool = True  # If not, each run is prefilled in one pass, as a span of its own.
+    columns: int = 0  # of the grid that its positions follow, if they do
+
+    @property
+    def start(self) -> int:
+        return self.runs[0].start
+
+    @property
+    def stop(self) -> int:
+        return self.runs[-1].stop
+
+
 @dataclass(frozen=True)
 class Request:
     """A prompt as tokens, and how to continue it."""
@@ -70,6 +89,7 @@ class Request:
     client: str = ""  # Only requests of one client share caches and earlier replies.
     # Gets the prompt's tokens from the second on, with their log probabilities, chunk by chunk.
     on_prompt: Callable[[Sequence["Token"]], None] | None = None
+    images: Sequence[PromptImage] = ()  # in the prompt's order
 
     @property
     def is_masked(self) -> bool:

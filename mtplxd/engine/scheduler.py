@@ -11,13 +11,14 @@ import structlog
 from mtplxd.controller.controller import DepthController
 from mtplxd.drafters.ngram import ReplyIndex
 from mtplxd.engine.batch import RunnerOutput, ScheduledBatch, ScheduledRequest
-from mtplxd.engine.chunks import Chunker
+from mtplxd.engine.chunks import Chunker, step_seconds
 from mtplxd.engine.input_queue import InputQueue
 from mtplxd.engine.kv import memory
 from mtplxd.engine.kv.disk.cache import DiskCache
 from mtplxd.engine.planner import DraftChoice, Planner
 from mtplxd.engine.queues import RequestQueues
-from mtplxd.engine.request import RequestHandle, Round
+from mtplxd.engine.request import PromptImage, RequestHandle, Round
+from mtplxd.engine.runner.images import ImageEncoder, Key
 from mtplxd.engine.runner.runner import Runner
 from mtplxd.engine.sequence import SequenceState
 from mtplxd.errors import describe, out_of_memory_advice
@@ -26,6 +27,7 @@ from mtplxd.schema.events import RoundSource
 from mtplxd.settings.model import Settings
 
 _MEMORY_CHECK_SECONDS = 1.0
+_PIXELS_SECONDS = 0.02  # between looks at new requests, while another thread decodes an image
 _LAST_SAVE_SECONDS = 2.5  # of the 3.5 in which the daemon exits
 
 log = structlog.get_logger()
@@ -62,7 +64,8 @@ class Scheduler:
         self._input_queue, self._telemetry = input_queue, input_queue.telemetry
         self._numbers, self._rotation = count(), count()
         self._runner = runner or Runner(model)
-        self.queues = RequestQueues(self._runner.caches, plan, model, self._numbers)
+        self._images, self._is_encoding = self._runner.images, False
+        self.queues = RequestQueues(self._runner.caches, plan, model, self._numbers, self._images)
         self._kv = self.queues.kv
         self._planner = Planner(controller, replies, has_margins=backend.native)
         telemetry = self._telemetry  # The controller outlives the model, so must not hold `self`.
@@ -101,11 +104,13 @@ class Scheduler:
         decoding = [sequence for sequence in running if sequence.is_decoding]
         self._catch_up(decoding, settings)
         decoding = [sequence for sequence in decoding if not sequence.error]
-        chunks = {}
+        chunks, self._is_encoding = {}, False
         if prefilling := [sequence for sequence in running if not sequence.is_decoding]:
             plain = self._planner.plain_seconds(decoding) if decoding else None
+            if self._images:
+                prefilling = self._encode(self._images, prefilling, plain)
             chunks = self._chunker.schedule(prefilling, plain, self._longest_chunk(prefilling))
-        timed = not (chunks or self.queues.restoring)
+        timed = not (chunks or self.queues.restoring or self._is_encoding)
         choices = self._planner.plan(decoding, settings, timed=timed) if decoding else []
         rounds = dict(zip(decoding, choices, strict=True))
         return _Step(rounds, chunks) if rounds or chunks else None
@@ -131,7 +136,7 @@ class Scheduler:
         if prefilled:
             self._chunker.observe(rows, seconds)
         if rounds:
-            timed = not (prefilled or self.queues.restoring)
+            timed = not (prefilled or self.queues.restoring or self._is_encoding)
             try:
                 self._planner.learn_cost(rounds, seconds, timed=timed)
             except Exception:
@@ -243,6 +248,32 @@ class Scheduler:
                     sequence.fail(error)
                 self._planner.caught_up(decoding, tokens, self._clock() - started)
                 budget -= tokens
+
+    def _encode(
+        self, images: ImageEncoder, prefilling: list[SequenceState], plain: float | None
+    ) -> list[SequenceState]:
+        """Encode images for as long as a chunk would take. Returns the sequences that go on."""
+
+        def unencoded(sequence: SequenceState) -> dict[Key, PromptImage]:
+            return {key: each for key, each in sequence.images_left.items() if key not in images}
+
+        if waiting := [each for each in prefilling if unencoded(each)]:
+            begun = [each for each in waiting if images.key in unencoded(each)]
+            sequence = min(begun or waiting, key=lambda s: (s.request.priority, -s.passed_over))
+            self._is_encoding, started = True, self._clock()
+            is_idle = plain is None and not any(each.next_chunk()[0] for each in prefilling)
+            try:
+                if not begun:
+                    images.begin(*next(iter(unencoded(sequence).items())))
+                deadline = started + step_seconds(plain) / (1 if is_idle else 2)
+                while images.advance(_PIXELS_SECONDS * is_idle) and self._clock() < deadline:
+                    pass
+            except Exception as error:
+                sequence.fail(error)
+            sequence.prefill_seconds += self._clock() - started
+        for sequence in prefilling:
+            sequence.unencoded = next(iter(unencoded(sequence).values()), None)
+        return [sequence for sequence in prefilling if not sequence.error]
 
     def _longest_chunk(self, sequences: list[SequenceState]) -> int:
         """The most rows that memory allows in a pass. They get fewer as the context grows."""

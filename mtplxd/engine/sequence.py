@@ -1,5 +1,6 @@
 """One request inside the engine: its tokens, how many are computed, and its counts."""
 
+import hashlib
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Literal
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from mtplxd.controller import DepthController
 from mtplxd.drafters.ngram import Match, NgramDrafter
 from mtplxd.engine.kv.cache_pool import CachePool
-from mtplxd.engine.request import Outcome, RequestHandle, Token
+from mtplxd.engine.request import Outcome, PromptImage, Request, RequestHandle, Token
 from mtplxd.errors import MtplxError, describe, is_device_lost, out_of_memory_advice
 from mtplxd.schema.model import MAX_ROUND_TOKENS
 from mtplxd.schema.usage import Timings, Usage
@@ -36,7 +37,7 @@ class SequenceState:
         self.number = number  # its name to the runner, and that of its cache
         self.handle = handle
         self.request = request = handle.request
-        self.prompt = np.asarray(request.prompt, np.int32)
+        self.prompt = _cache_keys(request)
         self.token_ids = list(request.prompt)  # the prompt, then the reply with its end token
         self.remaining = handle.max_tokens
         self.finish_reason: Literal["stop", "length"] | None = None
@@ -47,6 +48,7 @@ class SequenceState:
         self.num_computed_tokens = 0  # the tokens that its cache holds
         self.num_scored_tokens = 0  # prompt rows whose log probabilities have been sent
         self.snapshots: list[int] = []  # lengths at which to copy its cache, in rising order
+        self.unencoded: PromptImage | None = None  # the first image that its prefill must wait for
         self.caches_end = True  # whether its cache goes to the prefix cache when it ends
         self.reserved_tokens = self.reserved_bytes = 0
         self.waiting_since = handle.submitted
@@ -110,8 +112,32 @@ class SequenceState:
         self._isolated_until = len(self.token_ids) + self._isolated_for
         self._isolated_for *= 8
 
+    @property
+    def images_left(self) -> dict[tuple[str, bytes], PromptImage]:
+        """The images that its cache does not hold whole, by their keys in the encoder."""
+        client, left = self.request.client, dict[tuple[str, bytes], PromptImage]()
+        for image in self.request.images:
+            if image.stop > self.num_computed_tokens:
+                left.setdefault((client, image.key), image)
+        return left
+
+    @property
+    def whole_runs(self) -> list[range]:
+        """The runs of its prompt in which no chunk may end."""
+        return [run for each in self.request.images if not each.is_splittable for run in each.runs]
+
+    def next_chunk(self) -> tuple[int, bool]:
+        """The most tokens that it can prefill now, and whether it must take them all."""
+        start, stops = self.num_computed_tokens, [len(self.token_ids), *self.snapshots[:1]]
+        if self.unencoded:
+            stops.append(max(self.unencoded.start, start))
+        run = next((run for run in self.whole_runs if run.stop > start), None)
+        if run and run.start == start < min(stops):
+            return len(run), True
+        return min([*stops, run.start] if run else stops) - start, False
+
     def tokens(self, length: int) -> NDArray[np.int32]:
-        """Its first tokens. Converting a long prompt again would take milliseconds."""
+        """Its first tokens, as caches know them. Converting a prompt again takes milliseconds."""
         reply = np.asarray(self.token_ids[len(self.prompt) : length], np.int32)
         return np.concatenate([self.prompt, reply]) if len(reply) else self.prompt[:length]
 
@@ -169,3 +195,13 @@ class SequenceState:
         computed = len(self.prompt) - self.usage.prompt_tokens_details.cached_tokens
         if computed > 1 and self.prefill_seconds:  # One token's time says nothing of a prompt's.
             self.timings.prefill_tokens_per_second = computed / self.prefill_seconds
+
+
+def _cache_keys(request: Request) -> NDArray[np.int32]:
+    """The prompt, with negative numbers from each image's key in place of its equal tokens."""
+    tokens = np.array(request.prompt, np.int32)
+    for image in request.images:
+        rows = [row for run in image.runs for row in run]
+        noise = np.frombuffer(hashlib.shake_128(image.key).digest(4 * len(rows)), np.int32)
+        tokens[rows] = noise | np.iinfo(np.int32).min
+    return tokens

@@ -59,6 +59,7 @@ def _code() -> str:
         "checkpoints/*.py",
         "models/**/*.py",
         "drafters/**/*.py",
+        "vision/*.py",
         "loader/*.py",
         "cpu/*.py",
         "cpu/*.so",

@@ -30,6 +30,7 @@ from mtplxd.models.reading.refusals import require_implemented
 from mtplxd.paths import read_user_text
 from mtplxd.schema.model import DepthRange
 from mtplxd.settings import Settings
+from mtplxd.vision.families import why_no_vision
 
 CACHE_TOKENS = 8192
 
@@ -131,6 +132,13 @@ def template_source(settings: Settings) -> str:
         files = (folder / "tokenizer_config.json", folder / "chat_template.json")
         return "".join(str(read_json(file).get("chat_template") or "") for file in files)
     return ""
+
+
+def has_vision(settings: Settings) -> bool:
+    """Whether a model that is downloaded, and not loaded, would take images."""
+    with suppress(ModelError), hub.offline():
+        return why_no_vision(loading.find_checkpoint(settings)) is None
+    return False
 
 
 def _native_channel_bytes(model: nn.Module, cache: list[Any]) -> int:

@@ -25,8 +25,9 @@ from mtplxd.models.language_model import build_model, build_share
 from mtplxd.models.parts import ModelParts, find_parts, module_at
 from mtplxd.models.protocols import Drafter, LoadedModel
 from mtplxd.paths import tag_of
-from mtplxd.schema.model import DepthRange, ModelInfo
+from mtplxd.schema.model import DepthRange, ModelInfo, ModelPath
 from mtplxd.settings import Settings
+from mtplxd.vision.families import open_tower, why_no_vision
 
 _HEAD_BITS = 4
 _DRAFT_MODEL_BITS = 8  # So small a model loses much at 4.
@@ -77,6 +78,9 @@ def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
     passes = footprint(model, stored.config, parts, backend, settings.kv_bits, path)
     target = LoadedTarget(model, parts, output, backend, settings, language_model, tokenizer)
     drafter = _attach(*found, target) if found else None
+    blind = _why_no_vision(stored, path, is_shared=cut is not None)
+    rounds_tower = settings.quantize != "none" and backend.native
+    tower = None if blind else open_tower(stored, backend, model, quantize=rounds_tower)
     del target, output, found
     mx.clear_cache()
 
@@ -96,6 +100,7 @@ def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
         path=path,
         drafter_kind=drafter.stored.family.name if drafter else None,
         drafts_in_blocks=drafter.stored.family.drafts_in_blocks if drafter else False,
+        why_no_vision=blind,
     )
     return LoadedModel(
         info,
@@ -111,7 +116,17 @@ def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
         if identities
         else "",
         is_outdated,
+        tower,
+        tower and tower.processor,
     )
+
+
+def _why_no_vision(stored: Checkpoint, path: ModelPath, *, is_shared: bool) -> str | None:
+    if reason := why_no_vision(stored):
+        return reason
+    if is_shared:
+        return "several ranks share it; serve it on one machine"
+    return "its layers run as mlx-lm wrote them" if path == "fallback" else None
 
 
 def read_weights(

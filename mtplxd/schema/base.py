@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
@@ -35,6 +35,7 @@ from mtplxd.schema.conversation import (
     Tool,
     Turn,
 )
+from mtplxd.schema.images import IMAGE_TYPES, Detail, image_fields
 
 MAX_MESSAGES = 4096
 MAX_STOP_STRINGS = 32
@@ -122,7 +123,10 @@ def _joined(value: object, separator: str = "") -> object:
     """Text that is itself a list of parts, as Mistral's thinking and a document may be."""
     if not isinstance(value, list):
         return value
-    return separator.join(ContentPart.model_validate(part).text for part in value)
+    parts = list(map(ContentPart.model_validate, value))
+    if any(part.url for part in parts):
+        raise ValueError("an image cannot stand here; send it as a part of its own")
+    return separator.join(part.text for part in parts)
 
 
 def _document(part: dict[str, Any]) -> str:
@@ -135,16 +139,18 @@ def _document(part: dict[str, Any]) -> str:
         }:
             keys = (key for key in ("title", "source", "context") if isinstance(part.get(key), str))
             return "\n".join([*(f"{key}: {part[key]}" for key in keys), str(_joined(body, "\n"))])
-    raise ValueError("this server reads only text; send the document as plain text")
+    raise ValueError("this server cannot read such a document; send it as plain text or images")
 
 
 class ContentPart(RequestObject):
-    """Text, thinking, or a document of text."""
+    """Text, thinking, a document of text, or an image, whose text is a mark for its place."""
 
     types: ClassVar[tuple[str, ...]] = (*_TEXT, *_THOUGHT)
 
     type: str
     text: Annotated[str, BeforeValidator(_joined)]
+    url: str = Field("", description="An image's data URL. Or as each API gives it.")
+    detail: Detail = "auto"
 
     @model_validator(mode="before")
     @classmethod
@@ -154,18 +160,37 @@ class ContentPart(RequestObject):
         kind = data.get("type") or "text"
         if kind in ("document", "search_result"):
             return {"type": "text", "text": _document(data)}
+        if kind in IMAGE_TYPES:
+            return image_fields(data)
         if kind not in cls.types:
-            raise ValueError(f"this server reads only text; remove the {str(kind)[:40]!r} part")
+            raise ValueError(
+                f"this server reads only text and images; remove the {str(kind)[:40]!r} part"
+            )
         said = [data[key] for key in ("text", "refusal", "thinking") if key in data]
         if kind in _TEXT and not said:
             raise ValueError('give "text"')
-        return data | {"type": kind, "text": next(filter(None, said), "")}
+        return data | {
+            "type": kind,
+            "text": next(filter(None, said), ""),
+            "url": "",
+            "detail": "auto",
+        }
 
 
 _PARTS = str | list[ContentPart] | None
 Content = Annotated[Items[ContentPart], BeforeValidator(as_parts, json_schema_input_type=_PARTS)]
 _JSON = _PARTS | dict[str, Any] | list[Any] | float | bool
 Result = Annotated[Items[ContentPart], BeforeValidator(result_parts, json_schema_input_type=_JSON)]
+
+
+def _images_in(value: object, place: str) -> Iterator[tuple[str, ContentPart]]:
+    if isinstance(value, ContentPart) and value.url:
+        yield place, value
+    elif isinstance(value, RequestObject):
+        for name in ("system", "messages", "input", "content", "output", "summary"):
+            if isinstance(items := vars(value).get(name), list):
+                for index, item in enumerate(items):
+                    yield from _images_in(item, f"{place}.{name}[{index}]".lstrip("."))
 
 
 def turn_of(role: Role, parts: Sequence[ContentPart]) -> Turn:
@@ -335,6 +360,10 @@ class RequestBody(RequestObject):
     @classmethod
     def _in_own_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
         return data
+
+    def images(self) -> dict[str, ContentPart]:
+        """Each image, by its place in the request."""
+        return dict(_images_in(self, ""))
 
 
 class GenerationRequest(RequestBody):

@@ -42,3 +42,4 @@ class ModelInfo(BaseModel):
     path: ModelPath | None = None
     drafter_kind: str | None = None  # such as "DFlash" or "draft model"
     drafts_in_blocks: bool = False  # One pass of the drafter makes all the drafts of a round.
+    why_no_vision: str | None = "it has no vision tower"  # None if it takes images

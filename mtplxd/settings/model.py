@@ -142,6 +142,9 @@ class Settings(BaseModel):
     max_reply_tokens: Annotated[int | None, Number(1, 2**31, auto=None, off=None)] = _live(
         None, "The longest reply for requests that give no limit; auto is the context that remains."
     )
+    max_image_tokens: Annotated[int | None, Number(16, 2**20, auto=None)] = _live(
+        None, "The most tokens that one image becomes; auto depends on the model and the back end."
+    )
     thinking: Annotated[bool | None, words(auto=None)] = _live(
         None,
         "Whether a reasoning model thinks first; auto leaves it to the chat template.",

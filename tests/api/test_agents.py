@@ -10,6 +10,7 @@ import pytest
 from mtplxd.loader.loading import load_model
 from tests.support.chat import FAMILIES, QUESTION, TOOLS
 from tests.support.daemon import running_daemon
+from tests.support.images import asking
 from tests.support.models import edit_json, golden_copy
 from tests.support.scripted import ScriptedModel
 from tests.support.templates import GEMMA
@@ -84,10 +85,9 @@ def test_a_forced_call_overrules_the_model_and_a_single_call_ends_the_reply():
 
 @streamed_or_not
 def test_what_cannot_be_served_is_a_400_that_says_why(stream):
-    image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
     schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "thing"}}}
     refused = {
-        "image_url": {"messages": image},
+        "takes no images": {"messages": asking(b"")},
         "Invalid type: thing": {"messages": QUESTION, "response_format": schema},
         "maximum context length": {"messages": QUESTION * 100},
     }

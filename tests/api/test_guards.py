@@ -137,13 +137,14 @@ def test_bodies_that_are_not_sound_json_get_a_400(daemon):
 
 
 def test_a_body_over_the_limit_gets_a_413_however_it_is_sent(daemon):
-    body = b'{"prompt": "a"}'.ljust(limits.BODY_BYTES)
+    body = b'{"prompt": "a"}'.ljust(limits.TEXT_BYTES)
     assert daemon.fetch("POST", "/v1/completions", body).status == 200
     for data, headers in [
         (None, {"Content-Length": str(2**40)}),
         (body + b" ", {}),
         (b'{"prompt": [' + b"1," * limits.JSON_MARKS + b"1]}", {}),
         (iter([body, b" "]), {}),
+        (gzip.compress(body.ljust(limits.BODY_BYTES + 1)), {"Content-Encoding": "gzip"}),
         (gzip.compress(body + b" "), {"Content-Encoding": "gzip"}),
     ]:
         reply = daemon.fetch("POST", "/v1/completions", data, headers)

@@ -90,9 +90,9 @@ def test_a_result_of_any_json_is_that_json_in_each_dialect(result):
 @pytest.mark.parametrize(
     "image", [{"type": "image", "source": {}}, {"type": "input_image", "image_url": "data:,"}]
 )
-def test_an_image_in_a_result_is_refused_by_name_in_each_dialect(image):
+def test_an_image_without_data_in_a_result_is_refused_by_place_in_each_dialect(image):
     for kind, body in loops(["Look.", image]).items():
-        with pytest.raises(RequestError, match=rf"\[1\]: .* '{image['type']}' part"):
+        with pytest.raises(RequestError, match=r"\[1\]: .* send the image as base64"):
             kind.parse(body)
 
 

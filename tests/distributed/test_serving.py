@@ -11,9 +11,14 @@ from pathlib import Path
 import psutil
 import pytest
 
+from mtplxd.chat.processor import ChatProcessor
 from mtplxd.cli import main
 from mtplxd.client import APIError, MTPLXClient, NotRunningError
 from mtplxd.distributed import launched_rank
+from mtplxd.errors import RequestError
+from mtplxd.loader.loading import load_model
+from mtplxd.schema.requests import ChatRequest
+from tests.support import images
 from tests.support.daemon import HELLO, running_daemon, wait_until
 from tests.support.models import tiny_model
 from tests.support.ranks import free_ports, started_ranks
@@ -71,6 +76,13 @@ def launched(*arguments):
                 for child in psutil.Process(launcher.pid).children(recursive=True):
                     child.kill()
             launcher.kill()
+
+
+def test_ranks_say_that_they_take_no_images():
+    model = load_model(images.settings("idefics3"), cut=lambda model: "a share")
+    body = ChatRequest.parse({"messages": images.asking(images.noise(0))})
+    with pytest.raises(RequestError, match="takes no images: several ranks"):
+        ChatProcessor.load(model).prepare(body, images.settings("idefics3"), "test")
 
 
 def test_the_whole_api_works_under_mlx_launch_and_all_ranks_stop_together(tiny, tmp_path, capsys):

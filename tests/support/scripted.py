@@ -63,6 +63,8 @@ class ScriptedModel:
     A reply starts where logits are first asked for, so two equal prompts get equal replies.
     """
 
+    image_processor = None
+
     def __init__(
         self,
         reply: Script | Callable[[str], Script] = "Hello from the script.",

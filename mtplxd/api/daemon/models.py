@@ -12,7 +12,7 @@ from mtplxd.checkpoints import hub
 from mtplxd.engine.engine import Engine
 from mtplxd.errors import ModelError, UnrunnableError
 from mtplxd.loader import library
-from mtplxd.loader.inspection import estimate_context, template_source
+from mtplxd.loader.inspection import estimate_context, has_vision, template_source
 from mtplxd.models.backend import default_model
 from mtplxd.schema.controls import DraftControl
 from mtplxd.schema.model import Capability
@@ -74,10 +74,13 @@ class ServedModel:
 
     def _capabilities(self) -> list[Capability]:
         settings = self.engine.settings
-        if not self.chat:
-            return offered_by_source(template_source(settings))
-        template, _ = self.chat.template(settings.chat_template)
-        return template.capabilities.offered() if template else []
+        if self.chat:
+            template, _ = self.chat.template(settings.chat_template)
+            offered = template.capabilities.offered() if template else []
+            sees = self.engine.info.why_no_vision is None
+        else:
+            offered, sees = offered_by_source(template_source(settings)), has_vision(settings)
+        return [*offered, "vision"] if offered and sees else offered
 
     def draft_control(self) -> DraftControl:
         """The depths that can be chosen, once the model has loaded."""

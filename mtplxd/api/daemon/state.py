@@ -65,6 +65,8 @@ class Daemon:
         self.stopping = False
         self.refusals: deque[Refusal] = deque(maxlen=HISTORY)
         self.completion_slots = Slots(limits.OPEN_COMPLETIONS, "requests")
+        what = f"requests of over {limits.TEXT_BYTES >> 20} MiB"
+        self.image_slots = Slots(limits.BODIES_OF_IMAGES, what)
         self.event_slots = Slots(limits.EVENT_STREAMS, "event streams")
         self.collectors: set[OutputCollector] = set()  # of the choices that the engines have
         self._workers = Workers()

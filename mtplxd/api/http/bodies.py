@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import re
+import secrets
 import time
-from collections.abc import AsyncGenerator, Iterator, Mapping
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from contextlib import aclosing, contextmanager, suppress
 from typing import Any, NoReturn
 
 from aiohttp import web
@@ -14,6 +16,8 @@ from mtplxd.api.http.errors import HttpError
 from mtplxd.errors import RequestError
 
 DONE = "data: [DONE]\n\n"
+_IMAGE_FIELD = re.compile(rb'"(?<!\\")(?:url|image_url|data)"\s{0,9}:\s{0,9}(")[^"]{1024}')
+_WIDE_ESCAPE = re.compile(rb"\\u(?!00)")
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -21,18 +25,21 @@ _STREAM_HEADERS = {
 }
 
 
-async def read(request: web.Request) -> bytes:
-    message = f"The request body is over {limits.BODY_BYTES >> 20} MiB."
-    if (request.content_length or 0) > limits.BODY_BYTES:
-        raise HttpError(413, "request_too_large", message)
+async def read(request: web.Request, allow_images: Callable[[], object] | None = None) -> bytes:
+    """`allow_images` is called once a body is too large to be text. Without it, that is refused."""
+    most = limits.BODY_BYTES if allow_images else limits.TEXT_BYTES
+    if (request.content_length or 0) > most:
+        raise too_large()
     body = bytearray()
     try:
         async with asyncio.timeout(limits.CLIENT_SECONDS):
             # In pieces: `request.read()` unpacks tens of megabytes without a pause.
             async for piece in request.content.iter_chunked(2**16):
                 body += piece
-                if len(body) > limits.BODY_BYTES:
-                    raise HttpError(413, "request_too_large", message)
+                if len(body) > most:
+                    raise too_large()
+                if allow_images and len(body) - len(piece) <= limits.TEXT_BYTES < len(body):
+                    allow_images()
                 await asyncio.sleep(0)
         return bytes(body)
     except TimeoutError:
@@ -42,8 +49,19 @@ async def read(request: web.Request) -> bytes:
         raise RequestError("The request body does not match its length or encoding.") from None
 
 
+def too_large() -> HttpError:
+    message = (
+        f"The request body is over {limits.TEXT_BYTES >> 20} MiB apart from its images, or over "
+        f"{limits.BODY_BYTES >> 20} MiB with them."
+    )
+    return HttpError(413, "request_too_large", message)
+
+
 def parse_object(body: bytes) -> dict[str, Any]:
     """A body as a JSON object. A large one takes a while, so keep this off the event loop."""
+    name, strings = secrets.token_hex(8), list[str]()
+    if len(body) > limits.TEXT_BYTES:
+        body = _without_images(body, name, strings)
     if sum(map(body.count, b",[{")) > limits.JSON_MARKS:
         message = f"The request body has over {limits.JSON_MARKS:,} commas and opening brackets."
         raise HttpError(413, "request_too_large", message)
@@ -54,7 +72,7 @@ def parse_object(body: bytes) -> dict[str, Any]:
             body,
             parse_int=lambda text: int(text),
             parse_float=lambda text: float(text),
-            object_hook=lambda value: value,
+            object_hook=lambda value: strings[value[name]] if name in value else value,
             parse_constant=_refuse_constant,
         )
     except RecursionError:
@@ -69,6 +87,25 @@ def parse_object(body: bytes) -> dict[str, Any]:
         if not (level := [child for child in children if isinstance(child, (dict, list))]):
             return data
     raise RequestError(too_deep, code="invalid_json")
+
+
+def _without_images(body: bytes, name: str, strings: list[str]) -> bytes:
+    """Move what may be base64 to `strings`, and leave {name: index} in the place of each.
+
+    The parser would decode all of the body, at four bytes a letter if it held one emoji.
+    """
+    rest, done = bytearray(), 0
+    for found in _IMAGE_FIELD.finditer(body):
+        start, stop = found.start(1), body.find(b'"', found.end()) + 1
+        if done <= start < stop and not _WIDE_ESCAPE.search(body, start, stop):
+            with suppress(ValueError):  # such as a quote that is escaped
+                strings.append(json.loads(str(memoryview(body)[start:stop], "ascii")))
+                rest += memoryview(body)[done:start]
+                rest += b'{"%b":%d}' % (name.encode(), len(strings) - 1)
+                done = stop
+    if len(rest) + len(body) - done > limits.TEXT_BYTES:
+        raise too_large()
+    return bytes(rest + body[done:])
 
 
 def _refuse_constant(name: str) -> NoReturn:

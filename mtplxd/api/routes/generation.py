@@ -5,9 +5,10 @@ import json
 import time
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import structlog
 from aiohttp import web
@@ -28,6 +29,7 @@ from mtplxd.chat.processor import Body, Prepared
 from mtplxd.engine.request import RequestHandle
 from mtplxd.errors import BusyError, RequestError
 from mtplxd.schema import replies, routes
+from mtplxd.schema.base import RequestBody
 from mtplxd.schema.messages import MessageReply, MessagesRequest
 from mtplxd.schema.requests import ChatRequest, CompletionRequest
 from mtplxd.schema.responses import Response, ResponsesRequest
@@ -38,6 +40,9 @@ STREAM_INTERVAL_SECONDS = 0.05
 WAIT_SECONDS = 0.5
 # As many as share a batch by default. The rest wait here, and leave the queue to other clients.
 CHOICES_AT_ONCE = 16
+_ESCAPED = 1.05  # bytes for each letter of base64, where JSON escapes its slashes and line ends
+
+BodyType = TypeVar("BodyType", bound=RequestBody)
 
 log = structlog.get_logger()
 
@@ -72,8 +77,8 @@ async def generate(dialect: type[Dialect], request: web.Request) -> web.StreamRe
 async def receive(request: web.Request) -> AsyncIterator[tuple[bytes, ServedModel]]:
     """A request's body, and the model that it names."""
     daemon = request.app[DAEMON]
-    with daemon.completion_slots.take():
-        raw = await bodies.read(request)
+    with daemon.completion_slots.take(), ExitStack() as held:
+        raw = await bodies.read(request, lambda: held.enter_context(daemon.image_slots.take()))
         await daemon.wait_ready()
         # Only the name is kept: a parsed body is too large to hold while its model loads.
         name = (await daemon.parse_json(raw)).get("model")
@@ -81,11 +86,20 @@ async def receive(request: web.Request) -> AsyncIterator[tuple[bytes, ServedMode
             yield raw, model
 
 
+def parse_body(kind: type[BodyType], raw: bytes) -> BodyType:
+    body = kind.parse(bodies.parse_object(raw))
+    if len(raw) > limits.TEXT_BYTES:
+        images = sum(len(part.url) for part in body.images().values())
+        if len(raw) - images * _ESCAPED > limits.TEXT_BYTES:
+            raise bodies.too_large()
+    return body
+
+
 def _parse(
     dialect: type[Dialect], raw: bytes, request: web.Request, model: ServedModel
 ) -> tuple[Body, Dialect, str]:
     """A request's body, its reply, and its client."""
-    body = dialect.request_type.parse(bodies.parse_object(raw))
+    body = parse_body(dialect.request_type, raw)
     request_id, store = request[REQUEST_ID], request.app[STORE]
     client = access.client_of(request, body.cache_salt)
     if isinstance(body, ResponsesRequest):

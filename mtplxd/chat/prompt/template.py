@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from mtplxd.checkpoints.vocabulary import Vocabulary
 from mtplxd.errors import RequestError, UsageError
 from mtplxd.schema.base import replace_lone_surrogates
 from mtplxd.schema.conversation import Conversation, PastCall, Turn
+from mtplxd.schema.images import IMAGE_MARK
 
 # Transformers takes these as its own arguments; `chat_template` would run a client's template.
 _RESERVED = {
@@ -56,20 +58,32 @@ class Renderer:
     replacement: str | None
     text_as_part: bool = False  # Some vision models' templates skip content that is a plain string.
     thinking_as_part: bool = False  # Ministral's takes thinking only as a part of the content.
+    image: str = ""  # what the template should write for an image part
 
     @property
     def source(self) -> str:
         return self.replacement or str(self.tokenizer.chat_template)
 
     def render(self, messages: list[Message], tools: Any = None, /, **variables: Any) -> str:
-        """Run the template, which is a program and may raise anything."""
+        """Run the template, which is a program and may raise anything.
+
+        Images' marks stay in the text. Those of a user stand where the template puts image parts.
+        """
+        asked = (message["content"] for message in messages if message["role"] == "user")
+        if marks := [mark for text in asked for mark in IMAGE_MARK.findall(text) if self.image]:
+            with suppress(Exception):  # It may refuse such parts, or drop them.
+                first, *rest = self._run(messages, tools, variables, True).split(self.image)
+                return first + "".join(m + text for m, text in zip(marks, rest, strict=True))
+        return self._run(messages, tools, variables, False)
+
+    def _run(self, messages: list[Message], tools: Any, variables: Message, images: bool) -> str:
         # mlx-lm's wrapper turns thinking on whatever the template's own default, so it is used
         # only for the models whose template it holds as Python code.
         in_python = self.tokenizer._chat_template and not self.replacement
         tokenizer = self.tokenizer if in_python else self.tokenizer._tokenizer
         options = {"chat_template": self.replacement} if self.replacement else {}
         options |= variables
-        messages = list(map(self._in_parts, messages))
+        messages = [self._in_parts(message, images) for message in messages]
         text: str = tokenizer.apply_chat_template(
             messages, tools=tools, tokenize=False, add_generation_prompt=True, **options
         )
@@ -94,7 +108,11 @@ class Renderer:
         is_raw = "'thinking'" in shown or '"thinking"' in shown
         return other if "THOUGHT" in shown and not is_raw else renderer
 
-    def _in_parts(self, message: Message) -> Message:
+    def _in_parts(self, message: Message, images: bool) -> Message:
+        if images and message["role"] == "user" and IMAGE_MARK.search(message["content"]):
+            pieces = enumerate(IMAGE_MARK.split(message["content"]))
+            both = [{"type": "image"} if n % 2 else {"type": "text", "text": t} for n, t in pieces]
+            return message | {"content": [part for part in both if part.get("text") != ""]}
         parts = [{"type": "text", "text": message["content"]}]
         if self.thinking_as_part and (thought := message.get("reasoning_content")):
             return message | {"content": [{"type": "thinking", "thinking": thought}, *parts]}
@@ -121,7 +139,9 @@ class ChatTemplate:
         if thinking := can.thinking:
             self.markup += "".join((thinking.opener, thinking.closer, *thinking.wrapping))
         chat, tool_loop = can.sample_chat, can.sample_tool_loop
-        self.escape = Escaper(vocabulary, renderer.source + chat + tool_loop + self.markup + RESULT)
+        self.escape = Escaper(
+            vocabulary, renderer.source + renderer.image + chat + tool_loop + self.markup + RESULT
+        )
         # The last special token before a user's text, and before the place of each kind of reply.
         # Gemma 4 keeps a tool loop in one turn, where only the end of a result marks that place.
         samples = (chat.partition("FOLLOWUP")[0], chat, tool_loop)
@@ -288,12 +308,14 @@ class ChatTemplate:
         return [token for token in self._vocabulary.encode(text) if token in special]
 
 
-def load_template(vocabulary: Vocabulary, file: Path | None) -> ChatTemplate | None:
+def load_template(
+    vocabulary: Vocabulary, file: Path | None, image: str = ""
+) -> ChatTemplate | None:
     """Probe a file's template, or else the checkpoint's. None if the checkpoint has none."""
     tokenizer = vocabulary.tokenizer
     if not (file or tokenizer.has_chat_template):
         return None
-    renderer = Renderer(tokenizer, read_template(file) if file else None).adapted()
+    renderer = Renderer(tokenizer, read_template(file) if file else None, image=image).adapted()
     capabilities = probe(renderer.sample, renderer.source, tokenizer, replaced=bool(file))
     return ChatTemplate(renderer, capabilities, vocabulary)
 

@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import shlex
 import sys
 import time
 from argparse import Namespace
@@ -17,12 +18,24 @@ from mtplxd.client import APIError, Messages, MTPLXClient, NotRunningError
 from mtplxd.errors import MtplxError, UsageError
 from mtplxd.host.terminal import note
 from mtplxd.paths import decode_user_text, state_dir
+from mtplxd.schema.images import image_part
 from mtplxd.schema.replies import ChatChunk
 
 if TYPE_CHECKING:
     from mtplxd.cli.chat.reply import LiveReply
 
-_COMMANDS = ("/new", "/clear", "/help", "/model", "/think", "/think off", "/exit", "/quit", "/bye")
+_COMMANDS = (
+    "/new",
+    "/clear",
+    "/help",
+    "/image",
+    "/model",
+    "/think",
+    "/think off",
+    "/exit",
+    "/quit",
+    "/bye",
+)
 _FIELDS = ("max_tokens", "temperature", "seed", "draft_block_size", "thinking", "thinking_budget")
 _RESTART_SECONDS = 30.0  # for a daemon to listen again. Its model may then take any time to load.
 
@@ -73,8 +86,14 @@ def _handle(message: str, conversation: "_Conversation") -> None:
             pass
         case ["/new" | "/clear"]:
             conversation.messages.clear()
+            conversation.images.clear()
         case ["/help" | "/?"]:
             note(*CHAT_HELP)
+        case ["/image"]:
+            raise UsageError("Name a file: /image FILE.")
+        case ["/image", name]:
+            conversation.images.append(image_part(_typed_path(name.strip())))
+            note("The image goes with your next message.")
         case ["/model" | "/models"]:
             conversation.list_models()
         case ["/model", name] if "\n" not in name.strip():
@@ -89,11 +108,20 @@ def _handle(message: str, conversation: "_Conversation") -> None:
             conversation.say(message)
 
 
+def _typed_path(text: str) -> str:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    with suppress(ValueError):
+        if not os.path.exists(text) and len(words := shlex.split(text)) == 1:  # noqa: PTH110
+            return words[0]
+    return text
+
+
 class _Conversation:
     """The messages so far, and the model that answers them."""
 
     def __init__(self, client: MTPLXClient, args: Namespace, *, is_live: bool) -> None:
         self.messages: Messages = []
+        self.images = list(map(image_part, args.image))  # for the next message
         self.model = ""  # that the user believes to be answering
         self.fields = {field: getattr(args, field) for field in _FIELDS}
         self._client = client
@@ -128,10 +156,12 @@ class _Conversation:
 
     def say(self, text: str) -> None:
         """Get an answer, forgetting the oldest messages if that makes the question fit."""
+        images, self.images = self.images, []  # One that is refused must not be sent for ever.
+        content = [*images, {"type": "text", "text": text}] if images else text
         for start in range(0, len(self.messages) + 1, 2):
             try:
                 self._ask_through_restart(
-                    [*self.messages[start:], {"role": "user", "content": text}]
+                    [*self.messages[start:], {"role": "user", "content": content}]
                 )
             except APIError as error:
                 if error.code != "context_length_exceeded" or start == len(self.messages):

@@ -28,6 +28,7 @@ class Endpoint:
     model: str
     context: int
     key: str | None  # None: the daemon's api_key, which is read from a variable and never printed
+    sees: bool = False
 
     @property
     def reply_tokens(self) -> int:
@@ -82,10 +83,15 @@ def _codex(endpoint: Endpoint) -> str:
 
 def _opencode(endpoint: Endpoint) -> str:
     options = {"baseURL": f"{endpoint.url}/v1", "apiKey": endpoint.key or f"{{env:{KEY_VARIABLE}}}"}
-    model = {
+    model: dict[str, object] = {
         "name": endpoint.model,
         "limit": {"context": endpoint.context, "output": endpoint.reply_tokens},
     }
+    if endpoint.sees:  # Otherwise OpenCode drops images itself.
+        model |= {
+            "attachment": True,
+            "modalities": {"input": ["text", "image"], "output": ["text"]},
+        }
     provider = {"npm": "@ai-sdk/openai-compatible", "options": options, "models": {"local": model}}
     config = {"model": "mtplxd/local", "small_model": "mtplxd/local"}
     return json.dumps(config | {"provider": {"mtplxd": provider}}, indent=2)
@@ -138,7 +144,8 @@ def _endpoint(args: Namespace) -> Endpoint:
             "`mtplxd serve --port 8000`, or first run `mtplxd settings --save port=8000`."
         )
     key = None if values["api_key"] else _own_key(args.client)
-    return Endpoint(url, card["id"], card["context_length"], key)
+    sees = "vision" in card.get("capabilities", ())
+    return Endpoint(url, card["id"], card["context_length"], key, sees)
 
 
 def _own_key(agent: str) -> str:

@@ -55,7 +55,9 @@ class KVCacheManager:
         if self.disk is None or tokens is None:
             return None
         client = sequence.request.client
-        return self.disk.find(client, tokens, hit.length, with_drafter=sequence.drafter_fits)
+        return self.disk.find(
+            client, tokens, hit.length, sequence.token_ids, with_drafter=sequence.drafter_fits
+        )
 
     def waits_for_another(self, sequence: SequenceState, hit: Hit) -> bool:
         """Whether a running sequence is about to prefill much of this one's prompt."""
@@ -94,6 +96,10 @@ class KVCacheManager:
         length, sequence.snapshots = len(sequence.prompt), []
         if self.prefixes.budget and not self.prefixes.is_trimmable:
             lengths = snapshot_lengths(length, sequence.boundaries, shared)
+            for image in sequence.request.images[-1:]:
+                lengths.add(image.stop)  # for another question about it
+            for run in sequence.whole_runs:
+                lengths.difference_update(run[1:])
             sequence.snapshots = sorted(each for each in lengths if start < each < length)
 
     def take_snapshot(self, sequence: SequenceState) -> None:

@@ -171,6 +171,7 @@ class ModelLifecycle:
         if not self.loads:
             self._loaded_info, self.tokenizer = model.info, model.tokenizer
             self.eos_tokens, self.generation_config = model.eos_tokens, model.generation_config
+            self.image_processor = model.image_processor
             self.is_outdated = model.is_outdated
             self.controller = config.make_controller(model.info, settings)
         elif model.info != self._loaded_info:

@@ -7,6 +7,7 @@ request is a batch of one.
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -15,6 +16,7 @@ from mtplxd.engine.batch import RunnerOutput, ScheduledBatch, ScheduledRequest
 from mtplxd.engine.kv.cache_pool import CachePool
 from mtplxd.engine.request import Request, SamplingParams
 from mtplxd.engine.runner.draft import Drafts, draft
+from mtplxd.engine.runner.images import ImageEncoder
 from mtplxd.engine.runner.sampling import Sampler
 from mtplxd.engine.runner.verify import Verification, accept, verify
 from mtplxd.models.protocols import LoadedModel
@@ -43,7 +45,9 @@ class Runner:
 
     def __init__(self, model: LoadedModel) -> None:
         self.caches = CachePool(model)
+        self.images = ImageEncoder(model.vision, model.footprint) if model.vision else None
         self._model = model
+        self._with_images: dict[int, Request] = {}
         self._samplers: dict[int, Sampler] = {}
         self._in_flight: deque[_InFlight] = deque()
         self._uncommitted: dict[int, _Uncommitted] = {}
@@ -51,9 +55,12 @@ class Runner:
     def open(self, sequence: int, request: Request) -> None:
         """Begin a sequence. Its cache has the same number, and a life of its own in the pool."""
         self._samplers[sequence] = Sampler(request, compiled=self._model.backend.on_gpu)
+        if request.images:
+            self._with_images[sequence] = request
 
     def close(self, sequence: int) -> None:
         self._samplers.pop(sequence, None)
+        self._with_images.pop(sequence, None)
         self._uncommitted.pop(sequence, None)
 
     def start(self, batch: ScheduledBatch) -> None:
@@ -65,7 +72,12 @@ class Runner:
             tokens = self._in_flight[-1].verification.sampled.ids
         else:
             tokens = drafts.pack(batch.requests)
-        verification = verify(self._model, batch, tokens, drafts.num_verified, caches, samplers)
+        splice = None
+        if self.images and self._with_images:
+            splice = partial(self.images.splice, batch.requests, self._with_images)
+        verification = verify(
+            self._model, batch, tokens, drafts.num_verified, caches, samplers, splice
+        )
         self._in_flight.append(_InFlight(batch, drafts, verification))
 
     def finish(self) -> list[RunnerOutput]:

@@ -1,6 +1,6 @@
 """The target's pass over a step's rows, its own token after each, and which drafts those accept."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -69,6 +69,7 @@ def verify(
     num_drafts: Sequence[int],
     caches: Sequence[SequenceCache],
     samplers: Sequence[Sampler],
+    splice_images: Callable[[ForwardBatch], ForwardBatch] | None = None,
 ) -> Verification:
     """Run the target over all requests' `tokens` in one pass, and sample after each draft."""
     spans, rows, positions, sampling = [], [], list[int](), {}
@@ -84,7 +85,8 @@ def verify(
             )
 
     eager = model.backend.on_gpu and not batch.overlapped and len(sampling) == len(spans)
-    hidden = model.target.forward(ForwardBatch(spans, positions, tokens, eager=eager))
+    inputs = ForwardBatch(spans, positions, tokens, eager=eager)
+    hidden = model.target.forward(splice_images(inputs) if splice_images else inputs)
     sampled = _sample(model, tokens, hidden, sampling)
     # MLX holds an evaluation's outputs until it ends. If a decoding target's cache were one, a
     # step queued behind this one could not write in place, and would copy the keys and values.

@@ -11,6 +11,7 @@ from transformers.utils import logging as transformers_logging
 
 from mtplxd.checkpoints.config import Config, context_length, text_config
 from mtplxd.errors import ModelError
+from mtplxd.models.reading import idefics3
 
 # mlx-lm reads these in their publishers' own keys, or means another model by the name.
 _AS_STORED = (
@@ -32,6 +33,8 @@ _ORIGINAL = "original_max_position_embeddings"
 
 
 def model_classes(name: str, config: Config) -> tuple[Any, Any]:
+    if config["model_type"] in idefics3.MODEL_TYPES:
+        return idefics3.Model, idefics3.ModelArgs
     try:
         model_class, args_class = utils._get_classes(config)
     except (ValueError, AttributeError, SystemExit) as error:  # One exits if it lacks a package.

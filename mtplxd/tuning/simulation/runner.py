@@ -71,6 +71,8 @@ class _Timeline:
 class SimulatedRunner(CachePool):
     """A `Runner` and its empty caches. `seen` has noise, and `true` is the same without."""
 
+    images = None
+
     def __init__(self, machine: Machine, texts: dict[str, Text], seed: int) -> None:
         self.model = _model(machine)
         super().__init__(self.model)

@@ -49,10 +49,12 @@ def links_to_restore(
 class Restore:
     """One restore under way. Another thread reads the files."""
 
-    def __init__(self, store: Store, reader: Executor, links: list[Link], tokens: Tokens) -> None:
+    def __init__(
+        self, store: Store, reader: Executor, links: list[Link], token_ids: list[int]
+    ) -> None:
         self.length = rows(links)
         self._store, self._reader = store, reader
-        self._token_ids: list[int] = tokens[: self.length].tolist()
+        self._token_ids = token_ids[: self.length]
         self._links = deque(links)
         self._reading: deque[Future[Piece]] = deque()
         self._restored = Counter[str]()  # rows, of either cache
@@ -126,11 +128,20 @@ class DiskCache:
                 log.info("using the disk cache", folder=str(self._store.folder), files=files)
 
     def find(
-        self, client: str, tokens: Tokens, in_memory: int, *, with_drafter: bool
+        self,
+        client: str,
+        tokens: Tokens,
+        in_memory: int,
+        token_ids: list[int],
+        *,
+        with_drafter: bool,
     ) -> Restore | None:
-        """The longest stored cache for a prompt, if that beats going on from the one in memory."""
+        """The longest stored cache for a prompt, if that beats going on from the one in memory.
+
+        `tokens` tell its images apart, and `token_ids` are what a drafter reads.
+        """
         links = self._store.index.along(tokens, client)
         links = links_to_restore(links, self._layout, len(tokens) - 1, with_drafter=with_drafter)
         if rows(links) - in_memory < max(_LEAST_GAIN, rows(links) // _SPEED_UP):
             return None
-        return Restore(self._store, self._reader, links, tokens)
+        return Restore(self._store, self._reader, links, token_ids)

@@ -19,6 +19,7 @@ LOAD_SECONDS = 25.0
 # CPU time to parse, render, tokenize and compile, and more for each token of the model's context.
 PREPARE_SECONDS = 0.6
 PREPARE_SECONDS_A_TOKEN = 2e-5
+PREPARE_SECONDS_A_BYTE = 3e-6  # more for embeddings and reranking, which take many texts
 # Parsed, a body takes many times its size. Small ones never wait for large ones.
 LARGE_BODY_BYTES = 256 * 2**10
 LARGE_BODIES_AT_ONCE = 2

@@ -19,6 +19,7 @@ from mtplxd.chat.prompt.infill import infill_prompt
 from mtplxd.chat.prompt.template import ChatTemplate, load_template
 from mtplxd.chat.sampling import choose_sampling, model_defaults
 from mtplxd.chat.thinking_budget import ThinkingBudget
+from mtplxd.checkpoints.pooling import writes_no_text
 from mtplxd.checkpoints.vocabulary import CUT, Vocabulary
 from mtplxd.engine.request import Grammar, PromptImage, Request
 from mtplxd.errors import RequestError
@@ -113,6 +114,8 @@ class ChatProcessor:
 
     def prepare_all(self, body: Body, settings: Settings, request_id: str) -> list[Prepared]:
         """`n` choices for each prompt. Raises RequestError if this model cannot serve them."""
+        if (info := self._info).task != "generate":
+            raise RequestError.at("model", writes_no_text(info.id, info.task), "wrong_model")
         _, compiler = self.template(settings.chat_template)
         if isinstance(body, CompletionRequest):
             prompts = self._text_prompts(body)

@@ -11,6 +11,7 @@ from typing import Any
 
 import structlog
 
+from mtplxd.checkpoints import pooling
 from mtplxd.checkpoints.checkpoint import (
     SIDECARS,
     read_index,
@@ -24,7 +25,12 @@ from mtplxd.settings.values import HUB_ID
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_MODEL = "mlx-community/Qwen3.5-4B-MLX-4bit"
 
-_DESCRIPTIONS = ("config.json", "model.safetensors.index.json", "mtplx_runtime.json")
+_DESCRIPTIONS = (
+    "config.json",
+    "model.safetensors.index.json",
+    "mtplx_runtime.json",
+    *pooling.FILES,
+)
 _TOKENIZER = ("*.json", "*.jinja", "*.txt", "*.tiktoken", "tokenizer.model", "tiktoken.model")
 _WEIGHTS = "model*.safetensors"
 _HUB_PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)")
@@ -135,7 +141,11 @@ def locate_description(name: str, *, download: bool = True) -> Path:
     """The folder of a checkpoint's config and index. No weights are downloaded."""
     if folder := local_folder(name):
         return folder
-    return _fetch(name, _DESCRIPTIONS, download, lambda folder: (folder / "config.json").exists())
+
+    def is_whole(folder: Path) -> bool:
+        return (folder / "config.json").exists() and not (download and pooling.lacks_files(folder))
+
+    return _fetch(name, _DESCRIPTIONS, download, is_whole)
 
 
 def remote_weights(name: str) -> dict[str, int]:

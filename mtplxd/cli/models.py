@@ -8,6 +8,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from mtplxd.checkpoints import hub
+from mtplxd.checkpoints.pooling import ROUTES
 from mtplxd.cli.flags import settings_from
 from mtplxd.client import MTPLXClient, NotRunningError
 from mtplxd.errors import MtplxError, printable
@@ -64,10 +65,12 @@ def pull(args: Namespace) -> None:
     name, settings = str(parse_value("model", args.id, "ID")), settings_from(args)
     if settings.source("head") == "flag":
         settings = settings.model_copy(update={"model": name})
-    drafter = _download(library.settings_of(name, settings))
+    drafter = _download(settings := library.settings_of(name, settings))
+    if (task := inspection.task_of(settings)) != "generate":
+        return say(f"{name} is here. Name it in requests to {ROUTES[task]}.")
     named = "" if drafter == name else f", {drafter}"
     extra = f" with its drafter{named}" if drafter else ""
-    say(f"{name} is here{extra}. `mtplxd use {name}` switches to it.")
+    return say(f"{name} is here{extra}. `mtplxd use {name}` switches to it.")
 
 
 def _download(settings: Settings) -> str | None:

@@ -271,5 +271,9 @@ class Engine:
         return self.lifecycle.generation_config
 
     @property
+    def pooling_processor(self) -> Any:
+        return self.lifecycle.pooling_processor
+
+    @property
     def controller(self) -> DepthController:
         return self.lifecycle.controller

@@ -91,7 +91,7 @@ class InputQueue:
                 raise BusyError(
                     f"{capacity} requests are already running or waiting; try again shortly"
                 )
-            self.telemetry.request_queued(request.id, len(request.prompt), request.priority)
+            self.telemetry.request_queued(request.id, request.num_prompt_tokens, request.priority)
             self._unfinished.add(handle)
             handle.arrived = min([handle.arrived, *self._expected.values()])
             self._pending.append(handle)

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -90,6 +90,16 @@ class Request:
     # Gets the prompt's tokens from the second on, with their log probabilities, chunk by chunk.
     on_prompt: Callable[[Sequence["Token"]], None] | None = None
     images: Sequence[PromptImage] = ()  # in the prompt's order
+    inputs: Sequence[NDArray[np.int32]] = ()  # for a pooling model, in place of a reply
+
+    @classmethod
+    def for_pooling(cls, id: str, inputs: Sequence[NDArray[np.int32]]) -> Self:
+        """The longest input stands as the prompt, since memory is reserved for that."""
+        return cls(id, max(inputs, key=np.size)[0].tolist(), max_tokens=0, inputs=inputs)
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return sum(each.shape[1] for each in self.inputs) or len(self.prompt)
 
     @property
     def is_masked(self) -> bool:
@@ -123,6 +133,7 @@ class Outcome:
     finish_reason: Literal["stop", "length", "cancelled"]
     usage: Usage
     timings: Timings
+    pooled: NDArray[np.float32] | None = None  # a row for each of the request's `inputs`
 
 
 class Listener(Protocol):
@@ -142,7 +153,7 @@ class RequestHandle:
     def __init__(self, request: Request, listener: Listener, tokens_in_memory: int) -> None:
         """Raises RequestError if the prompt cannot fit in memory."""
         left = tokens_in_memory - len(request.prompt)
-        if left < 1:
+        if left < (0 if request.inputs else 1):
             raise RequestError(
                 f"the prompt has {len(request.prompt)} tokens, and this machine has the memory for "
                 f"{tokens_in_memory} with this model; shorten the prompt or use a smaller model",

@@ -66,7 +66,7 @@ class Scheduler:
         self._runner = runner or Runner(model)
         self._images, self._is_encoding = self._runner.images, False
         self.queues = RequestQueues(self._runner.caches, plan, model, self._numbers, self._images)
-        self._kv = self.queues.kv
+        self._kv, self.demand = self.queues.kv, self.queues.demand
         self._planner = Planner(controller, replies, has_margins=backend.native)
         telemetry = self._telemetry  # The controller outlives the model, so must not hold `self`.
         controller.on_decision = lambda made: telemetry.decision(made.depth, made.reason)

@@ -13,13 +13,14 @@ from mtplxd import cpu
 from mtplxd.checkpoints import checkpoint, hub
 from mtplxd.checkpoints.checkpoint import Checkpoint, name_in_head
 from mtplxd.checkpoints.config import Config, context_length, read_config, read_json
+from mtplxd.checkpoints.pooling import ROUTES, PoolingConfig, read_pooling
 from mtplxd.drafters import discovery, draft_model, pairs, registry
 from mtplxd.drafters.discovery import read_checkpoint
 from mtplxd.drafters.mtp import trained
 from mtplxd.drafters.registry import family_of
 from mtplxd.engine.kv import memory
 from mtplxd.errors import ModelError, MtplxError
-from mtplxd.loader import loading
+from mtplxd.loader import loading, pooling
 from mtplxd.models import mlx_lm_loader, weights
 from mtplxd.models.backend import current_backend, default_model
 from mtplxd.models.caches.mlx_lm import mlx_lm_cache_bytes
@@ -28,7 +29,7 @@ from mtplxd.models.parts import find_parts
 from mtplxd.models.reading.config import complete, for_context
 from mtplxd.models.reading.refusals import require_implemented
 from mtplxd.paths import read_user_text
-from mtplxd.schema.model import DepthRange
+from mtplxd.schema.model import DepthRange, Task
 from mtplxd.settings import Settings
 from mtplxd.vision.families import why_no_vision
 
@@ -73,6 +74,15 @@ def inspect(name: str, settings: Settings) -> Report:
         folder = hub.locate(name, with_code=settings.trust_remote_code, download=False)
     except hub.NotDownloadedError:
         return _inspect_remote(name, settings)
+    if own := read_pooling(name, folder):
+        target, model = pooling.open_model(name, folder, own)
+        mlx_lm_loader.require_vocabulary(target)
+        report = _of_pooler(name, target.config, own, downloaded=True)
+        if report.quantization == "none" and (bits := pooling.pooling_bits(settings, model)):
+            report.quantization += f", {bits}-bit at load"
+            weights.quantize_model(model, bits)
+        report.weight_bytes = weights.nbytes(model)
+        return report
     target = read_checkpoint(name, folder, settings.context_length)
     model = mlx_lm_loader.open_model(target, trust_remote_code=settings.trust_remote_code)
     mlx_lm_loader.require_vocabulary(target)
@@ -121,6 +131,15 @@ def estimate_context(settings: Settings) -> int:
     # The other half is for what only a loaded model shows: its drafter's cache, and its passes.
     fitting = free // 2 * CACHE_TOKENS // (report.cache_bytes or 1)
     return min(report.context_length, settings.context_length or fitting, fitting)
+
+
+def task_of(settings: Settings) -> Task:
+    """What a model that is downloaded, and not loaded, would do."""
+    name = settings.model or default_model()
+    with suppress(ModelError):
+        if own := read_pooling(name, hub.locate_description(name, download=False)):
+            return own.task
+    return "generate"
 
 
 def template_source(settings: Settings) -> str:
@@ -176,6 +195,11 @@ def _check_head(report: Report, target: Checkpoint, model: nn.Module, settings: 
 def _inspect_remote(name: str, settings: Settings) -> Report:
     folder = hub.locate_description(name)
     stored = read_config(folder)
+    if own := read_pooling(name, folder):
+        report = _of_pooler(name, stored, own, downloaded=False)
+        sizes = hub.remote_weights(name)
+        report.weight_bytes = sum(sizes[f] for f in sizes if fnmatch(f, "model*.safetensors"))
+        return report
     discovery.require_model(name, stored)
     config = for_context(complete(name, stored), settings.context_length)
     require_implemented(name, config)
@@ -238,6 +262,14 @@ def _start(name: str, config: Config, tensors: list[str], *, downloaded: bool) -
         context_length=context_length(config),
         downloaded=downloaded,
     )
+
+
+def _of_pooler(name: str, config: Config, own: PoolingConfig, *, downloaded: bool) -> Report:
+    report = _start(name, config, [], downloaded=downloaded)
+    report.family, report.context_length = f"{config['model_type']} ({own.task})", own.max_tokens
+    report.head_status, report.shares_passes = "off", True
+    report.next_step = f"It writes no text. Name it in requests to {ROUTES[own.task]}."
+    return report
 
 
 def _layout(config: Config, tensors: list[str]) -> str:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from mtplxd.checkpoints import hub
 from mtplxd.checkpoints.config import read_config
+from mtplxd.checkpoints.pooling import ENCODERS, read_pooling
 from mtplxd.drafters import discovery
 from mtplxd.errors import ModelError, MtplxError, UsageError
 from mtplxd.models.backend import current_backend, default_model
@@ -124,7 +125,9 @@ def pull(settings: Settings) -> tuple[str | None, ModelError | None]:
     name = _name(settings)
     if not hub.local_folder(name):  # Refuse what cannot run before its weights are fetched.
         _require_runnable(name, hub.locate_description(name))
-    target = discovery.read_checkpoint(name, hub.locate(name, with_code=settings.trust_remote_code))
+    if read_pooling(name, folder := hub.locate(name, with_code=settings.trust_remote_code)):
+        return None, None
+    target = discovery.read_checkpoint(name, folder)
     try:
         head = None if settings.head == "none" else discovery.find_drafter(target, settings.head)
     except ModelError as error:
@@ -175,8 +178,10 @@ def _bytes_made_from(folder: Path) -> int:
 
 def _describe(settings: Settings, nbytes: int) -> Downloaded:
     name = _name(settings)
-    target = discovery.read_checkpoint(name, hub.locate(name, download=False))
-    _require_runnable(name, target.folder)
+    _require_runnable(name, folder := hub.locate(name, download=False))
+    if read_pooling(name, folder):
+        return Downloaded(name, nbytes, None, head_downloaded=False)
+    target = discovery.read_checkpoint(name, folder)
     head = None
     try:
         if settings.head != "none":
@@ -191,7 +196,8 @@ def _describe(settings: Settings, nbytes: int) -> Downloaded:
 def _require_runnable(name: str, folder: Path) -> None:
     config = read_config(folder)
     discovery.require_model(name, config)
-    if config.get("model_file") is None:
+    is_encoder = read_pooling(name, folder) and config["model_type"] in ENCODERS
+    if config.get("model_file") is None and not is_encoder:
         model_classes(name, config)
 
 

@@ -12,6 +12,7 @@ from mtplxd import cpu
 from mtplxd.checkpoints import checkpoint, hub
 from mtplxd.checkpoints.checkpoint import Checkpoint
 from mtplxd.checkpoints.config import context_length
+from mtplxd.checkpoints.pooling import read_pooling, writes_no_text
 from mtplxd.drafters import discovery
 from mtplxd.drafters.discovery import read_checkpoint
 from mtplxd.drafters.family import DrafterCheckpoint, LoadedTarget, blamed_on
@@ -50,6 +51,8 @@ class _Attached:
 def find_checkpoint(settings: Settings) -> Checkpoint:
     name = settings.model or default_model()
     folder = hub.locate(name, with_code=settings.trust_remote_code)
+    if pooling := read_pooling(name, folder):
+        raise ModelError(writes_no_text(name, pooling.task))
     return read_checkpoint(name, folder, settings.context_length)
 
 

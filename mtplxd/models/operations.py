@@ -93,6 +93,15 @@ class Operations:
     def depthwise_conv(self, x: mx.array, taps: mx.array) -> mx.array:
         return mx.conv1d(x, taps, groups=len(taps))
 
+    def attention_within(
+        self, queries: mx.array, keys: mx.array, values: mx.array, lengths: Sequence[int]
+    ) -> mx.array:
+        """All are [R, heads, channels], with texts end to end. A row sees all of its own text."""
+        parts = (split(each.swapaxes(0, 1)[None], lengths, 2) for each in (queries, keys, values))
+        attend, scale = mx.fast.scaled_dot_product_attention, queries.shape[2] ** -0.5
+        mixed = [attend(*own, scale=scale) for own in zip(*parts, strict=True)]
+        return join(mixed, 2)[0].swapaxes(0, 1)
+
     def decay(self, log_rate: mx.array, gate: mx.array, bias: mx.array) -> mx.array:
         """The share of a delta state that survives each token."""
         return mx.exp(-mx.exp(log_rate.astype(mx.float32)) * mx.logaddexp(gate + bias, 0))
@@ -190,7 +199,7 @@ class NativeOperations(Operations):
         return cpu.native().rms_norm(x, gain, eps)
 
     def layer_norm(self, x: mx.array, gain: mx.array, bias: mx.array, eps: float) -> Any:
-        return self.rms_norm(x - x.mean(axis=-1, keepdims=True), gain, eps) + bias
+        return cpu.native().layer_norm(x, gain, bias, eps)
 
     def sigmoid(self, x: mx.array) -> Any:
         return cpu.native().sigmoid(x)
@@ -242,6 +251,11 @@ class NativeOperations(Operations):
 
     def depthwise_conv(self, x: mx.array, taps: mx.array) -> Any:
         return cpu.native().depthwise_conv(x, taps)
+
+    def attention_within(
+        self, queries: mx.array, keys: mx.array, values: mx.array, lengths: Sequence[int]
+    ) -> Any:
+        return cpu.native().attend_within(queries, keys, values, lengths)
 
     def gated_delta(self, inputs: Sequence[mx.array], state: mx.array) -> Any:
         return cpu.native().gated_delta(*inputs, state)

@@ -17,6 +17,7 @@ from mtplxd.schema.model import MAX_ROUND_TOKENS, ModelInfo, ModelPath
 
 if TYPE_CHECKING:
     from mtplxd.models.backend import Backend
+    from mtplxd.pooling.processor import PoolingProcessor
 
 
 class Span(NamedTuple):
@@ -303,3 +304,40 @@ class LoadedModel:
         """The same for a sequence that goes without its draft model."""
         drafter = self.drafter.least_bytes(tokens) if self.drafter else 0
         return self.target.cache_bytes(tokens) + drafter
+
+
+PoolingInput = NDArray[np.int32]  # [2, tokens]: a text's token ids, and their token types
+Pooled = NDArray[np.float32]  # a row for each input: its vector, or its score
+
+
+class Pooler(Protocol):
+    """An embedder or a reranker. An input's row does not depend on the other inputs."""
+
+    rows: int  # that a pass takes, unless it has one input only
+
+    def run(self, inputs: Sequence[PoolingInput]) -> Iterator[Pooled | None]:
+        """Yields None after each piece of the work, and at last the result."""
+
+    def working_bytes(self, tokens: int) -> int:
+        """The most that a pass holds whose longest input has so many tokens."""
+
+
+@dataclass(frozen=True)
+class LoadedPooler:
+    """What stands in for a `LoadedModel` if the model embeds or reranks."""
+
+    info: ModelInfo
+    backend: "Backend"
+    pooler: Pooler
+    tokenizer: Any
+    pooling_processor: "PoolingProcessor"
+    footprint: Footprint
+    is_outdated: Callable[[], bool]
+    eos_tokens: frozenset[int] = frozenset()
+    generation_config: Mapping[str, Any] = field(default_factory=dict)
+    image_processor: None = None
+
+    def cache_bytes(self, tokens: int) -> int:
+        return self.pooler.working_bytes(tokens)
+
+    least_bytes = cache_bytes

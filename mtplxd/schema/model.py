@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 Backend = Literal["metal", "cuda", "cpu-native", "cpu-stock"]
 # How a model's passes run. Requests share them on the first two.
 ModelPath = Literal["fused", "packed", "fallback"]
+Task = Literal["generate", "embedding", "rerank"]
 Capability = Literal["chat", "tools", "thinking", "vision", "embedding", "rerank"]
 
 MAX_DRAFTS = 15  # in one round, from any drafter
@@ -39,6 +40,7 @@ class ModelInfo(BaseModel):
     context_length: int
     vocab_size: int
     weight_bytes: int
+    task: Task = "generate"
     path: ModelPath | None = None
     drafter_kind: str | None = None  # such as "DFlash" or "draft model"
     drafts_in_blocks: bool = False  # One pass of the drafter makes all the drafts of a round.

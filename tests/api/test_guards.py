@@ -161,7 +161,12 @@ def test_wrong_routes_and_methods_get_openai_errors(daemon):
     assert missing.status == 404
     assert set(missing.json["error"]) == {"message", "type", "param", "code"}
     assert "/v1" in missing.json["error"]["message"]
-    for path, advice in [("/v1/embeddings", "only generates text"), ("/v1/v1/messages", "without")]:
+    for path, advice in [
+        ("/api/embed", "Use /v1/embeddings"),
+        ("/v2/rerank", "or /v1/rerank"),
+        ("/v1/audio/speech", "another server"),
+        ("/v1/v1/messages", "without"),
+    ]:
         message = daemon.fetch("POST", path, {}).json["error"]["message"]
         assert advice in message
         assert "ending in /v1" not in message

@@ -277,3 +277,22 @@ except (MemoryError, RuntimeError) as error:
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout[:3]) == (0, "0.5"), done.stderr
     assert "bad_alloc" in done.stdout
+
+
+@few
+@given(st.lists(st.integers(1, 140), min_size=1, max_size=4), st.integers(1, 3), st.integers(1, 70))
+def test_attention_within_texts(kernels, lengths, heads, size):
+    inputs = list(normal(3, sum(lengths), heads, size))
+    found = kernels.attend_within(*inputs, lengths)
+    assert_close(found, Operations().attention_within(*inputs, lengths))
+    last = [each[-lengths[-1] :] for each in inputs]
+    assert mx.array_equal(kernels.attend_within(*last, lengths[-1:]), found[-lengths[-1] :])
+    with pytest.raises(ValueError, match="each text's rows"):
+        kernels.attend_within(*inputs, [*lengths, 1])
+
+
+@few
+@given(st.integers(1, 40), st.integers(2, 400))
+def test_layer_norm(kernels, rows, size):
+    x, (gain, bias) = normal(rows, size) + 3, normal(2, size)
+    assert_close(kernels.layer_norm(x, gain, bias, 1e-2), mx.fast.layer_norm(x, gain, bias, 1e-2))

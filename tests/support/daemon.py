@@ -14,7 +14,7 @@ from mtplxd.api.http.listening import listen
 from mtplxd.api.private import serving_on_a_thread
 from mtplxd.client import MTPLXClient
 from mtplxd.loader.engines import create_engine
-from mtplxd.loader.loading import load_model
+from mtplxd.loader.pooling import load_any
 from mtplxd.settings import load_settings
 from mtplxd.telemetry import Telemetry
 
@@ -82,7 +82,7 @@ class Running:
 
 
 @contextmanager
-def running_daemon(load=load_model, *, wait=True, engine_options=None, **flags):
+def running_daemon(load=load_any, *, wait=True, engine_options=None, **flags):
     """Serve `load`'s model with these settings, by default on MTPLX_HOME's socket."""
     settings, telemetry = load_settings(**flags), Telemetry()
     if "models" not in flags and settings.models == "auto":  # or the user's downloads would show

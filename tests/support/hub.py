@@ -39,13 +39,14 @@ class _Handler(BaseHTTPRequestHandler):
             commit = TAGGED
             folder = next(at for (owner, _), at in self.server.tags.items() if owner == name)
         if api:
-            tree = [_entry(file) for file in folder.iterdir()]
+            tree = [_entry(file, folder) for file in folder.rglob("*") if file.is_file()]
             reply = tree if rest.startswith("/tree") else {"id": name, "sha": commit}
             return self._send(200, json.dumps(reply).encode())
-        file = folder / rest.rpartition("/")[2]
+        file = folder / rest.split("/", 3)[3]
         if file.name in self.server.forbidden:
             return self._send(403, b"{}")
-        content, headers = file.read_bytes(), {"ETag": _entry(file)["oid"], "X-Repo-Commit": commit}
+        content = file.read_bytes()
+        headers = {"ETag": _entry(file, folder)["oid"], "X-Repo-Commit": commit}
         if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
             return self._send(206, content[int(span[1]) : int(span[2]) + 1], headers)
         if self.command == "GET":
@@ -66,9 +67,14 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def _entry(file: Path) -> dict:
+def _entry(file: Path, folder: Path) -> dict:
     oid = hashlib.sha1(file.read_bytes()).hexdigest()
-    return {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": oid}
+    return {
+        "type": "file",
+        "path": str(file.relative_to(folder)),
+        "size": file.stat().st_size,
+        "oid": oid,
+    }
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from mtplxd.checkpoints import hub
 from mtplxd.engine.engine import Engine
 from mtplxd.errors import ModelError, UnrunnableError
 from mtplxd.loader import library
-from mtplxd.loader.inspection import estimate_context, has_vision, template_source
+from mtplxd.loader.inspection import estimate_context, has_vision, task_of, template_source
 from mtplxd.models.backend import default_model
 from mtplxd.schema.controls import DraftControl
 from mtplxd.schema.model import Capability
@@ -74,6 +74,9 @@ class ServedModel:
 
     def _capabilities(self) -> list[Capability]:
         settings = self.engine.settings
+        task = self.engine.info.task if self.chat else task_of(settings)
+        if task != "generate":
+            return [task]
         if self.chat:
             template, _ = self.chat.template(settings.chat_template)
             offered = template.capabilities.offered() if template else []

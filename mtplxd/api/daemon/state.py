@@ -11,7 +11,6 @@ import structlog
 from aiohttp import web
 
 from mtplxd.api import limits
-from mtplxd.api.daemon.collector import OutputCollector
 from mtplxd.api.daemon.models import ModelRegistry, ServedModel
 from mtplxd.api.daemon.workers import Worker, Workers
 from mtplxd.api.http.bodies import parse_object
@@ -19,6 +18,7 @@ from mtplxd.chat.processor import ChatProcessor
 from mtplxd.distributed import check_settings
 from mtplxd.distributed.leader import Leader
 from mtplxd.engine.engine import Engine
+from mtplxd.engine.request import Listener
 from mtplxd.errors import BusyError, RequestError, UnavailableError
 from mtplxd.host.notify import notify
 from mtplxd.schema.controls import DefaultModel
@@ -68,7 +68,7 @@ class Daemon:
         what = f"requests of over {limits.TEXT_BYTES >> 20} MiB"
         self.image_slots = Slots(limits.BODIES_OF_IMAGES, what)
         self.event_slots = Slots(limits.EVENT_STREAMS, "event streams")
-        self.collectors: set[OutputCollector] = set()  # of the choices that the engines have
+        self.collectors: set[Listener] = set()  # of the requests that the engines have
         self._workers = Workers()
         self._loads: set[asyncio.Future[None]] = set()
         self._loaded_or_stopping = asyncio.Event()
@@ -148,11 +148,11 @@ class Daemon:
         sources: dict[str, str] = {key: self.settings.source(key) for key in MODEL_SETTINGS}
         return DefaultModel(model=model.engine.info, previous=previous.id, sources=sources)
 
-    def worker(self, body: bytes) -> AbstractAsyncContextManager[Worker]:
+    def worker(self, body: bytes, more_seconds: float = 0) -> AbstractAsyncContextManager[Worker]:
         """A worker for one request's body, with the CPU time that a request is allowed."""
         tokens = max(each.engine.info.context_length if each.chat else 0 for each in self.models)
         seconds = limits.PREPARE_SECONDS + tokens * limits.PREPARE_SECONDS_A_TOKEN
-        return self._workers.open(len(body), seconds)
+        return self._workers.open(len(body), seconds + more_seconds)
 
     async def parse_json(self, body: bytes) -> dict[str, Any]:
         async with self.worker(body) as worker:

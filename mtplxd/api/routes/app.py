@@ -15,7 +15,7 @@ from mtplxd.api.daemon.state import DAEMON, REQUEST_ID, Daemon
 from mtplxd.api.daemon.store import STORE, ResponseStore
 from mtplxd.api.http import access
 from mtplxd.api.http.errors import REFUSALS, HttpError, error_response
-from mtplxd.api.routes import generation, status, tokens
+from mtplxd.api.routes import generation, pooling, status, tokens
 from mtplxd.api.routes.openapi import Route, describe
 from mtplxd.chat.prompt.template import read_template
 from mtplxd.schema import replies, routes
@@ -47,7 +47,7 @@ async def _description(request: web.Request) -> web.Response:
 
 
 _DESCRIPTION = Route("GET", "/openapi.json", _description, "This description.", reply=dict)
-_ROUTES = [*generation.ROUTES, *tokens.ROUTES, *status.ROUTES, _DESCRIPTION]
+_ROUTES = [*generation.ROUTES, *pooling.ROUTES, *tokens.ROUTES, *status.ROUTES, _DESCRIPTION]
 
 
 @web.middleware
@@ -79,8 +79,13 @@ def _advice(path: str) -> str:
     """What a client that asks for a missing route probably needs to know."""
     if path.startswith("/v1/v1/"):
         return "Anthropic's clients add /v1 themselves, so give them a base URL without it."
-    if re.match(r"(/v1|/api)?/(embed|rerank|audio|images|moderations)", path):
-        return "This daemon only generates text. Use another server for that."
+    if re.match(r"(/v\d|/api)?/(embed|rerank)", path):
+        return (
+            f"Use {routes.EMBEDDINGS} or {routes.RERANK}, with your client's OpenAI-compatible "
+            "provider and a base URL ending in /v1."
+        )
+    if re.match(r"(/v1|/api)?/(audio|images|moderations)", path):
+        return "This daemon writes, embeds and reranks text. Use another server for that."
     if path.startswith("/api/"):
         return "This is not Ollama's API. Choose your client's OpenAI-compatible provider."
     listing = "/openapi.json lists the routes."

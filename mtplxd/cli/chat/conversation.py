@@ -205,9 +205,8 @@ class _Conversation:
 
     def _context_length(self) -> int | None:
         with suppress(MtplxError):  # The reply is whole, whatever has become of the daemon.
-            for card in self._client.models()["data"]:
-                if card["id"] == self.model:
-                    return card.get("context_length")
+            if model := self._client.stats(self.model).model:
+                return model.context_length
         return None
 
     def _display(self) -> "ReplyPrinter | LiveReply":

@@ -36,13 +36,13 @@ def serve(args: Namespace) -> None:
         from mtplxd.api.server import run_until_signalled
         from mtplxd.distributed.leader import Leader
         from mtplxd.loader.engines import create_engine
-        from mtplxd.loader.loading import load_model
+        from mtplxd.loader.pooling import load_any
         from mtplxd.telemetry import Telemetry
 
         # A full collection would walk the imports' objects for 0.1 s, with every thread waiting.
         gc.freeze()
         telemetry, leader = Telemetry(), last.enter_context(Leader()) if rank == 0 else None
-        engine = create_engine(settings, telemetry, load=leader.load if leader else load_model)
+        engine = create_engine(settings, telemetry, load=leader.load if leader else load_any)
         run_until_signalled(Daemon(settings, engine, telemetry, leader), listeners)
 
 

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 namespace mtplx {
 
@@ -25,6 +26,24 @@ array rms_norm(const array& x, const Optional& gain, float eps) {
       device.kernels.rms_norm(x + row * size, gain, size, eps, out[0].flat() + row * size);
     });
   });
+}
+
+array layer_norm(const array& x, const array& gain, const array& bias, float eps) {
+  require(is_float(x) && gain.shape() == mx::Shape{x.shape(-1)} && bias.shape() == gain.shape(),
+          "a gain and a bias for each channel");
+  Work work = [eps](auto& device, Views& in, Views& out) {
+    const size_t size = in[0].shape.back();
+    const float *x = in[0].flat(), *gain = in[1].flat(), *bias = in[2].flat();
+    device.for_rows(in[0].size / size, size, [&](size_t row) {
+      const float* from = x + row * size;
+      const float mean = std::reduce(from, from + size) / size;
+      float* to = out[0].flat() + row * size;
+      for (size_t i = 0; i < size; i++) to[i] = from[i] - mean;
+      device.kernels.rms_norm(to, gain, size, eps, to);
+      for (size_t i = 0; i < size; i++) to[i] += bias[i];
+    });
+  };
+  return operation(x.shape(), mx::float32, {x, floats(gain), floats(bias)}, work);
 }
 
 array activate(Activation kind, const array& x) {
@@ -172,6 +191,56 @@ array attend_pages(const array& queries, const array& pages, int length, float s
     });
   };
   return operation(queries.shape(), mx::float32, {queries, pages}, work);
+}
+
+array attend_within(const array& queries, const array& keys, const array& values,
+                    const std::vector<int>& lengths) {
+  const std::vector<array> inputs{queries, keys, values};
+  require(std::ranges::all_of(inputs, is_float) && queries.ndim() == 3 &&
+              keys.shape() == queries.shape() && values.shape() == queries.shape(),
+          "float32 of one shape");
+  std::vector<int64_t> starts{0};
+  for (int length : lengths) starts.push_back(starts.back() + length);
+  require(starts.back() == queries.shape(0) && std::ranges::min(lengths) > 0, "each text's rows");
+  const size_t heads = queries.shape(1), size = queries.shape(2), width = heads * size,
+               padded = divide_up(size, TILE) * TILE, half = PAGE * padded;
+  Work work = [=](auto& device, Views& in, Views& out) {
+    for (View& view : in) view.flat();
+    device.pool.run(lengths.size() * heads, [&](size_t piece) {
+      const int length = lengths[piece / heads], most = device.kernels.max_queries;
+      const size_t first = starts[piece / heads] * width + piece % heads * size;
+      // One head of one text goes into pages, where many queries are several times faster.
+      std::vector<char*> pages(divide_up(length, PAGE));
+      const size_t paged = pages.size() * 2 * half, own = 2 * most * padded;
+      float* memory = scratch<float>(paged + own + size_t(most) * (length + TILE));
+      std::fill_n(memory, paged + own, 0);
+      for (size_t row = 0; row < size_t(length); row++) {
+        float* page = memory + row / PAGE * 2 * half;
+        float* to = page + row % PAGE / TILE * TILE * padded + row % TILE;
+        const float* key = in[1].flat() + first + row * width;
+        for (size_t i = 0; i < size; i++) to[i * TILE] = key[i];
+        std::copy_n(in[2].flat() + first + row * width, size, page + half + row % PAGE * padded);
+        pages[row / PAGE] = (char*)page;
+      }
+      Attention job{};
+      job.key_size = job.value_size = padded, job.scale = 1 / std::sqrt(float(size));
+      job.pages = pages.data(), job.value_offset = half * sizeof(float);
+      job.precision = Precision::float32, job.scores = memory + paged + own;
+      for (size_t row = 0; row < size_t(length); row += most) {
+        job.count = std::min<int>(most, length - row);
+        for (int slot = 0; slot < job.count; slot++) {
+          float* query = memory + paged + 2 * slot * padded;
+          std::copy_n(in[0].flat() + first + (row + slot) * width, size, query);
+          job.queries[slot] = query, job.outputs[slot] = query + padded, job.visible[slot] = length;
+        }
+        device.kernels.attend(job);
+        for (int slot = 0; slot < job.count; slot++) {
+          std::copy_n(job.outputs[slot], size, out[0].flat() + first + (row + slot) * width);
+        }
+      }
+    });
+  };
+  return operation(queries.shape(), mx::float32, inputs, work);
 }
 
 std::vector<array> to_int8(const array& x) {

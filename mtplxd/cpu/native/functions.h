@@ -12,6 +12,7 @@ using mx::array;
 using Optional = std::optional<array>;
 
 array rms_norm(const array& x, const Optional& gain, float eps);
+array layer_norm(const array& x, const array& gain, const array& bias, float eps);
 array activate(Activation kind, const array& x);
 // The softmax and the log-sum-exp along the last axis.
 std::vector<array> softmax(const array& x);
@@ -28,6 +29,9 @@ array attend(const array& queries, const array& keys, const array& values, float
 // Queries [1, heads, rows, channels] that see all `length` keys of pages [heads, pages, 2, PAGE *
 // channels]. Attention has their layout, in which many queries are several times faster.
 array attend_pages(const array& queries, const array& pages, int length, float scale);
+// All are [rows, heads, channels], with texts of these lengths end to end. A row sees its own text.
+array attend_within(const array& queries, const array& keys, const array& values,
+                    const std::vector<int>& lengths);
 // Rows of whole tiles as int8, and their scales. See Precision.
 std::vector<array> to_int8(const array& x);
 // x is [1, positions, channels], and taps [channels, width, 1].

@@ -65,12 +65,14 @@ NB_MODULE(_native, module) {
                             {"sigmoid", Activation::sigmoid}}) {
     module.def(name, [kind](const array& x) { return activate(kind, x); });
   }
+  module.def("layer_norm", layer_norm);
   module.def("softmax", softmax);
   module.def("rope", rope);
   module.def("attention", attend, "queries"_a, "keys"_a, "values"_a, "scale"_a, "window"_a.none(),
              "sinks"_a = nb::none(), "scales"_a = std::vector<array>(), "causal"_a = true);
   module.def("attend_pages", attend_pages);
   module.def("to_int8", to_int8);
+  module.def("attend_within", attend_within);
   module.def("depthwise_conv", depthwise_conv);
   module.def("gated_delta", gated_delta);
   module.def("quantize", quantize);

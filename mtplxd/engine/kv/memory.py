@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mtplxd.host import heap
 from mtplxd.host.hardware import available_memory, total_memory
-from mtplxd.models.protocols import LoadedModel
+from mtplxd.models.protocols import LoadedModel, LoadedPooler
 from mtplxd.schema.model import MAX_ROUND_TOKENS
 
 # The rest is for a pass, MLX's freed buffers and the process itself.
@@ -43,7 +43,9 @@ def left_for_caches(free: int, device_bytes: int) -> int:
     return max(free, int(device_bytes * _LEAST_CACHE_SHARE))
 
 
-def plan_memory(model: LoadedModel, total: int, cache_bytes: int | None = None) -> MemoryPlan:
+def plan_memory(
+    model: LoadedModel | LoadedPooler, total: int, cache_bytes: int | None = None
+) -> MemoryPlan:
     """`total` is the budget of all models."""
     weights = model.info.weight_bytes
     capacity = model.backend.capacity()

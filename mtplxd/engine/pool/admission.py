@@ -3,19 +3,23 @@
 from mtplxd.engine.input_queue import InputQueue
 from mtplxd.engine.kv.memory import tokens_to_reserve
 from mtplxd.engine.pool.memory_budget import STALLED, Reservation
+from mtplxd.engine.pooling import PoolingScheduler
 from mtplxd.engine.scheduler import Scheduler
 from mtplxd.settings.model import Settings
 
 
 def admit(
-    input_queue: InputQueue, scheduler: Scheduler, reservation: Reservation, settings: Settings
+    input_queue: InputQueue,
+    scheduler: Scheduler | PoolingScheduler,
+    reservation: Reservation,
+    settings: Settings,
 ) -> bool:
     """Reserve memory for the next step. Returns whether there is a step, and the memory for it.
 
     The longest sequence must fit. The scheduler makes the others wait if they do not fit beside it.
     """
     plan, weights = scheduler.plan, scheduler.plan.weight_bytes
-    reserved, longest = scheduler.queues.demand()
+    reserved, longest = scheduler.demand()
     needed = weights + max(reserved, plan.sequence_bytes(longest))
     is_stalled = longest > 0 and needed > reservation.held and not reservation.ask(needed, STALLED)
     if is_stalled and reservation.breaks_deadlock():

@@ -16,6 +16,7 @@ from mtplxd.drafters.ngram import REMEMBERED_TOKENS, ReplyIndex
 from mtplxd.engine.input_queue import InputQueue
 from mtplxd.engine.kv import memory
 from mtplxd.engine.pool.memory_budget import Reservation
+from mtplxd.engine.pooling import PoolingScheduler
 from mtplxd.engine.runner.runner import warm_up
 from mtplxd.engine.scheduler import Scheduler
 from mtplxd.errors import (
@@ -28,7 +29,7 @@ from mtplxd.errors import (
     out_of_memory_advice,
 )
 from mtplxd.host.stopwatch import Stopwatch
-from mtplxd.models.protocols import LoadedModel
+from mtplxd.models.protocols import LoadedModel, LoadedPooler
 from mtplxd.schema.model import ModelInfo
 from mtplxd.settings import Settings
 
@@ -47,7 +48,7 @@ log = structlog.get_logger()
 class LoadConfig:
     """How engines load models, and their limits. Engines in one process have the same."""
 
-    load: Callable[[Settings], LoadedModel]
+    load: Callable[[Settings], LoadedModel | LoadedPooler]
     weigh: Callable[[Settings], int]  # the bytes that a downloaded model's weights will take
     offline: Callable[[], AbstractContextManager[None]]  # in which `load` downloads nothing
     make_controller: Callable[[ModelInfo, Settings], DepthController]
@@ -68,6 +69,7 @@ class ModelLifecycle:
     tokenizer: Any
     eos_tokens: frozenset[int]
     generation_config: Mapping[str, Any]
+    pooling_processor: Any
     controller: DepthController
 
     def __init__(
@@ -77,7 +79,7 @@ class ModelLifecycle:
         input_queue: InputQueue,
         watchdog: "Watchdog",
     ) -> None:
-        self.scheduler: Scheduler | None = None  # while it is loaded
+        self.scheduler: Scheduler | PoolingScheduler | None = None  # while it is loaded
         self.loads = 0
         self.is_loading = False
         self.is_outdated: Callable[[], bool] = lambda: False  # since the first load
@@ -157,7 +159,7 @@ class ModelLifecycle:
         self._input_queue.changed.set()  # Requests may be waiting for it to load again.
 
     def save_learned(self) -> None:
-        if self.loads and self.last_work > self._last_save:
+        if self.loads and self.info.task == "generate" and self.last_work > self._last_save:
             self._last_save = monotonic()
             try:
                 self.controller.save()
@@ -170,6 +172,7 @@ class ModelLifecycle:
         model = self._load_again(settings) if self.loads else config.load(settings)
         if not self.loads:
             self._loaded_info, self.tokenizer = model.info, model.tokenizer
+            self.pooling_processor = getattr(model, "pooling_processor", None)
             self.eos_tokens, self.generation_config = model.eos_tokens, model.generation_config
             self.image_processor = model.image_processor
             self.is_outdated = model.is_outdated
@@ -177,9 +180,8 @@ class ModelLifecycle:
         elif model.info != self._loaded_info:
             raise UnavailableError("the model's files changed while it was unloaded; try again")
         self._watchdog.expect(compiles_kernels=model.backend.compiles_kernels)
-        plan = prepare(model, self._reservation.budget.total, config.cache_bytes)
-        scheduler = Scheduler(model, plan, self.controller, self._input_queue, self._replies)
-        scheduler.open_disk_cache(settings)
+        scheduler = self._new_scheduler(model, settings)
+        plan = scheduler.plan
         scheduler.check_memory(settings)
         self._weight_bytes = plan.weight_bytes
         self.info = model.info.model_copy(update={"context_length": plan.most_tokens})
@@ -188,7 +190,21 @@ class ModelLifecycle:
         self.loads += 1
         self.scheduler, self.failure, self.last_work = scheduler, None, monotonic()
 
-    def _load_again(self, settings: Settings) -> LoadedModel:
+    def _new_scheduler(
+        self, model: LoadedModel | LoadedPooler, settings: Settings
+    ) -> Scheduler | PoolingScheduler:
+        total, cache_bytes = self._reservation.budget.total, self._config.cache_bytes
+        if isinstance(model, LoadedPooler):
+            model.backend.limit_memory()
+            plan = memory.plan_memory(model, total, cache_bytes)
+            plan.most_cache_bytes = 0  # With no prefix cache, it has no use for spare memory.
+            return PoolingScheduler(model.pooler, plan, self._input_queue)
+        plan = prepare(model, total, cache_bytes)
+        scheduler = Scheduler(model, plan, self.controller, self._input_queue, self._replies)
+        scheduler.open_disk_cache(settings)
+        return scheduler
+
+    def _load_again(self, settings: Settings) -> LoadedModel | LoadedPooler:
         """Reload with the same drafter: a newer one would not fit what the controller learned."""
         load, head = self._config.load, self.info.head
         if head:  # Some drafters can only be found, and not named.

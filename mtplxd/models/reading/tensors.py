@@ -23,6 +23,8 @@ def sanitize(model: nn.Module, checkpoint: str, config: Config, stored: Weights)
         raise not_implemented(checkpoint, "tie_word_embeddings", False)
     if kind == "gpt2":
         weights = {name.removeprefix("transformer."): array for name, array in weights.items()}
+    if "embed_tokens.weight" in weights and "model" in model:  # Embedders store the body alone.
+        weights = {f"model.{name}": array for name, array in weights.items()}
     if kind == "gpt_oss":  # Its experts are transposed unless they are quantized.
         for name in [name for name in weights if name.endswith(("_up_proj", ".down_proj"))]:
             weights[f"{name}.weight"] = weights.pop(name).swapaxes(1, 2)

@@ -97,9 +97,7 @@ class Chooser:
         def is_open(depth: int) -> bool:
             if costs.timings(Work(depth)) < FEW and (alone or abs(depth - self.depth) == 1):
                 return True
-            if (
-                alone and not self.depth
-            ):  # Plain steps would not show that the text has turned easy.
+            if alone and not self.depth:  # Plain steps cannot show that the text has turned easy.
                 return allowed[depth].seconds < (depth + 1) * plain
             return costs.timings(Work(depth)) < PLENTY and hope(depth) > self._speed
 

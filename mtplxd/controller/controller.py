@@ -136,11 +136,8 @@ class DepthController:
         chooser, settings = self.chooser(len(policies), context_tokens, masked), self.settings
         is_alone, depths = len(policies) == 1, self.depths(context_tokens)
         is_new = self.source == "setting" and is_alone and policies[0].rounds < _START_ROUNDS
-        if (
-            self.adaptive
-            and is_alone
-            and self.steps < settings.adaptive_ev_warmup_full_depth_cycles
-        ):
+        is_warm = self.steps >= settings.adaptive_ev_warmup_full_depth_cycles
+        if self.adaptive and is_alone and not is_warm:
             return Choice(depths[-1], "fixed")
         if is_new or not self.adaptive:
             return Choice(max(depth for depth in depths if depth <= self.start_depth), "fixed")

@@ -38,7 +38,7 @@ def test_the_openai_client_chats_completes_and_lists(daemon, tcp):
     assert chunks[-1].choices[0].finish_reason == "length"
 
     assert [(m.id, m.context_length) for m in client.models.list()] == [("scripted", 32768)]
-    assert client.models.retrieve("someone/else").id == "scripted"
+    assert client.models.retrieve("gpt-4o").id == "scripted"
 
 
 def test_a_stream_has_the_role_first_usage_on_request_and_an_end_mark(daemon):
@@ -120,7 +120,8 @@ def test_a_bad_request_gets_a_400_that_names_the_cause(daemon, stream, fields, p
 
 
 def test_no_request_makes_the_daemon_load_anything(daemon, model, tmp_path):
-    assert daemon.client.chat_completion(HELLO, model=str(tmp_path))["model"] == "scripted"
+    named = {"messages": HELLO, "model": str(tmp_path)}
+    assert daemon.fetch("POST", "/v1/chat/completions", named).status == 404
     for name in ("model", "head", "api_key_file"):
         assert daemon.fetch("PATCH", "/settings", {name: str(tmp_path)}).status == 400
     assert model.loads == 1

@@ -157,8 +157,9 @@ async def _model_card(request: web.Request, model: ServedModel) -> ModelCard:
     started = int(request.app[DAEMON].started)
     card = ModelCard(id=model.id, object="model", created=started, owned_by="mtplxd")
     card["context_length"] = card["max_model_len"] = length = await model.context_length()
-    card["capabilities"] = await model.capabilities()
-    if _is_anthropic(request):
+    if not _is_anthropic(request):  # There, that name is taken by an object.
+        card["capabilities"] = await model.capabilities()
+    else:
         card["type"], card["display_name"], card["lifecycle"] = "model", model.id, "active"
         card["created_at"] = datetime.fromtimestamp(started, UTC).isoformat()
         card["max_input_tokens"] = length

@@ -365,7 +365,7 @@ class Scheduler:
         """Save all that there is time for, the running sequences' caches included."""
         if self._kv.disk is None:
             return
-        deadline = self._clock() + _LAST_SAVE_SECONDS
+        deadline = perf_counter() + _LAST_SAVE_SECONDS
         try:
             if step := self._overlapped:
                 self._overlapped = None
@@ -374,7 +374,7 @@ class Scheduler:
                 self.queues.retire(sequence, settings)
         except Exception:
             log.exception("the running requests could not be cached")
-        if not self.save(inf, lambda: self._clock() > deadline):
+        if not self.save(inf, lambda: perf_counter() > deadline):
             log.warning("there was no time to write all of the prefix cache to the disk")
 
 

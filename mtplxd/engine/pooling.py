@@ -12,7 +12,7 @@ from mtplxd.engine.input_queue import InputQueue
 from mtplxd.engine.kv import memory
 from mtplxd.engine.request import Outcome, RequestHandle
 from mtplxd.errors import MtplxError, describe, is_device_lost, out_of_memory_advice
-from mtplxd.models.protocols import Pooled, Pooler, PoolingInput
+from mtplxd.models.protocols import MAX_PASS_INPUTS, Pooled, Pooler, PoolingInput
 from mtplxd.schema.usage import Timings, Usage
 from mtplxd.settings.model import Settings
 
@@ -45,7 +45,7 @@ class PoolingScheduler:
     def add(self, handles: Iterable[RequestHandle]) -> None:
         for handle in handles:
             handle.submitted = perf_counter()  # timings leave out loading
-            self._jobs.appendleft(_Job(handle, deque(handle.request.inputs)))
+            self._jobs.append(_Job(handle, deque(handle.request.inputs)))
             self._telemetry.request_started(handle.request.id, 0)
 
     def demand(self) -> tuple[int, int]:
@@ -70,7 +70,7 @@ class PoolingScheduler:
     def _pack(self) -> bool:
         """Choose the next pass's inputs. One that is longer than a pass goes alone."""
         self._packed, rows = [], 0
-        while any(job.waiting for job in self._jobs):
+        while len(self._packed) < MAX_PASS_INPUTS and any(job.waiting for job in self._jobs):
             if (job := self._jobs[0]).waiting:
                 if rows and rows + job.waiting[0].shape[1] > self._pooler.rows:
                     break

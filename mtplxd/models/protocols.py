@@ -306,6 +306,7 @@ class LoadedModel:
         return self.target.cache_bytes(tokens) + drafter
 
 
+MAX_PASS_INPUTS = 16  # In a decoder each has a cache, and even an empty one takes a page.
 PoolingInput = NDArray[np.int32]  # [2, tokens]: a text's token ids, and their token types
 Pooled = NDArray[np.float32]  # a row for each input: its vector, or its score
 

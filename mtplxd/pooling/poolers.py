@@ -7,7 +7,14 @@ import mlx.core as mx
 import numpy as np
 
 from mtplxd.models.backend import Backend
-from mtplxd.models.protocols import ForwardBatch, LanguageModel, Pooled, PoolingInput, Span
+from mtplxd.models.protocols import (
+    MAX_PASS_INPUTS,
+    ForwardBatch,
+    LanguageModel,
+    Pooled,
+    PoolingInput,
+    Span,
+)
 from mtplxd.pooling.encoder import Encoder
 
 # Each may be applied to parts of a text, and then to their results. A mean is divided at the end.
@@ -61,7 +68,8 @@ class DecoderPooler:
         yield _finish(_REDUCE[self._mode](np.stack(parts)), lengths, self._mode)
 
     def working_bytes(self, tokens: int) -> int:
-        return self._model.cache_bytes(max(tokens, self.rows))
+        cache_bytes = self._model.cache_bytes
+        return cache_bytes(max(tokens, self.rows)) + MAX_PASS_INPUTS * cache_bytes(1)
 
     def _new_cache(self, tokens: PoolingInput) -> Any:
         cache = self._model.new_cache()

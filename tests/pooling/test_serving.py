@@ -266,3 +266,8 @@ def test_the_manuals_script_runs(folders, monkeypatch):
         exec(code, scope := {})
         assert [sum(m.totals.requests.values()) for m in daemon.client.stats().models] == [1, 1, 1]
     assert set(scope["notes"].splitlines()) < set(scope["nearest"]) < set(scope["passages"])
+
+
+def test_short_texts_do_not_crowd_a_pass(daemon, gate):
+    embed(daemon, "bert", ["a"] * 40)
+    assert {len(inputs) for inputs in gate.passes} - {1} == {16, 8}

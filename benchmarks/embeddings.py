@@ -5,7 +5,8 @@
 PYTHON has PyTorch and transformers. The passages are cut from Spec-Bench's articles, with 30 to
 150 words each. PyTorch sorts them by length and takes 32 at once, as sentence-transformers does.
 The daemon gets them in one request over its socket. Both times include tokenizing, and the runs
-alternate. It prints one line of JSON.
+alternate. It prints
+a line of JSON for embedding, for reranking, and for a chat beside a batch.
 """
 
 import argparse
@@ -63,7 +64,7 @@ def passages(path, count):
 def longest_gap_ms(client, until):
     """Between the chunks of a chat's reply, which are 50 ms apart at best."""
     times, messages = [], [{"role": "user", "content": "Tell a long story."}]
-    for _ in client.stream_chat_completion(messages, max_tokens=400, ignore_eos=True):
+    for _ in client.stream_chat_completion(messages, max_tokens=200, ignore_eos=True):
         times.append(time.perf_counter())
         if until() and len(times) > 3:
             break
@@ -120,6 +121,8 @@ def main():
             "same_bits_alone": all((embed([texts[i]])[1] == vectors[i]).all() for i in range(20)),
         }
 
+        print(json.dumps(report), flush=True)
+
         same_top, same_order, errors = 0, 0, []
         for first in range(0, 100, 10):
             query, documents = " ".join(texts[first].split()[5:15]), texts[first : first + 10]
@@ -129,16 +132,16 @@ def main():
             same_top += order[0] == scores.argmax()
             same_order += order == np.argsort(-scores, kind="stable").tolist()
             errors += [abs(each["relevance_score"] - scores[each["index"]]) for each in results]
-        report["of_10_rankings"] = {"same_top": int(same_top), "same_order": same_order}
-        report["largest_score_error"] = round(float(max(errors)), 4)
+        ranks = {"rankings": 10, "same_top": int(same_top), "same_order": same_order}
+        print(json.dumps(ranks | {"largest_error": round(float(max(errors)), 4)}), flush=True)
 
         daemon.client.use(hub.CPU_MODEL)
         embed(texts[:1])
-        report["chat_gap_ms"] = longest_gap_ms(daemon.client, lambda: False)
+        gaps = {"chat_gap_ms": longest_gap_ms(daemon.client, lambda: False)}
         with ThreadPoolExecutor() as pool:
             batch = pool.submit(embed, texts)
-            report["chat_gap_during_batch_ms"] = longest_gap_ms(daemon.client, batch.done)
-    print(json.dumps(report))
+            gaps["chat_gap_during_batch_ms"] = longest_gap_ms(daemon.client, batch.done)
+    print(json.dumps(gaps))
 
 
 if __name__ == "__main__":

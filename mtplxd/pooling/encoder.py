@@ -44,8 +44,11 @@ class _Norm(nn.Module):
 class _Layer(nn.Module):
     """Attention within each text, and an MLP. A norm follows each."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, scores: bool) -> None:
         super().__init__()
+        # GELU's tanh form is faster and hardly moves a vector, but would reorder close scores.
+        is_exact = scores and config.get("hidden_act", "gelu") == "gelu"
+        self._gelu = _exact_gelu if is_exact else current_backend().operations.gelu
         width, inner = config["hidden_size"], config["intermediate_size"]
         self.query, self.key, self.value, self.output = (nn.Linear(width, width) for _ in range(4))
         self.up, self.down = nn.Linear(width, inner), nn.Linear(inner, width)
@@ -59,7 +62,7 @@ class _Layer(nn.Module):
         queries, keys, values = (f(x).reshape(shape) for f in (self.query, self.key, self.value))
         attended = operations.attention_within(queries, keys, values, lengths).reshape(x.shape)
         x = self.attention_norm(x + self.output(attended))
-        return self.mlp_norm(x + self.down(operations.gelu(self.up(x))))
+        return self.mlp_norm(x + self.down(self._gelu(self.up(x))))
 
 
 class Encoder(nn.Module):
@@ -73,7 +76,7 @@ class Encoder(nn.Module):
         self.positions = nn.Embedding(config.get("max_position_embeddings", 512), width)
         self.token_types = nn.Embedding(self._types, width)
         self.norm = _Norm(config)
-        self.layers = [_Layer(config) for _ in range(config["num_hidden_layers"])]
+        self.layers = [_Layer(config, scores=scores) for _ in range(config["num_hidden_layers"])]
         if scores:
             self.head = nn.Sequential(nn.Linear(width, width), mx.tanh, nn.Linear(width, 1))
 
@@ -95,6 +98,10 @@ class Encoder(nn.Module):
         """RoBERTa does not count its padding token, even within a text."""
         counted = tokens != self._first - 1
         return np.array(np.cumsum(counted) * counted + self._first - 1, np.int32)
+
+
+def _exact_gelu(x: mx.array) -> mx.array:
+    return 0.5 * x * (1 + mx.erf(x * 0.5**0.5))
 
 
 def open_encoder(stored: Checkpoint, *, scores: bool) -> Encoder:

@@ -51,7 +51,8 @@ def test_unquantized_results_are_the_same_up_to_rounding(folders, monkeypatch, s
             else:
                 found = np.array([scores(daemon, case, query, TEXTS) for query in QUERIES])
             rows = np.array(expected["rows"])
-            assert np.abs(found - rows).max() < 1e-3 * max(np.abs(rows).max(), 1), case
+            tolerance = 1e-3 if case in EMBEDDERS else 1e-5
+            assert np.abs(found - rows).max() < tolerance * max(np.abs(rows).max(), 1), case
 
 
 @pytest.mark.parametrize("case", [*EMBEDDERS, *RERANKERS])

@@ -81,11 +81,11 @@ jobs:
           python-version: "3.11"
       - run: bash .ci/sanitizers
 
-  arm:
+  emulated:
     runs-on: ubuntu-24.04
     timeout-minutes: 15
     steps:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - run: bash .ci/arm
+      - run: bash .ci/emulated

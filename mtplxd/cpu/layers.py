@@ -19,10 +19,20 @@ def packing(layer: nn.Module) -> tuple[int, int] | None:
     return (layer.bits, layer.group_size) if supported else None
 
 
-def pack(layer: nn.Module) -> Any:
-    """A layer's matrix in the native kernels' layout."""
+def pack(layer: nn.Module, *stored: Any) -> Any:
+    """A layer's matrix in the native kernels' layout. `stored` is a mapped file and an offset."""
+    if hasattr(layer, "tiles") and not stored:
+        return layer.tiles
     arrays = map(layer.get, ("weight", "scales", "biases", "bias"))
-    return native().Weights(*arrays, layer.bits if "scales" in layer else 0)
+    return native().Weights(*arrays, layer.bits if "scales" in layer else 0, *stored)
+
+
+def tile(layer: nn.Module, *stored: Any) -> Any:
+    """Pack a quantized layer before its swap. Its own arrays then take no memory until read."""
+    layer.tiles = pack(layer, *stored)
+    for name, array in zip(("weight", "scales", "biases"), layer.tiles.untiled(), strict=True):
+        layer[name] = array.astype(layer[name].dtype)
+    return layer.tiles
 
 
 class _Packed(nn.Module):
@@ -164,6 +174,11 @@ _TABLED_ROPES = {
 
 def class_name(value: object) -> str:
     return f"{type(value).__module__}.{type(value).__name__}"
+
+
+def can_tile(layer: nn.Module) -> bool:
+    is_matrix = class_name(layer) in _PACKED or class_name(layer) in _PACKED_HEADS
+    return is_matrix and "scales" in layer and packing(layer) is not None
 
 
 def unsupported_matrices(module: nn.Module) -> list[str]:

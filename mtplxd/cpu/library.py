@@ -4,10 +4,14 @@ import ctypes
 import importlib
 import sys
 from functools import cache
+from itertools import product
 from typing import Any
 
 import mlx.core as mx  # first: it loads the library that the extension links against
+import numpy as np
+import structlog
 
+from mtplxd.host import heap
 from mtplxd.host.hardware import usable_cores
 
 # Decoding is bound by memory, which this many threads saturate; more only add hand-offs.
@@ -16,16 +20,52 @@ _REBUILD = (
     "Install a C++20 compiler and Python's headers (on Debian: apt install g++ python3-dev), then "
     "reinstall mtplxd with no cache (in a clone: uv sync --no-cache --reinstall-package mtplxd)."
 )
+_PROOF_TOLERANCE = 0.03  # of the largest result; rounding inputs to 8 bits comes to about 0.01
+
+log = structlog.get_logger()
+
+
+def native() -> Any:
+    """The extension. Call it only when `unavailable_reason()` is None."""
+    return _loaded()[0]
+
+
+def variant() -> str:
+    return _loaded()[1]
 
 
 @cache
-def native() -> Any:
-    """The extension. Call it only when `unavailable_reason()` is None."""
+def _loaded() -> tuple[Any, str]:
     module = importlib.import_module("mtplxd.cpu._native")
-    module.configure(module.variants()[0], threads())
-    # A mismatched nanobind imports well, and fails on the first array.
-    mx.eval(module.silu(mx.array([1.0])))
-    return module
+    name = _proven_variant(module)
+    module.configure(name, threads())
+    heap.mapped_bytes = module.mapped_bytes
+    return module, name
+
+
+def _proven_variant(module: Any) -> str:
+    """The fastest variant that agrees with the portable one, as this compiler built them."""
+    *faster, portable = map(str, module.variants())
+    # A mismatched nanobind imports well, and fails here, on the first array.
+    expected = _trial_results(module, portable)
+    for name in faster:
+        pairs = zip(_trial_results(module, name), expected, strict=True)
+        if all(abs(a - b).max() <= _PROOF_TOLERANCE * abs(b).max() for a, b in pairs):
+            return name
+        log.warning(f"the {name} kernels compute wrongly here, so slower ones are used")
+    return portable
+
+
+def _trial_results(module: Any, name: str) -> list[Any]:
+    module.configure(name, 1)
+    with mx.stream(mx.Device(mx.cpu)):
+        x = mx.sin(mx.arange(16 * 512.0).square()).reshape(16, 512)
+        heads = x.reshape(1, 2, 64, 64)
+        results = [module.silu(x), module.attention(heads, heads, heads, 0.1, None)]
+        for bits, rows in product((4, 8), (x, x[:, :64])):  # A narrow matrix has other kernels.
+            weights = module.Weights(*mx.quantize(rows, 64, bits), None, bits)
+            results += [weights.matmul(rows[:count]) for count in (1, 16)]
+        return [np.array(each) for each in results]
 
 
 def threads() -> int:
@@ -49,10 +89,6 @@ def unavailable_reason() -> str | None:
 
 def active() -> bool:
     return mx.default_device().type == mx.DeviceType.cpu and unavailable_reason() is None
-
-
-def variant() -> str:
-    return str(native().variants()[0])
 
 
 def describe() -> str:

@@ -164,7 +164,7 @@ class Engine:
             self._started_up.set()
             self._pause()
             self._watchdog.close()
-            lifecycle.scheduler = None
+            lifecycle.scheduler = lifecycle.mapped = None
             if self._retiring:
                 lifecycle.unload()
             self._reservation.close()

@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -54,7 +55,17 @@ def available_memory(root: Path = Path("/")) -> int:
             with suppress(OSError, ValueError):  # no such file, or "max"
                 unused = int(_read(folder / limit)) - int(_read(folder / used))
                 available = min(available, unused + _file_cache(folder))
-    return available
+    # The system counts mapped weights as cache that it may drop, but every step reads them.
+    return max(0, available - _own_bytes(root / "proc/self/status", "RssFile"))
+
+
+def huge_file_bytes() -> int:
+    """How much of the files that this process has mapped is in huge pages."""
+    return _own_bytes(Path("/proc/self/smaps_rollup"), "FilePmdMapped")
+
+
+def _own_bytes(file: Path, name: str) -> int:
+    return 1024 * sum(map(int, re.findall(rf"{name}:\s*(\d+) kB", _read(file))))
 
 
 def free_memory(hardware: Hardware, weight_bytes: int) -> int:

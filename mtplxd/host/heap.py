@@ -2,12 +2,16 @@
 
 import ctypes
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Where glibc's own thresholds end up once a large block has been freed.
 _USUAL_MMAP_BYTES, _USUAL_TRIM_BYTES = 2**25, 2**26
 _EAGER_TRIM_BYTES = 2**18
+
+# The weights that are mapped from files, which no allocator counts. The native kernels set it.
+mapped_bytes: Callable[[], int] = lambda: 0  # noqa: E731
 
 
 def trim() -> None:

@@ -84,6 +84,8 @@ def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
     blind = _why_no_vision(stored, path, is_shared=cut is not None)
     rounds_tower = settings.quantize != "none" and backend.native
     tower = None if blind else open_tower(stored, backend, model, quantize=rounds_tower)
+    nbytes += drafter.nbytes if drafter else 0
+    mapped = weight_cache.mapped_files([model, found[1]] if found and drafter else [model], nbytes)
     del target, output, found
     mx.clear_cache()
 
@@ -99,7 +101,7 @@ def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
         depths=discovery.depths_of(drafter.stored, stored) if drafter else DepthRange(),
         context_length=min(longest, settings.context_length or longest),
         vocab_size=parts.vocab_size,
-        weight_bytes=nbytes + (drafter.nbytes if drafter else 0),
+        weight_bytes=nbytes,
         path=path,
         drafter_kind=drafter.stored.family.name if drafter else None,
         drafts_in_blocks=drafter.stored.family.drafts_in_blocks if drafter else False,
@@ -121,6 +123,7 @@ def load_model(settings: Settings, cut: Cut | None = None) -> LoadedModel:
         is_outdated,
         tower,
         tower and tower.processor,
+        mapped_files=() if tower else mapped,
     )
 
 
@@ -147,16 +150,18 @@ def read_weights(
     if bits := None if quantization else bits:
         weights.quantize_model(model, bits)
     share = cut(model) if cut else ""
-    if not bits:
-        return quantization, weights.materialize(model)
     backend = current_backend()
-    entry = weight_cache.Entry(stored, model, backend.name + share)
+    if not (bits or (backend.native and any(map(cpu.can_tile, model.modules())))):
+        return quantization, weights.materialize(model)
+    kind = weight_cache.MappedEntry if backend.native else weight_cache.Entry
+    entry = kind(stored, model, backend.name + share)
     if not entry.restore():
-        log.info(f"quantizing the {role} to {bits} bits (--quantize none keeps it as stored)")
-        weights.materialize(model)
+        if bits:
+            log.info(f"quantizing the {role} to {bits} bits (--quantize none keeps it as stored)")
         entry.save()
-    # The native kernels repack each matrix, so they read it then, and it is never there twice.
-    return f"{bits}-bit", weights.nbytes(model) if backend.native else weights.materialize(model)
+    # The native kernels read what is left when they pack it, so that it is never there twice.
+    nbytes = weights.nbytes(model) if backend.native else weights.materialize(model)
+    return quantization or f"{bits}-bit", nbytes
 
 
 def target_bits(settings: Settings, backend: Backend, parts: ModelParts) -> int | None:

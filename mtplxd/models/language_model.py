@@ -114,6 +114,9 @@ class FusedModel:
     def forward(self, batch: ForwardBatch) -> mx.array:
         x = self._embed(batch.tokens) if batch.embeddings is None else batch.embeddings
         x = x if self._scale == 1 else x * self._scale
+        if batch.fills_only:
+            self._blocks.fill(batch._replace(embeddings=x))
+            return mx.full(x.shape, mx.nan)
         return self._blocks(batch._replace(embeddings=x), self._aux_layers)
 
 

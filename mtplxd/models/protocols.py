@@ -41,6 +41,7 @@ class ForwardBatch(NamedTuple):
     eager: bool = False  # The device has nothing else to do, so it should get layers as they come.
     angles: NDArray[np.float64] | None = None  # [R, frequencies], added to the rotary embedding's
     unmasked: Collection[int] = ()  # the spans whose rows see each other, in sliding windows
+    fills_only: bool = False  # Only the caches are wanted, so the hidden states may be NaN.
 
     @classmethod
     def appending(
@@ -278,6 +279,16 @@ class Footprint:
         return min(most, max(fitting, 1) * MAX_ROUND_TOKENS)
 
 
+class WeightsFile(Protocol):
+    """A file of weights in memory, which can be released and filled again under a loaded model."""
+
+    def release(self) -> None:
+        """The model must not run until the next `fill`."""
+
+    def fill(self) -> None:
+        """Raises OSError, RuntimeError or ValueError if the file is gone or damaged."""
+
+
 @dataclass(frozen=True)
 class LoadedModel:
     """A target, its drafter and its tokenizer, ready to run on the thread that loaded them."""
@@ -294,6 +305,7 @@ class LoadedModel:
     is_outdated: Callable[[], bool] = lambda: False  # Its files have changed. For any thread.
     vision: Vision | None = None
     image_processor: Any = None  # for the chat processor, as the tokenizer is
+    mapped_files: Sequence[WeightsFile] = ()  # if they hold nearly all of its weights
 
     def cache_bytes(self, tokens: int) -> int:
         """The most that the target and the drafter hold for a sequence of this length."""

@@ -10,11 +10,11 @@ def needs_kernels():
         pytest.skip("the native CPU kernels are not in use")
 
 
-@pytest.fixture(scope="module", params=["avx512", "avx2", "neon", "portable"])
+@pytest.fixture(scope="module", params=["avx512", "avxvnni", "avx2", "dotprod", "neon", "portable"])
 def kernels(request):
     """The extension, set in turn to each variant that this processor runs."""
     if not cpu.active() or request.param not in native().variants():
         pytest.skip(f"the {request.param} kernels do not run here")
     native().configure(request.param, 2)
     yield native()
-    native().configure(native().variants()[0], threads())
+    native().configure(cpu.variant(), threads())

@@ -95,7 +95,7 @@ def test_bits_do_not_depend_on_the_number_of_threads():
     fused, x = fuse(model), model.embed_tokens(TOKENS[:80])
     results = []
     for count in (1, 5, threads()):
-        native().configure(native().variants()[0], count)
+        native().configure(cpu.variant(), count)
         results.append(in_passes(fused, x, [70, 1, 3]).tolist())
     assert results[0] == results[1] == results[2]
 

@@ -11,8 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlx_lm.models import gated_delta
 from mlx_lm.models.switch_layers import SwitchLinear
+from structlog.testing import capture_logs
 
 from mtplxd import cpu
+from mtplxd.cpu import library
 from mtplxd.cpu.layers import PackedEmbedding, PackedExperts, PackedLinear
 from mtplxd.models.operations import Operations
 
@@ -93,12 +95,84 @@ def test_wide_matrices_round_their_inputs_little_and_row_by_row(kernels, packing
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("pattern", [[1.0], [-1.0], [1.0, 0.0], [1.0, 1.0, 0.0, 0.0], [1.0, -1.0]])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *([1.0], [-1.0], [1.0, 0.0], [1.0, 1.0, 0.0, 0.0], [1.0, -1.0], [1.0] + [0.0] * 15),
+    ],
+)
 def test_the_largest_weights_and_inputs_saturate_no_sum(kernels, bits, pattern):
     layer = nn.Linear(512, 16, bias=False)
     layer.weight = mx.tile(mx.ones(64).at[63].add(-1), (16, 8))
     layer, x = layer.to_quantized(64, bits), mx.tile(mx.array(pattern), (1, 512 // len(pattern)))
     assert mx.allclose(PackedLinear(layer)(x), layer(x), rtol=0.01)
+
+
+def test_no_rounding_of_inputs_overflows_beside_the_largest_weights(kernels):
+    layer = nn.Linear(512, 16, bias=False)
+    layer.weight = mx.tile(mx.ones(64).at[63].add(-1), (16, 8))
+    layer, x = layer.to_quantized(64, 8), mx.abs(normal(500, 512))
+    for rows in (x, -x):
+        assert mx.allclose(PackedLinear(layer)(rows), layer(rows), rtol=0.004)
+
+
+def test_a_huge_input_leaves_the_others_their_precision(kernels):
+    layer, x = nn.Linear(1024, 64, bias=False), normal(3, 1024)
+    layer.weight[:, :64], x[:, 5] = 0, 3000
+    layer = layer.to_quantized(64, 8)
+    assert_close(PackedLinear(layer)(x), layer(x), 0.015)
+
+
+@pytest.mark.parametrize("value", [0.0, 1e-38, mx.inf, mx.nan])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_row_of_nothing_or_of_no_number_gives_the_same(kernels, value, bits):
+    packed = PackedLinear(nn.Linear(512, 16, bias=False).to_quantized(64, bits))
+    found = packed(mx.zeros((1, 512)).at[0, 70].add(value))
+    assert (mx.abs(found) < 1e-20).all() if value < 1 else not mx.isfinite(found).any()
+
+
+@few
+@given(st.integers(1, 40), st.integers(1, 3), packings.filter(bool), stored_types)
+def test_a_tiled_layer_still_has_its_own_arrays(outputs, experts, packing, dtype):
+    layer = stored(SwitchLinear(width(packing, 3), outputs, experts), dtype, packing)
+    before = layer.parameters()
+    cpu.tile(layer)
+    for name, array in before.items():
+        assert layer[name].dtype == array.dtype and mx.array_equal(layer[name], array)
+
+
+def test_the_layout_of_tiles_is_that_of_the_files_on_disk():
+    """If this must change, so must `weight_cache.FORMAT_VERSION`."""
+    layer = stored(nn.Linear(128, 32), mx.bfloat16, (64, 8))
+    pairs = mx.stack([layer.scales, layer.biases], axis=-1).view(mx.uint32)
+    groups = mx.concatenate([layer.weight.reshape(32, 2, 16), pairs], axis=-1)
+    expected = np.array(groups.reshape(2, 16, 34).swapaxes(1, 2))
+    assert bytes(cpu.tile(layer).view()) == expected.tobytes()
+
+
+def test_a_variant_that_computes_wrongly_is_passed_over():
+    real, chosen = cpu.native(), []
+
+    class Faulty:
+        def __getattr__(self, name):
+            return getattr(real, name)
+
+        def variants(self):
+            return ["faulty", *real.variants()]
+
+        def configure(self, name, threads):
+            chosen.append(name)
+            real.configure("portable" if name == "faulty" else name, threads)
+
+        def silu(self, x):
+            return real.silu(x) * (1.1 if chosen[-1] == "faulty" else 1)
+
+    try:
+        with capture_logs() as lines:
+            assert library._proven_variant(Faulty()) == real.variants()[0] == cpu.variant()
+    finally:
+        real.configure(cpu.variant(), library.threads())
+    assert [line["event"].split()[1] for line in lines] == ["faulty"]
 
 
 def test_a_shortlist_is_exact_at_the_top_and_rough_below(kernels):

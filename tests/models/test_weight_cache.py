@@ -1,20 +1,41 @@
 """Weights that were quantized at load, kept on disk."""
 
+import gc
 import os
+from itertools import count
+from pathlib import Path
 
 import mlx.core as mx
 import pytest
 from structlog.testing import capture_logs
 
+from mtplxd import cpu
+from mtplxd.engine.kv import memory
+from mtplxd.engine.request import Request
 from mtplxd.loader import weight_cache
 from mtplxd.loader.loading import load_model
+from tests.support.daemon import wait_until
 from tests.support.driver import Driver
+from tests.support.engines import engine_for
 from tests.support.models import rewrite, tiny_model
 
 
 @pytest.fixture(autouse=True)
 def tiny_models_too(monkeypatch):
     monkeypatch.setattr(weight_cache, "LEAST_BYTES", 0)
+
+
+@pytest.fixture(autouse=True, params=["tiles", "safetensors"])
+def kind(request, monkeypatch):
+    """A GPU's entries are safetensors, which the native kernels can read too."""
+    if request.param == "safetensors":
+        monkeypatch.setattr(weight_cache, "MappedEntry", weight_cache.Entry)
+    elif not cpu.active():
+        pytest.skip("the native CPU kernels are not in use")
+    return request.param
+
+
+only_mapped = pytest.mark.parametrize("kind", ["tiles"], indirect=True)
 
 
 def start(tiny, bits="8"):
@@ -86,7 +107,7 @@ def test_the_least_recently_used_and_abandoned_files_make_room(tmp_path, home, m
     start(models[0])
     (first,) = entries(home)
     monkeypatch.setattr(weight_cache, "MOST_BYTES", int(2.5 * first.stat().st_size))
-    (abandoned := home / "weights/.key.1.safetensors").touch()
+    (abandoned := home / "weights/.1.tag-key.tiles").touch()
     start(models[1])
     for old in entries(home):
         os.utime(old, (1, 1))
@@ -107,3 +128,53 @@ def test_an_earlier_releases_entry_goes_when_a_new_one_is_written(tmp_path, home
     (old := home / "weights" / f"{'a' * 32}-{'b' * 16}.safetensors").touch()
     start(tiny_model(tmp_path))
     assert len(entries(home)) == 1 and not old.exists()
+
+
+@pytest.mark.parametrize("bits", ["4", "8"])
+def test_stored_weights_give_the_logits_of_unstored_ones(tmp_path, monkeypatch, bits):
+    tiny = tiny_model(tmp_path)
+    stored = [start(tiny, bits)[0] for _ in range(2)]
+    monkeypatch.setattr(weight_cache, "FORMAT_VERSION", 99)
+    monkeypatch.setattr(weight_cache, "LEAST_BYTES", 10**9)
+    assert stored == [start(tiny, bits)[0]] * 2
+
+
+@only_mapped
+@pytest.mark.parametrize("huge_pages", [True, False])
+def test_a_file_is_mapped_if_it_gets_huge_pages_and_else_copied(
+    tmp_path, home, monkeypatch, huge_pages
+):
+    tiny = tiny_model(tmp_path)
+    expected, _ = start(tiny)
+    (entry,) = entries(home)
+    monkeypatch.setattr(weight_cache, "huge_file_bytes", count(0, 2**30 * huge_pages).__next__)
+    gc.collect()
+    before = memory.in_use()
+    model = load_model(tiny.settings(quantize="8", head="none"))
+    assert (str(entry) in Path("/proc/self/maps").read_text()) == huge_pages
+    assert 1 <= (memory.in_use() - before) / entry.stat().st_size < 1.2
+    entry.unlink()
+    assert Driver(model, [1, 2, 3]).logits.tolist() == expected
+
+
+@only_mapped
+@pytest.mark.parametrize("meanwhile", ["nothing", "deleted", "cut", "one byte"])
+def test_an_idle_model_releases_its_file_and_takes_it_back_only_whole(tmp_path, home, meanwhile):
+    loads, wanted = [], Request("", [1, 2, 3], 20)
+    settings = tiny_model(tmp_path).settings(quantize="8", head="none")
+    gc.collect()
+    before = cpu.native().mapped_bytes()
+    with engine_for(settings, lambda model: loads.append(1) or model) as engine:
+        expected = engine.run(wanted).tokens
+        engine.update(settings.model_copy(update={"idle_unload_seconds": 0.01}))
+        wait_until(lambda: engine.status == "unloaded" and cpu.native().mapped_bytes() == before)
+        engine.update(settings)
+        (entry,) = entries(home)
+        whole = entry.read_bytes()
+        entry.unlink()
+        left = {"nothing": whole, "cut": whole[:-1], "one byte": whole[:-1] + b"?"}
+        if meanwhile in left:
+            entry.write_bytes(left[meanwhile])
+        assert engine.run(wanted).tokens == expected
+    assert len(loads) == (1 if meanwhile == "nothing" else 2)
+    assert entry.read_bytes() == whole

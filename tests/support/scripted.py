@@ -201,6 +201,7 @@ class Stateless:
 
     nbytes = backlog = rounds = 0
     cache = None
+    can_catch_up = False
 
     def observe(self, token_ids, hidden):
         pass

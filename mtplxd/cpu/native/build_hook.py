@@ -23,9 +23,10 @@ AVX2 = "-mavx2 -mfma -mf16c"
 VARIANTS = {
     "x86_64": {
         "avx2": AVX2,
+        "avxvnni": f"{AVX2} -mavxvnni",
         "avx512": f"{AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni",
     },
-    "aarch64": {"neon": "-DWITH_NEON"},
+    "aarch64": {"neon": "-DWITH_NEON", "dotprod": "-DWITH_NEON -march=armv8.2-a+dotprod"},
 }
 
 
@@ -50,8 +51,17 @@ def build(folder: Path) -> Path:
         subprocess.run([*common, *map(str, arguments)], check=True, capture_output=True, text=True)
 
     objects = {name: folder / f"{name}.o" for name in units}
+
+    def compile_unit(name: str) -> None:
+        try:
+            run(*units[name], "-c", "-o", objects[name])
+        except subprocess.CalledProcessError:
+            if name != "avxvnni":  # Assemblers before binutils 2.36 lack it, and avx2 stands in.
+                raise
+            del objects[name]
+
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        list(pool.map(lambda name: run(*units[name], "-c", "-o", objects[name]), units))
+        list(pool.map(compile_unit, units))
     link = [f"-L{mlx / 'lib'}", "-lmlx", "-pthread", "-Wl,-rpath,$ORIGIN/../../mlx/lib"]
     run("-shared", *objects.values(), *link, "-o", folder / LIBRARY)
     return folder / LIBRARY

@@ -1,8 +1,4 @@
-// The quantized matmul with 8-bit inputs, which on AVX2 takes far fewer instructions than int16.
-//
-// vpmaddubsw saturates the sum of two neighbouring products at 16 bits. So a group's scale is
-// chosen to keep the sum of any two neighbouring inputs within 128, which costs about a third of a
-// bit. With 4-bit weights, that also leaves room to add up 64 products in 16 bits.
+// The quantized matmul with 8-bit inputs, of which one instruction takes twice as many as of int16.
 #pragma once
 
 #include "integer_sums.h"
@@ -10,106 +6,128 @@
 namespace mtplx {
 namespace {
 
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
-constexpr bool HAS_BYTE_SUMS = true;
-constexpr Shorts ONES = Shorts{} + 1, NIBBLES = Shorts{} + 0x0f0f;
-
-// A prepared group is size / 4 words of int8, then its scale, then its sum. Beside 4-bit weights,
-// each eight inputs are ordered as a word's low nibbles, then its high ones.
-template <int BITS>
-void prepare_bytes(const Matrix& matrix, const float* row, uint32_t* prepared) {
-  const int size = matrix.group;
-  auto read = [](const float* from) INLINED -> Floats {
-    const __m256 x = _mm256_loadu_ps(from);
-    return BITS == 8 ? x : _mm256_permutevar8x32_ps(x, _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
-  };
-  auto magnitude = [](Floats x) INLINED { return (Floats)((Words)x << 1 >> 1); };
-  for (const float* end = row + matrix.inputs; row < end; row += size, prepared += size / 4 + 2) {
-    Floats top{}, total{};
-    for (int i = 0; i < size; i += LANES) {
-      const Floats x = read(row + i), neighbours = _mm256_permute_ps(x, 0b10110001);
-      top = larger(larger(magnitude(x), magnitude(x + neighbours)), top);
-    }
-    const float scale = larger(maximum(top), 1e-30f) / 127, inverse = 1 / scale;
-    for (int i = 0; i < size; i += LANES) {
-      const Floats level = rounded(read(row + i) * inverse);
-      const __m256i words = _mm256_cvtps_epi32(level);
-      const __m128i shorts =
-          _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
-      _mm_storel_epi64((__m128i*)(prepared + i / 4), _mm_packs_epi16(shorts, shorts));
-      total += level;
-    }
-    store(prepared + size / 4, scale);
-    store(prepared + size / 4 + 1, scale * sum(total));
-  }
+// madd_bytes adds to c the products of a's unsigned bytes and b's signed ones, four to a lane.
+// With `shorts`, each half of a lane takes two of them, and has only 16 bits for its sum. With
+// `centered`, both sides must be signed, so 128 is taken from each of a's.
+enum class ByteSums { none, plain, shorts, centered };
+#if defined(__AVX512VNNI__)
+constexpr ByteSums BYTE_SUMS = ByteSums::plain;
+INLINE Ints madd_bytes(Ints a, Ints b, Ints c) {
+  return (Ints)_mm512_dpbusd_epi32((__m512i)c, (__m512i)a, (__m512i)b);
 }
-
-// As sum_group, with the same use of registers.
-template <int BITS, int ROWS>
-INLINE void sum_byte_group(const uint32_t*& line, int lines, const uint32_t*& x, size_t stride,
-                           Prefetcher& prefetch, Ints (&sums)[ROWS][PER_TILE]) {
-  SUM_LOOP(R"(
-    .macro ROW row, low, high, input:vararg
-      .if \row < %c[rows]
-        vpbroadcastd \input, %%ymm14
-        vpmaddubsw %%ymm14, %%ymm12, %%ymm15
-        vpmaddubsw %%ymm14, %%ymm13, %%ymm14
-        .if %c[bits] == 8
-          vpmaddwd %[ones], %%ymm15, %%ymm15
-          vpmaddwd %[ones], %%ymm14, %%ymm14
-          vpaddd %%ymm15, %%ymm\low, %%ymm\low
-          vpaddd %%ymm14, %%ymm\high, %%ymm\high
-        .else
-          vpaddw %%ymm15, %%ymm\low, %%ymm\low
-          vpaddw %%ymm14, %%ymm\high, %%ymm\high
-        .endif
-      .endif
-    .endm
-    .macro UNPACK word, half, to
-      vmovdqa (\word*%c[bits]/8*64+\half*32)(%[line]), %%ymm\to
-      .if %c[bits] == 4
-        .if \word & 1
-          vpsrlw $4, %%ymm\to, %%ymm\to
-        .endif
-        vpand %[nibbles], %%ymm\to, %%ymm\to
-      .endif
-    .endm
-    EACH_SUM CLEAR
-  1:
-    .irp word, 0, 1, 2, 3
-      .if %c[bits] == 8 || (\word & 1) == 0
-        prefetcht1 (%[next])
-        add %[step], %[next]
-      .endif
-      UNPACK \word, 0, 12
-      UNPACK \word, 1, 13
-      EACH_ROW \word
-    .endr
-    add $16, %[x]
-    add $16, %[x3]
-    add $(32 * %c[bits]), %[line]
-    sub $(%c[bits] / 2), %[lines]
-    jnz 1b
-    .macro FINISH sum
-      .if %c[bits] == 4
-        vpmaddwd %[ones], %%ymm\sum, %%ymm\sum
-      .endif
-      SAVE \sum
-    .endm
-    EACH_SUM FINISH
-    .purgem FINISH)",
-           [ones] "m"(ONES), [nibbles] "m"(NIBBLES));
+#elif defined(__AVXVNNI__)
+constexpr ByteSums BYTE_SUMS = ByteSums::plain;
+INLINE Ints madd_bytes(Ints a, Ints b, Ints c) {
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)c, (__m256i)a, (__m256i)b);
+}
+#elif defined(__AVX2__)
+constexpr ByteSums BYTE_SUMS = ByteSums::shorts;
+INLINE Ints madd_bytes(Ints a, Ints b, Ints c) {
+  return (Ints)((Shorts)c + (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b));
+}
+#elif defined(WITH_NEON) && defined(__ARM_FEATURE_DOTPROD)
+constexpr ByteSums BYTE_SUMS = ByteSums::centered;
+INLINE Ints madd_bytes(Ints a, Ints b, Ints c) {
+  return vdotq_s32(c, (int8x16_t)((Words)a ^ 0x80808080), (int8x16_t)b);
 }
 #else
-constexpr bool HAS_BYTE_SUMS = false;
-
-template <int BITS>
-void prepare_bytes(const Matrix&, const float*, uint32_t*) {}
-
-template <int BITS, int ROWS>
-INLINE void sum_byte_group(const uint32_t*&, int, const uint32_t*&, size_t, Prefetcher&,
-                           Ints (&)[ROWS][PER_TILE]) {}
+constexpr ByteSums BYTE_SUMS = ByteSums::none;
+INLINE Ints madd_bytes(Ints, Ints, Ints) { __builtin_trap(); }
 #endif
+
+constexpr bool HAS_BYTE_SUMS = BYTE_SUMS != ByteSums::none;
+constexpr int RUN = 4;  // lines whose products are added up before 16-bit sums are widened
+template <int BITS>
+constexpr bool HAS_MULTIPLES = BYTE_SUMS == ByteSums::shorts && BITS == 8;
+
+#if defined(__AVX2__) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
+// Widening a 16-bit sum costs as much as its products, so it waits for the end of a run. With 8-bit
+// weights the sum then covers eight inputs, and cannot overflow if the positive ones add up to 128
+// at most, and the negative ones too. So each such eight have a step of their own, a multiple of
+// the row's scale, and the widening multiplies by that at no cost.
+//
+// A prepared run is four words of int8, then a word with its two multiples. A group's runs are
+// followed by the row's scale, and by their sum in units of that scale.
+void prepare_runs(const Matrix& matrix, const float* row, uint32_t* prepared) {
+  // The steps to try, by the sum that they aim at. Rounding adds up to 4, so the first always fits.
+  constexpr float AIMS[] = {124, 127.4f, 121};
+  constexpr float MOST_MULTIPLE = 8000;  // A group's eight sums must fit in 32 bits.
+  auto sum_eights = [](Floats x) INLINED {
+    x += _mm256_permute_ps(x, 0b10110001);
+    return x + _mm256_permute2f128_ps(x, x, 1);
+  };
+  auto larger_sum = [&](Floats a, Floats b) INLINED {
+    return (sum_eights(magnitude(a) + magnitude(b)) + magnitude(sum_eights(a + b))) / 2;
+  };
+  const float* end = row + matrix.inputs;
+  Floats top = splat(1e-25f);
+  for (const float* x = row; x < end; x += 16) {
+    top = larger(larger_sum(load<Floats>(x), load<Floats>(x + 8)), top);
+  }
+  const float scale = maximum(top) / AIMS[2] / MOST_MULTIPLE;
+  for (; row < end; prepared += 2) {
+    Floats total{};
+    for (int i = 0; i < matrix.group; i += 16, row += 16, prepared += RUN + 1) {
+      const Floats x = load<Floats>(row) * (1 / scale), y = load<Floats>(row + 8) * (1 / scale);
+      Floats a, b, multiple, least;
+      UNROLLED for (float aim : AIMS) {
+        const Floats step = rounded(larger_sum(x, y) * (1 / aim)) + 1, inverse = 1 / step;
+        const Floats p = rounded(x * inverse), q = rounded(y * inverse);
+        const Floats miss_p = madd(p, step, -x), miss_q = madd(q, step, -y);
+        const Floats error = sum_eights(madd(miss_p, miss_p, miss_q * miss_q));
+        if (aim == AIMS[0]) a = p, b = q, multiple = step, least = error;
+        Ints wins = error < least;
+        if (aim > AIMS[0]) wins &= larger_sum(p, q) <= 128;
+        a = wins ? p : a, b = wins ? q : b;
+        multiple = wins ? step : multiple, least = wins ? error : least;
+      }
+      total = madd(a + b, multiple, total);
+      const __m256i shorts = _mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
+      const Words bytes = (Words)_mm256_packs_epi16(shorts, shorts);
+      const Words multiples = (Words)_mm256_cvtps_epi32(multiple);
+      prepared[0] = bytes[0], prepared[1] = bytes[4];
+      prepared[2] = bytes[1], prepared[3] = bytes[5];
+      prepared[RUN] = multiples[0] | multiples[2] << 16;
+    }
+    store(prepared, scale);
+    store(prepared + 1, sum(total));
+  }
+}
+#else
+constexpr auto prepare_runs = prepare_groups<8, int8_t>;
+#endif
+
+// As sum_group, for int8 inputs in groups of 32 or 64.
+template <int BITS, int ROWS>
+INLINE void sum_byte_group(const uint32_t*& line, int lines, Inputs<ROWS>& x, Prefetcher& prefetch,
+                           Ints (&sums)[ROWS][PER_TILE]) {
+  constexpr int PARTS = 8 / BITS, WORDS = RUN * PARTS + HAS_MULTIPLES<BITS>;
+  UNROLLED for (int run = 0; run < 2 * BITS / RUN; run++, line += RUN * TILE) {
+    if (run * RUN == BITS && lines == BITS) break;
+    Ints shorts[ROWS][PER_TILE] = {};
+    auto& partial = BYTE_SUMS == ByteSums::shorts ? shorts : sums;
+    UNROLLED for (int j = 0; j < RUN * PARTS; j++) {
+      if (j % PARTS == 0) prefetch();
+      Ints weights[PER_TILE];
+      UNROLLED for (int v = 0; v < PER_TILE; v++) {
+        const Words word = load<Words>(line + j / PARTS * TILE + v * LANES);
+        pin(weights[v] = (Ints)(BITS == 8 ? word : word >> j % 2 * 4 & 0x0f0f0f0f));
+      }
+      UNROLLED for (int r = 0; r < ROWS; r++) {
+        UNROLLED for (int v = 0; v < PER_TILE; v++) {
+          pin(partial[r][v] = madd_bytes(weights[v], x.word(r, run * WORDS + j), partial[r][v]));
+        }
+      }
+    }
+    UNROLLED for (int r = 0; r < (BYTE_SUMS == ByteSums::shorts ? ROWS : 0); r++) {
+      const Ints multiples = BITS == 8 ? x.word(r, run * WORDS + RUN) : Ints{} + 0x10001;
+      UNROLLED for (int v = 0; v < PER_TILE; v++) {
+        pin(sums[r][v] = madd_pairs(shorts[r][v], multiples, sums[r][v]));
+      }
+    }
+  }
+  x.skip(lines / RUN * WORDS);
+}
 
 // A narrow matrix takes little time anyway, and has few inputs for their errors to cancel over.
 // In an 8-bit output matrix, the error would go straight into the logits and be their largest.

@@ -97,6 +97,7 @@ struct Kernels {
   Pick (*sample)(const float* logits, int size, const Sampling&, float floor);
 };
 
-extern const Kernels portable, avx2, avx512, neon;
+extern const Kernels portable, avx2, avx512, neon, dotprod;
+extern const Kernels avxvnni __attribute__((weak));
 
 }  // namespace mtplx

@@ -9,52 +9,25 @@
 namespace mtplx {
 namespace {
 
-// A prepared group is size / 2 words of int16 pairs, then its scale, then its sum. A pair holds
-// the inputs of the two weights that one shift and mask leaves in a word's halves.
-template <int BITS>
-void prepare_groups(const Matrix& matrix, const float* row, uint32_t* prepared) {
-  constexpr int PAIRS = 16 / BITS;
-  const int size = matrix.group;
-  for (const float* end = row + matrix.inputs; row < end; row += size, prepared += size / 2 + 2) {
-    Floats top{}, total{};
-    for (int i = 0; i < size; i += LANES)
-      top = larger((Floats)(load<Words>(row + i) << 1 >> 1), top);
-    float scale = larger(maximum(top), 1e-30f) / 32767, inverse = 1 / scale;
-    int32_t levels[128];
-    for (int i = 0; i < size; i += LANES) {
-      Floats level = rounded(load<Floats>(row + i) * inverse);
-      total += level;
-      store(levels + i, __builtin_convertvector(level, Ints));
-    }
-    for (int i = 0; i < size; i += 2 * PAIRS) {
-      UNROLLED for (int j = 0; j < PAIRS; j++) {
-        prepared[i / 2 + j] = uint16_t(levels[i + j]) | uint32_t(levels[i + j + PAIRS]) << 16;
-      }
-    }
-    store(prepared + size / 2, scale);
-    store(prepared + size / 2 + 1, scale * sum(total));
-  }
-}
-
 void prepare(const Matrix& matrix, const float* row, uint32_t* prepared) {
-  if (takes_bytes(matrix)) {
-    return (matrix.bits == 4 ? prepare_bytes<4> : prepare_bytes<8>)(matrix, row, prepared);
-  }
-  if (matrix.bits == 4) return prepare_groups<4>(matrix, row, prepared);
-  if (matrix.bits == 8) return prepare_groups<8>(matrix, row, prepared);
-  __builtin_memcpy(prepared, row, matrix.inputs * sizeof(float));
+  if (matrix.bits > 8) return (void)__builtin_memcpy(prepared, row, matrix.inputs * sizeof(float));
+  auto kernel = matrix.bits == 4 ? prepare_groups<4, int16_t> : prepare_groups<8, int16_t>;
+  if (takes_bytes(matrix)) kernel = matrix.bits == 4 ? prepare_groups<4, int8_t> : prepare_runs;
+  kernel(matrix, row, prepared);
 }
 
 template <int BITS, bool BYTES, int ROWS>
-INLINE void sum_quantized(const Matrix matrix, const uint32_t* line, const uint32_t* x,
+INLINE void sum_quantized(const Matrix matrix, const uint32_t* line, const uint32_t* first,
                           Prefetcher& prefetch, Floats (&totals)[ROWS][PER_TILE]) {
-  const size_t stride = matrix.inputs;
-  for (int done = 0; done < matrix.inputs; done += matrix.group, x += 2) {
-    Ints sums[ROWS][PER_TILE];
+  constexpr bool SCALED_BY_ROW = BYTES && HAS_MULTIPLES<BITS>;
+  Inputs<ROWS> x;
+  UNROLLED for (int r = 0; r < ROWS; r++) x.rows[r] = first + size_t(r) * matrix.inputs;
+  for (int done = 0; done < matrix.inputs; done += matrix.group, x.skip(2)) {
+    Ints sums[ROWS][PER_TILE] = {};
     if constexpr (BYTES) {
-      sum_byte_group<BITS>(line, matrix.group * BITS / 32, x, stride, prefetch, sums);
+      sum_byte_group<BITS>(line, matrix.group * BITS / 32, x, prefetch, sums);
     } else {
-      sum_group<BITS>(line, matrix.group * BITS / 32, x, stride, prefetch, sums);
+      sum_group<BITS>(line, matrix.group * BITS / 32, x, prefetch, sums);
     }
     prefetch();
     Floats scales[PER_TILE], biases[PER_TILE];
@@ -63,16 +36,20 @@ INLINE void sum_quantized(const Matrix matrix, const uint32_t* line, const uint3
       scales[v] = (Floats)(matrix.wide_scales ? word : word << 16);
       biases[v] =
           (Floats)(matrix.wide_scales ? load<Words>(line + TILE + v * LANES) : word & 0xffff0000);
+      if (BYTES && BYTE_SUMS == ByteSums::centered) biases[v] += 128 * scales[v];
     }
     line += matrix.wide_scales ? 2 * TILE : TILE;
     UNROLLED for (int r = 0; r < ROWS; r++) {
-      const Floats scale = splat(load<float>(x + r * stride)),
-                   total = splat(load<float>(x + r * stride + 1));
+      const Floats scale = (Floats)x.word(r, 0), total = (Floats)x.word(r, 1);
       UNROLLED for (int v = 0; v < PER_TILE; v++) {
-        Floats product = __builtin_convertvector(sums[r][v], Floats) * scale;
+        Floats product = __builtin_convertvector(sums[r][v], Floats);
+        if (!SCALED_BY_ROW) product *= scale;
         totals[r][v] = madd(product, scales[v], madd(biases[v], total, totals[r][v]));
       }
     }
+  }
+  UNROLLED for (int r = 0; r < (SCALED_BY_ROW ? ROWS : 0); r++) {
+    UNROLLED for (int v = 0; v < PER_TILE; v++) totals[r][v] *= (Floats)x.word(r, -2);
   }
 }
 
@@ -94,17 +71,17 @@ INLINE void sum_floats(const Matrix& matrix, const uint32_t* line, const uint32_
   }
 }
 
-template <int BITS, int ROWS>
+template <int BITS, bool BYTES, int ROWS>
 __attribute__((noinline)) void multiply_rows(const Matrix& matrix, int tile, const uint32_t* x,
                                              Prefetcher prefetch, float* out, bool accumulate) {
   Floats totals[ROWS][PER_TILE];
   UNROLLED for (int r = 0; r < ROWS; r++) {
+    __builtin_prefetch(out + size_t(r) * matrix.stride + tile * TILE, 1);
     UNROLLED for (int v = 0; v < PER_TILE; v++) totals[r][v] = Floats{};
   }
   const uint32_t* line = matrix.words + tile * matrix.tile_words;
   if constexpr (BITS <= 8) {
-    takes_bytes(matrix) ? sum_quantized<BITS, HAS_BYTE_SUMS>(matrix, line, x, prefetch, totals)
-                        : sum_quantized<BITS, false>(matrix, line, x, prefetch, totals);
+    sum_quantized<BITS, BYTES>(matrix, line, x, prefetch, totals);
   } else {
     sum_floats<BITS>(matrix, line, x, prefetch, totals);
   }
@@ -120,26 +97,34 @@ __attribute__((noinline)) void multiply_rows(const Matrix& matrix, int tile, con
   }
 }
 
-void multiply(const Matrix& matrix, int tile, const uint32_t* x, int rows, float* out,
-              bool accumulate) {
-  const int passes = (rows + MAX_ROWS - 1) / MAX_ROWS;
+template <int BITS, bool BYTES = false>
+void multiply_tile(const Matrix& matrix, int tile, const uint32_t* x, int rows, float* out,
+                   bool accumulate) {
+  constexpr int MOST = BITS <= 8 ? MAX_INTEGER_ROWS : MAX_ROWS;
+  const int passes = (rows + MOST - 1) / MOST;
   const size_t step = (4 * TILE + passes - 1) / passes;
   // One pass reads just ahead of itself. Several share the fetching of the next tile.
-  const size_t lead = passes == 1 ? 512 : matrix.tile_words;
+  const size_t lead = passes > 1 ? matrix.tile_words : rows == 1 && LANES == 8 ? 256 : 512;
   const char* ahead = (const char*)(matrix.words + tile * matrix.tile_words + lead);
   for (int pass = 0, first = 0; pass < passes; pass++) {
     int count = (rows - first) / (passes - pass);
     Prefetcher prefetch{ahead + pass * step * (matrix.tile_words / TILE), step};
-    with_constant<MAX_ROWS>(count, [&]<int ROWS>() {
-      auto kernel = matrix.bits == 4    ? multiply_rows<4, ROWS>
-                    : matrix.bits == 8  ? multiply_rows<8, ROWS>
-                    : matrix.bits == 16 ? multiply_rows<16, ROWS>
-                                        : multiply_rows<32, ROWS>;
-      kernel(matrix, tile, x + size_t(first) * matrix.inputs, prefetch,
-             out + size_t(first) * matrix.stride, accumulate);
+    with_constant<MOST>(count, [&]<int ROWS>() {
+      multiply_rows<BITS, BYTES, ROWS>(matrix, tile, x + size_t(first) * matrix.inputs, prefetch,
+                                       out + size_t(first) * matrix.stride, accumulate);
     });
     first += count;
   }
+}
+
+void multiply(const Matrix& matrix, int tile, const uint32_t* x, int rows, float* out,
+              bool accumulate) {
+  const bool bytes = takes_bytes(matrix);
+  auto kernel = matrix.bits == 4    ? (bytes ? multiply_tile<4, HAS_BYTE_SUMS> : multiply_tile<4>)
+                : matrix.bits == 8  ? (bytes ? multiply_tile<8, HAS_BYTE_SUMS> : multiply_tile<8>)
+                : matrix.bits == 16 ? multiply_tile<16>
+                                    : multiply_tile<32>;
+  kernel(matrix, tile, x, rows, out, accumulate);
 }
 
 // The nearest bfloat16 that is at least as far from zero.

@@ -9,6 +9,12 @@
 #include <nanobind/stl/unordered_map.h>
 #include <nanobind/stl/vector.h>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#else
+#include <sys/auxv.h>
+#endif
+
 #include "functions.h"
 #include "stack.h"
 
@@ -23,8 +29,13 @@ std::vector<const Kernels*> runnable() {
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
     found.push_back(&avx512);
   }
+  // Older compilers cannot build this variant, or ask for it by name.
+  unsigned features = 0, unused;
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+  if (has_avx2 && features & 1 << 4 && &avxvnni) found.push_back(&avxvnni);
   if (has_avx2) found.push_back(&avx2);
 #elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&dotprod);
   found.push_back(&neon);
 #endif
   found.push_back(&portable);
@@ -78,12 +89,31 @@ NB_MODULE(_native, module) {
   module.def("quantize", quantize);
   module.def("sample", sample_rows);
 
+  auto view = [](const void* memory, size_t bytes) {
+    return nb::steal(PyMemoryView_FromMemory((char*)memory, bytes, PyBUF_READ));
+  };
+  module.def("mapped_bytes", [] { return Mapping::total_bytes.load(); });
+  nb::class_<Mapping>(module, "Mapping")
+      .def(nb::new_([](size_t nbytes) { return std::make_shared<Mapping>(nbytes); }))
+      .def("fill", &Mapping::fill, nb::call_guard<nb::gil_scoped_release>())
+      .def("release", &Mapping::release)
+      .def(
+          "view", [=](Mapping& file) { return view(file.memory, file.nbytes); },
+          nb::keep_alive<0, 1>());
   nb::class_<Weights>(module, "Weights")
-      .def(nb::new_([](array weight, Optional scales, Optional biases, Optional bias, int bits) {
+      .def(nb::new_([](array weight, Optional scales, Optional biases, Optional bias, int bits,
+                       Mapping* file, size_t start) {
              nb::gil_scoped_release released;
-             return std::make_shared<Weights>(weight, scales, biases, bias, bits);
+             return std::make_shared<Weights>(weight, scales, biases, bias, bits,
+                                              file ? file->shared_from_this() : nullptr, start);
            }),
-           "weight"_a, "scales"_a.none(), "biases"_a.none(), "bias"_a.none(), "bits"_a)
+           "weight"_a, "scales"_a.none(), "biases"_a.none(), "bias"_a.none(), "bits"_a,
+           "file"_a = nb::none(), "start"_a = 0)
+      .def(
+          "view", [=](Weights& all) { return view(all.matrices[0].words, all.nbytes); },
+          nb::keep_alive<0, 1>())
+      .def_ro("nbytes", &Weights::nbytes)
+      .def("untiled", &Weights::untiled)
       .def_ro("shape", &Weights::shape)
       .def("matmul", &Weights::matmul)
       .def("expert_matmul", &Weights::expert_matmul)

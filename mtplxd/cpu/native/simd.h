@@ -6,7 +6,9 @@
 
 #include "kernels.h"
 
-#ifdef __AVX2__
+#ifdef WITH_SIMDE
+#include "emulated.h"
+#elif defined(__AVX2__)
 #include <immintrin.h>
 #elif defined(WITH_NEON)
 #include <arm_neon.h>
@@ -20,15 +22,19 @@
 namespace mtplx {
 namespace {
 
+// The rows whose sums fit in the registers: of floats, and of integers.
 #if defined(__AVX512VNNI__)
-constexpr int LANES = 16, MAX_ROWS = 8, MAX_QUERIES = 8;
+constexpr int LANES = 16, MAX_ROWS = 8, MAX_INTEGER_ROWS = 8;
+#elif defined(__AVXVNNI__)
+constexpr int LANES = 8, MAX_ROWS = 6, MAX_INTEGER_ROWS = 6;
 #elif defined(__AVX2__)
-constexpr int LANES = 8, MAX_ROWS = 6, MAX_QUERIES = 6;
+constexpr int LANES = 8, MAX_ROWS = 6, MAX_INTEGER_ROWS = 4;
 #elif defined(WITH_NEON)
-constexpr int LANES = 4, MAX_ROWS = 5, MAX_QUERIES = 5;  // of 32 registers
+constexpr int LANES = 4, MAX_ROWS = 5, MAX_INTEGER_ROWS = 5;
 #else
-constexpr int LANES = 4, MAX_ROWS = 3, MAX_QUERIES = 3;
+constexpr int LANES = 4, MAX_ROWS = 3, MAX_INTEGER_ROWS = 3;
 #endif
+constexpr int MAX_QUERIES = MAX_ROWS;
 constexpr int PER_TILE = TILE / LANES;
 constexpr float INF = __builtin_inff();
 
@@ -62,6 +68,16 @@ INLINE T smaller(T a, T b) {
 }
 
 INLINE Floats splat(float x) { return x - Floats{}; }
+
+INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+// Has x computed by here. Compilers would reorder long integer sums, and run out of registers.
+template <class Vector>
+INLINE void pin(Vector& x) {
+#if defined(__AVX2__) && !defined(WITH_SIMDE)
+  asm volatile("" : "+v"(x));
+#endif
+}
 
 // A row's last, partial vector goes through the same arithmetic as the whole ones.
 INLINE Floats load_some(const float* from, int count, float padding = 0) {
@@ -123,6 +139,13 @@ INLINE Ints load_int8(const int8_t* from) {
 }
 #elif defined(__AVX2__)
 INLINE Floats madd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
+#ifdef __AVXVNNI__
+  return (Ints)_mm256_dpwssd_avx_epi32((__m256i)c, (__m256i)a, (__m256i)b);
+#else
+  return c + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#endif
+}
 INLINE bool any_above(Floats x, float bar) { return _mm256_movemask_ps((Floats)(x > bar)); }
 INLINE Floats widen(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE Halves narrow(Floats x) { return (Halves)_mm256_cvtps_ph(x, 0); }

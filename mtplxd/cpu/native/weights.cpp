@@ -1,6 +1,7 @@
 #include "weights.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 namespace mtplx {
 namespace {
@@ -23,8 +24,18 @@ std::shared_ptr<char> allocate(size_t bytes) {
   return std::shared_ptr<char>(chunk, chunk.get() + used - bytes);
 }
 
+constexpr size_t HUGE_PAGE = 2 << 20;
+
+char* map(char* place, size_t bytes, int access, int descriptor = -1) {
+  const int kind = descriptor < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
+  void* memory = mmap(place, bytes, access, kind | (place ? MAP_FIXED : 0), descriptor, 0);
+  if (memory == MAP_FAILED && errno == ENOMEM) throw std::bad_alloc();
+  if (memory == MAP_FAILED) throw std::system_error(errno, std::system_category());
+  return (char*)memory;
+}
+
 template <class T>
-const T* evaluated(mx::array& array) {
+T* evaluated(mx::array& array) {
   array = mx::contiguous(array, false, mx::Device::cpu);
   array.eval();
   return array.data<T>();
@@ -37,8 +48,68 @@ mx::Shape with_last(mx::Shape shape, int size) {
 
 }  // namespace
 
+Mapping::Mapping(size_t nbytes)
+    : nbytes(nbytes), range_(map(nullptr, nbytes + HUGE_PAGE, PROT_NONE)) {
+  memory = range_ + -uintptr_t(range_) % HUGE_PAGE;
+}
+
+Mapping::~Mapping() {
+  total_bytes -= filled_;
+  munmap(range_, nbytes + HUGE_PAGE);
+}
+
+void Mapping::fill(int descriptor, bool copy) {
+  constexpr int POPULATE_READ = 22;  // Linux has it since 5.14, and else says EINVAL.
+  if (size_t(lseek(descriptor, 0, SEEK_END)) != nbytes) throw std::length_error("it was resized");
+  copy ? map(memory, nbytes, PROT_READ | PROT_WRITE) : map(memory, nbytes, PROT_READ, descriptor);
+  total_bytes += nbytes - std::exchange(filled_, nbytes);
+  madvise(memory, nbytes, MADV_HUGEPAGE);
+  // A disk that cannot read the file gives an error here, and not a signal later.
+  std::atomic<bool> failed = !copy && madvise(memory, nbytes, POPULATE_READ) && errno == EFAULT;
+  Pool(copy ? 4 : 1).run(copy ? divide_up(nbytes, HUGE_PAGE) : 0, [&](size_t page) {
+    const ssize_t start = page * HUGE_PAGE, size = std::min(HUGE_PAGE, nbytes - start);
+    if (pread(descriptor, memory + start, size, start) != size) failed = true;
+  });
+  if (failed) throw std::system_error(EIO, std::system_category());
+}
+
+void Mapping::release() {
+  map(memory, nbytes, PROT_NONE);
+  total_bytes -= std::exchange(filled_, 0);
+}
+
+// Calls copy(place in the tiles, place in MLX's arrays, bytes) for each word, scale and bias.
+template <class Copy>
+void Weights::for_parts(Pool& pool, char* words, char* scales, char* biases,
+                        const Copy& copy) const {
+  const Matrix& matrix = matrices[0];
+  const size_t tiles = divide_up(matrix.outputs, TILE);
+  const int groups = matrix.group ? matrix.inputs / matrix.group : 1;
+  const int lines = size_t(matrix.inputs) * matrix.bits / 32 / groups;
+  pool.run(matrices.size() * tiles, [&, groups, lines](size_t tile) {
+    const size_t first = tile / tiles * matrix.outputs + tile % tiles * TILE;
+    const int rows = std::min<int>(TILE, matrix.outputs - tile % tiles * TILE);
+    uint32_t* line = (uint32_t*)memory_.get() + tile * matrix.tile_words;
+    for (int group = 0; group < groups; group++, line += matrix.tile_words / groups) {
+      for (int row = 0; row < rows; row++) {
+        const size_t index = (first + row) * groups + group;
+        char* word = (char*)(line + row);
+        for (int i = 0; i < lines; i++, word += 4 * TILE) {
+          copy(word, words + (index * lines + i) * 4, 4);
+        }
+        if (matrix.wide_scales) {
+          copy(word, scales + index * 4, 4), copy(word + 4 * TILE, biases + index * 4, 4);
+        } else if (matrix.group) {
+          copy(word, scales + index * 2, 2), copy(word + 2, biases + index * 2, 2);
+        }
+      }
+    }
+  });
+}
+
 Weights::Weights(mx::array weight, std::optional<mx::array> scales, std::optional<mx::array> biases,
-                 std::optional<mx::array> bias, int bits) {
+                 std::optional<mx::array> bias, int bits, std::shared_ptr<Mapping> file,
+                 size_t start) {
   require((weight.ndim() == 2 || weight.ndim() == 3) && weight.size(),
           "a matrix, or one for each expert");
   Matrix matrix{};
@@ -76,39 +147,38 @@ Weights::Weights(mx::array weight, std::optional<mx::array> scales, std::optiona
     bias_.assign(values, values + bias->size());
   }
 
-  const char* words = evaluated<char>(weight);
-  const char* scale = scales ? evaluated<char>(*scales) : nullptr;
-  const char* offset = scales ? evaluated<char>(*biases) : nullptr;
-  const size_t nbytes = experts * tiles * matrix.tile_words * 4;
-  memory_ = allocate(nbytes);
+  nbytes = experts * tiles * matrix.tile_words * 4;
+  require(!file || (start <= file->nbytes && nbytes <= file->nbytes - start && start % 64 == 0),
+          "a file that has the whole matrix");
+  memory_ = file ? std::shared_ptr<char>(file, file->memory + start) : allocate(nbytes);
   for (size_t expert = 0; expert < experts; expert++) {
-    matrix.words = (uint32_t*)memory_.get() + expert * tiles * matrix.tile_words;
-    matrix.bias = bias ? &bias_[expert * matrix.outputs] : nullptr;
+    uint32_t* words = (uint32_t*)memory_.get() + expert * tiles * matrix.tile_words;
+    if (!file) std::fill_n(words + (tiles - 1) * matrix.tile_words, matrix.tile_words, 0);
+    matrix.words = words, matrix.bias = bias ? &bias_[expert * matrix.outputs] : nullptr;
     matrices.push_back(matrix);
   }
+  if (file) return;
+  char* words = evaluated<char>(weight);
+  char* scale = scales ? evaluated<char>(*scales) : nullptr;
+  char* offset = scales ? evaluated<char>(*biases) : nullptr;
   Runtime& runtime = Runtime::get();
   std::lock_guard lock(runtime.mutex);
-  runtime.pool->run(experts * tiles, [&](size_t tile) {
-    const size_t first = tile / tiles * matrix.outputs + tile % tiles * TILE;
-    const int rows = std::min<int>(TILE, matrix.outputs - tile % tiles * TILE);
-    uint32_t* to = (uint32_t*)memory_.get() + tile * matrix.tile_words;
-    if (rows < TILE) std::fill_n(to, matrix.tile_words, 0);
-    for (int group = 0; group < groups; group++, to += (lines + scale_lines) * TILE) {
-      for (int row = 0; row < rows; row++) {
-        const size_t index = (first + row) * groups + group;
-        const char* from = words + index * lines * 4;
-        uint32_t* word = to + row;
-        for (int line = 0; line < lines; line++, word += TILE)
-          std::memcpy(word, from + line * 4, 4);
-        if (scale_lines == 1) {
-          std::memcpy(word, scale + index * 2, 2);
-          std::memcpy((char*)word + 2, offset + index * 2, 2);
-        } else if (scale_lines == 2) {
-          std::memcpy(word, scale + index * 4, 4), std::memcpy(word + TILE, offset + index * 4, 4);
-        }
-      }
-    }
-  });
+  for_parts(*runtime.pool, words, scale, offset,
+            [](char* tiled, char* plain, size_t bytes) { std::memcpy(tiled, plain, bytes); });
+}
+
+std::vector<mx::array> Weights::untiled() const {
+  const Matrix& matrix = matrices[0];
+  require(matrix.group, "a quantized matrix");
+  const mx::Shape whole(shape.begin(), shape.end());
+  const mx::Shape groups = with_last(whole, matrix.inputs / matrix.group);
+  const mx::Dtype type = matrix.wide_scales ? mx::float32 : mx::bfloat16;
+  Work work = [owner = shared_from_this()](auto& device, Views&, Views& out) {
+    auto copy = [](char* tiled, char* plain, size_t bytes) { std::memcpy(plain, tiled, bytes); };
+    owner->for_parts(device.pool, out[0].memory, out[1].memory, out[2].memory, copy);
+  };
+  return operation({with_last(whole, matrix.inputs * matrix.bits / 32), groups, groups},
+                   {mx::uint32, type, type}, {}, work);
 }
 
 mx::array Weights::matmul(const mx::array& x) const {

@@ -78,7 +78,7 @@ def tokens_to_reserve(length: int, remaining: int) -> int:
 
 
 def in_use() -> int:
-    return mx.get_active_memory()
+    return mx.get_active_memory() + heap.mapped_bytes()
 
 
 def shortage() -> int:

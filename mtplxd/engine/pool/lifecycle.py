@@ -89,6 +89,7 @@ class ModelLifecycle:
         self._watchdog, self._telemetry = watchdog, input_queue.telemetry
         self._replies = ReplyIndex(config.remembered_tokens)
         self._weight_bytes = 0
+        self.mapped: LoadedModel | None = None  # It outlasts idling, with its files released.
 
     def load_at_start(self, settings: Settings) -> None:
         # The model may have to be downloaded, so its size is not known.
@@ -141,7 +142,7 @@ class ModelLifecycle:
             log.info("unloaded a model to make room for another", model=self.info.id)
         elif patience and idle >= patience and not self._input_queue.has_pending:
             if self.scheduler.save(inf, is_woken):
-                self.unload()
+                self.unload(is_idle=True)
                 log.info("unloaded an idle model until its next request", model=self.info.id)
         else:
             self.scheduler.save(idle, is_woken)
@@ -150,10 +151,12 @@ class ModelLifecycle:
                 self._last_trim = now
                 memory.return_to_system()
 
-    def unload(self) -> None:
-        self.scheduler = None
+    def unload(self, *, is_idle: bool = False) -> None:
+        self.scheduler, self.mapped = None, self.mapped if is_idle else None
         gc.collect()
         memory.return_to_system()
+        for file in self.mapped.mapped_files if self.mapped else ():
+            file.release()
         self._telemetry.memory(memory.in_use(), 0)
         self._reservation.release()
         self._input_queue.changed.set()  # Requests may be waiting for it to load again.
@@ -188,6 +191,7 @@ class ModelLifecycle:
         if plan.most_tokens < model.info.context_length and not self.loads:
             log.info("memory allows less than the model's context", tokens=plan.most_tokens)
         self.loads += 1
+        self.mapped = model if isinstance(model, LoadedModel) and model.mapped_files else None
         self.scheduler, self.failure, self.last_work = scheduler, None, monotonic()
 
     def _new_scheduler(
@@ -206,6 +210,10 @@ class ModelLifecycle:
 
     def _load_again(self, settings: Settings) -> LoadedModel | LoadedPooler:
         """Reload with the same drafter: a newer one would not fit what the controller learned."""
+        if self.mapped and _refilled(self.mapped):
+            return self.mapped
+        self.mapped = None
+        gc.collect()
         load, head = self._config.load, self.info.head
         if head:  # Some drafters can only be found, and not named.
             if (model := load(settings)).info.head == head:
@@ -213,6 +221,16 @@ class ModelLifecycle:
             del model
             gc.collect()
         return load(settings.model_copy(update={"head": head or "none"}))
+
+
+def _refilled(model: LoadedModel) -> bool:
+    """Whether a model whose files were released has them back, whole and up to date."""
+    try:
+        for file in model.mapped_files:
+            file.fill()
+    except (OSError, RuntimeError, ValueError):
+        return False
+    return not model.is_outdated()
 
 
 def prepare(

@@ -85,7 +85,9 @@ def verify(
             )
 
     eager = model.backend.on_gpu and not batch.overlapped and len(sampling) == len(spans)
-    inputs = ForwardBatch(spans, positions, tokens, eager=eager)
+    is_read = any(each.samples or each.scored_ids for each in batch.requests)
+    is_read |= any(cache.drafter and not cache.drafter.can_catch_up for cache in caches)
+    inputs = ForwardBatch(spans, positions, tokens, eager=eager, fills_only=not is_read)
     hidden = model.target.forward(splice_images(inputs) if splice_images else inputs)
     sampled = _sample(model, tokens, hidden, sampling)
     # MLX holds an evaluation's outputs until it ends. If a decoding target's cache were one, a

@@ -98,7 +98,7 @@ def _reason(error: Exception, failure: HttpError) -> str:
     """Why a request was refused, for all to see. Most messages may quote the request."""
     if isinstance(error, TooLongError):
         return f"{error.tokens:,} tokens, and the context holds {error.limit:,}"
-    if isinstance(error, BusyError | UnavailableError):
+    if failure.status in (429, 503):
         return str(error)
     reason = (failure.code or HTTPStatus(failure.status).phrase.lower()).replace("_", " ")
     field = re.match(r"[a-z_]{1,40}", failure.param or "")

@@ -176,3 +176,11 @@ def test_such_a_model_is_shown_its_tools_and_its_own_past_calls():
     assert call.endswith(f"assistant\n<tool_call>\n{CALL}\n</tool_call>")
     assert result == "\n<|im_start|>user\n<tool_response>\nIts text.\n</tool_response>"
     assert template_bench("{# SmolLM #}" + plain).prompt(history, tools=TOOLS) == prompt
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_strings_pattern_is_enforced_or_named_in_every_format_of_calls(name):
+    forced = {"tools": [tool("f", ["x"], x={"type": "string", "pattern": "^a+$"})]}
+    bench, forced["tool_choice"] = family_bench(name), "required"
+    is_let_through = allows(bench, FAMILIES[name].calls(("f", {"x": "b"})), **forced)
+    assert list(bench.prepare(**forced).unenforced) == ["pattern"] * bool(is_let_through)

@@ -8,7 +8,7 @@ from functools import partial
 from mtplxd.chat.grammar.masks import Masks
 from mtplxd.chat.grammar.relax import relax
 from mtplxd.chat.grammar.sandbox import Zygote
-from mtplxd.chat.json_schema import Inliner, Schema, closed
+from mtplxd.chat.json_schema import Inliner, Schema, closed, keywords
 from mtplxd.chat.lark import Lark, any_of, literal
 from mtplxd.chat.output.text_parser import ReplyFormat
 from mtplxd.chat.tool_calls import harmony
@@ -35,6 +35,13 @@ class GrammarCompiler:
 
         Raises RequestError for an invalid schema, or a strict one that cannot be enforced.
         """
+        masks, dropped = self._compile_best(reply)
+        used = {key for schema in reply.tools.values() for key, _ in keywords(schema)}
+        if masks and reply.calls and (left_out := used & reply.calls.unenforced):
+            dropped = sorted(left_out.union(dropped))
+        return masks, dropped
+
+    def _compile_best(self, reply: ReplyFormat) -> tuple[Masks | None, Sequence[str]]:
         if reply.forced:
             return self._compile_or_relax(reply)
         strict = any(name not in reply.relaxable for name in reply.tools)

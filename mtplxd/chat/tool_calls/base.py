@@ -33,12 +33,17 @@ class Calls(Protocol):
         """Take more of the JSON text of the last call's arguments."""
 
 
+# What a grammar cannot hold a string to, unless the string is written as JSON.
+STRING_KEYWORDS = frozenset({"pattern", "format", "minLength", "maxLength"})
+
+
 class CallFormat(ABC):
     """The way that one family of models writes tool calls."""
 
     openers: tuple[str, ...]  # the markers at which `parse` starts
     closer: str  # the end of a reply that makes calls
     markup = ""  # all of the format's markers, run together
+    unenforced: frozenset[str] = frozenset()  # keywords of a schema that its grammar leaves out
 
     # The text before a call's name, before its arguments, and after them. None: it has no grammar.
     frame: tuple[str, str, str] | None = None

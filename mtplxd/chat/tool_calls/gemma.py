@@ -10,6 +10,7 @@ from mtplxd.chat.scanner import Scan, Scanner
 from mtplxd.chat.tool_calls.base import (
     NAME_CHARACTER,
     PYTHON_WORDS,
+    STRING_KEYWORDS,
     CallFormat,
     Calls,
     Tools,
@@ -25,6 +26,7 @@ _FENCE = '<|"|>'
 class Gemma(CallFormat):
     """A call as `<|tool_call>call:f{path:<|"|>a.py<|"|>,lines:[1,2]}<tool_call|>`."""
 
+    unenforced = STRING_KEYWORDS | {"minItems", "maxItems"}
     openers = ("<|tool_call>",)
     closer = "<tool_call|>"
     markup = f"<|tool_call>{_FENCE}<tool_call|>"

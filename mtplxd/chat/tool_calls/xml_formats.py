@@ -13,6 +13,7 @@ from mtplxd.chat.tool_calls.base import (
     NAME_CHARACTER,
     NOT_PYTHON,
     PYTHON_WORDS,
+    STRING_KEYWORDS,
     CallFormat,
     Calls,
     Tools,
@@ -37,6 +38,7 @@ class _Tagged(CallFormat):
     ends: tuple[str, ...]  # what may follow the last argument
     padding: str  # before and after each value, and no part of it
     gap = "\n"  # the whitespace that the family writes between tags
+    unenforced = STRING_KEYWORDS
 
     def parse(self, scanner: Scanner, calls: Calls, tools: Tools) -> Scan[bool]:
         wrapped = yield from scanner.take(self.openers[0])

@@ -42,8 +42,7 @@ class RequestAcceptance:
         self._rejected = self._expected = 0.0  # rejections, and those that the model would have
 
     def chances(self) -> list[float]:
-        guess = _GUESS_DRAFTS / 2
-        scale = (guess + self._rejected) / (guess + self._expected)
+        scale = (_GUESS_DRAFTS + self._rejected) / (_GUESS_DRAFTS + self._expected)
         return [max(0.01, 1 - scale * (1 - chance)) for chance in self._of_model.chances]
 
     def observe(self, classes: Iterable[int], accepted: int) -> None:

@@ -9,7 +9,7 @@ from mtplxd.controller.defaults import Start
 from mtplxd.controller.value import Estimate, accepted_share, break_even
 
 RUN = 6  # steps from one choice to the next, and in a probe
-_STEADY_SECONDS, _URGENT_GAIN = 5.0, 0.1  # This soon after a change, another must gain this much.
+_STEADY_SECONDS, _URGENT_GAIN = 5.0, 0.25  # This soon after a change, another must gain this much.
 _HORIZON = 60  # steps of the gain that a probe may find, which count against its price
 _PROBE_SHARE = 0.005  # of the running time may be lost to probes
 
@@ -58,16 +58,17 @@ class Chooser:
         return found
 
     def decide(self, allowed: dict[int, Estimate], sequences: int) -> Decision | None:
-        """Change to a depth that is clearly faster. Plain decoding need only be faster."""
+        """Change to a deeper depth that is clearly faster, or to a shallower one that is faster."""
         old, held = self.depth, self._steady_seconds < _STEADY_SECONDS
 
         def worth(depth: int) -> float:
-            doubt = self.costs.doubt(Work(depth)) if depth else 0.0
-            margin = 0.0 if depth == old else max(doubt, _URGENT_GAIN * held)
+            doubt = self.costs.doubt(Work(depth)) if depth > old else 0.0
+            urgent = _URGENT_GAIN if depth else _URGENT_GAIN / 2
+            margin = 0.0 if depth == old else max(doubt, urgent * held)
             return allowed[depth].tokens_per_second / (1 + margin)
 
-        timed = [d for d in allowed if not d or self.costs.timings(Work(d)) >= FEW]
-        self.depth = best = max(timed if old in allowed else allowed, key=worth)
+        timed = [d for d in allowed if d <= old or self.costs.timings(Work(d)) >= FEW]
+        self.depth = best = max(timed, key=worth)
         self._speed = allowed[best].tokens_per_second
         if best == old:
             return None

@@ -47,10 +47,11 @@ def with_torch(model, threads, number):
     text = tokenizer.apply_chat_template(
         [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
     )
-    image, started = screenshot(number), time.perf_counter()
+    image, started, spent = screenshot(number), time.perf_counter(), time.process_time()
     inputs = processor(text=text, images=[image], return_tensors="pt")
     network.generate(**inputs, max_new_tokens=1)
-    print(json.dumps([time.perf_counter() - started, inputs["input_ids"].shape[1]]))
+    report = {"seconds": time.perf_counter() - started, "cpu_seconds": time.process_time() - spent}
+    print(json.dumps(report | {"prompt_tokens": inputs["input_ids"].shape[1]}))
 
 
 def first_token(client, number, question, detail):
@@ -75,10 +76,12 @@ def stream_times(client, begun, done):
     sys.exit("The other reply ended before the image's first token.")
 
 
-def measure(client, number, args):
+def measure(daemon, number, args):
     from mtplxd.cpu.library import threads
 
+    client, before = daemon.client, sum(daemon.process.cpu_times()[:2])
     first, tokens = first_token(client, number, QUESTION, args.detail)
+    spent = sum(daemon.process.cpu_times()[:2]) - before
     second, _ = first_token(client, number, SECOND_QUESTION, args.detail)
     begun, done = threading.Event(), threading.Event()
     with ThreadPoolExecutor(1) as pool:
@@ -88,16 +91,14 @@ def measure(client, number, args):
         done.set()
     pause = max(after - before for before, after in itertools.pairwise(streaming.result()))
     report = {"prompt_tokens": tokens, "first_seconds": first, "second_seconds": second}
+    report |= {"first_cpu_seconds": spent}
     report |= {"first_seconds_beside_a_stream": shared, "longest_pause_seconds": pause}
     passed = first >= LEAST_SPEED_UP * second and pause < LONGEST_PAUSE
     if args.torch:
-        print(json.dumps(report), file=sys.stderr, flush=True)
         baseline = ["--model", args.model, "--as-torch", str(threads()), str(number)]
-        seconds, their_tokens = json.loads(
-            subprocess.check_output([args.torch, __file__, *baseline])
-        )
-        report |= {"torch_seconds": seconds, "torch_prompt_tokens": their_tokens}
-        passed &= first <= seconds and tokens == their_tokens
+        theirs = json.loads(subprocess.check_output([args.torch, __file__, *baseline]))
+        report |= {f"torch_{name}": value for name, value in theirs.items()}
+        passed &= first <= theirs["seconds"] and tokens == theirs["prompt_tokens"]
     return {name: round(value, 3) for name, value in report.items()} | {"passed": passed}
 
 
@@ -116,7 +117,7 @@ def main():
     passed = True
     with servers.mtplxd("--model", args.model) as daemon:
         for number in range(1, args.rounds + 1):
-            print(json.dumps(report := measure(daemon.client, number, args)), flush=True)
+            print(json.dumps(report := measure(daemon, number, args)), flush=True)
             passed &= report["passed"]
     return 0 if passed else 1
 

@@ -168,6 +168,24 @@ def test_only_images_may_make_a_body_large(daemon):
         assert (reply.status, "apart from its images" in reply.text) == (413, True)
 
 
+def test_in_a_large_body_long_strings_that_are_no_images_stay_as_they_are(daemon):
+    result = {
+        "data": "AB" * 600,
+        "url": "é" * 600 + '"' + "a" * 1100,
+        "image_url": "b" * 1100 + '"',
+    }
+    prompts = []
+    for padding in 0, limits.TEXT_BYTES:
+        question = {"role": "user", "content": [block(A + bytes(padding)), block(B)]}
+        body = {"messages": [question, {"role": "tool", "content": result}]}
+        prompts.append(daemon.fetch("POST", routes.APPLY_TEMPLATE, body).json["prompt"])
+    assert prompts[0] == prompts[1]
+    assert json.dumps(result, ensure_ascii=False) in prompts[1]
+    address = {"type": "image_url", "image_url": {"url": f"{daemon.url}/{'a' * 2000}"}}
+    error = refusal(daemon, block(A + bytes(limits.TEXT_BYTES)), address)
+    assert (error.param, "fetches no URL" in str(error)) == ("messages[0].content[1]", True)
+
+
 def test_only_so_many_large_bodies_are_open_at_once(daemon, monkeypatch):
     monkeypatch.setattr(daemon.daemon.image_slots, "_free", 1)
     large = asking(A + bytes(limits.TEXT_BYTES))

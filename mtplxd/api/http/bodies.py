@@ -6,17 +6,22 @@ import re
 import secrets
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
-from contextlib import aclosing, contextmanager, suppress
-from typing import Any, NoReturn
+from contextlib import aclosing, contextmanager
+from typing import Any, NoReturn, TypeVar
 
 from aiohttp import web
 
 from mtplxd.api import limits
 from mtplxd.api.http.errors import HttpError
 from mtplxd.errors import RequestError
+from mtplxd.schema.base import RequestBody
+from mtplxd.schema.images import image_fields
+
+Kind = TypeVar("Kind", bound=RequestBody)
+_Strings = dict[str, tuple[str, int, int]]  # each one's field, and its place with its quotes
 
 DONE = "data: [DONE]\n\n"
-_IMAGE_FIELD = re.compile(rb'"(?<!\\")(?:url|image_url|data)"\s{0,9}:\s{0,9}(")[^"]{1024}')
+_IMAGE_FIELD = re.compile(rb'"(?<!\\")(url|image_url|data)"\s{0,9}:\s{0,9}(")[^"]{1024}')
 _WIDE_ESCAPE = re.compile(rb"\\u(?!00)")
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -29,7 +34,7 @@ async def read(request: web.Request, allow_images: Callable[[], object] | None =
     """`allow_images` is called once a body is too large to be text. Without it, that is refused."""
     most = limits.BODY_BYTES if allow_images else limits.TEXT_BYTES
     if (request.content_length or 0) > most:
-        raise too_large()
+        raise _too_large()
     body = bytearray()
     try:
         async with asyncio.timeout(limits.CLIENT_SECONDS):
@@ -37,7 +42,7 @@ async def read(request: web.Request, allow_images: Callable[[], object] | None =
             async for piece in request.content.iter_chunked(2**16):
                 body += piece
                 if len(body) > most:
-                    raise too_large()
+                    raise _too_large()
                 if allow_images and len(body) - len(piece) <= limits.TEXT_BYTES < len(body):
                     allow_images()
                 await asyncio.sleep(0)
@@ -49,7 +54,7 @@ async def read(request: web.Request, allow_images: Callable[[], object] | None =
         raise RequestError("The request body does not match its length or encoding.") from None
 
 
-def too_large() -> HttpError:
+def _too_large() -> HttpError:
     message = (
         f"The request body is over {limits.TEXT_BYTES >> 20} MiB apart from its images, or over "
         f"{limits.BODY_BYTES >> 20} MiB with them."
@@ -58,10 +63,11 @@ def too_large() -> HttpError:
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
-    """A body as a JSON object. A large one takes a while, so keep this off the event loop."""
-    name, strings = secrets.token_hex(8), list[str]()
-    if len(body) > limits.TEXT_BYTES:
-        body = _without_images(body, name, strings)
+    """A body as a JSON object. A large one takes a while, so keep this off the event loop.
+
+    Past the limit for text, what may be images is left out.
+    """
+    body = _with_names(body, _long_strings(body))
     if sum(map(body.count, b",[{")) > limits.JSON_MARKS:
         message = f"The request body has over {limits.JSON_MARKS:,} commas and opening brackets."
         raise HttpError(413, "request_too_large", message)
@@ -72,7 +78,7 @@ def parse_object(body: bytes) -> dict[str, Any]:
             body,
             parse_int=lambda text: int(text),
             parse_float=lambda text: float(text),
-            object_hook=lambda value: strings[value[name]] if name in value else value,
+            object_hook=lambda value: value,
             parse_constant=_refuse_constant,
         )
     except RecursionError:
@@ -89,23 +95,51 @@ def parse_object(body: bytes) -> dict[str, Any]:
     raise RequestError(too_deep, code="invalid_json")
 
 
-def _without_images(body: bytes, name: str, strings: list[str]) -> bytes:
-    """Move what may be base64 to `strings`, and leave {name: index} in the place of each.
+def parse_request(kind: type[Kind], body: bytes) -> Kind:
+    """A body as a request. The images of a large one go round the parser and the validators.
 
-    The parser would decode all of the body, at four bytes a letter if it held one emoji.
+    Those would copy them many times, at four bytes a letter if the body held one emoji.
     """
-    rest, done = bytearray(), 0
-    for found in _IMAGE_FIELD.finditer(body):
-        start, stop = found.start(1), body.find(b'"', found.end()) + 1
-        if done <= start < stop and not _WIDE_ESCAPE.search(body, start, stop):
-            with suppress(ValueError):  # such as a quote that is escaped
-                strings.append(json.loads(str(memoryview(body)[start:stop], "ascii")))
-                rest += memoryview(body)[done:start]
-                rest += b'{"%b":%d}' % (name.encode(), len(strings) - 1)
-                done = stop
-    if len(rest) + len(body) - done > limits.TEXT_BYTES:
-        raise too_large()
-    return bytes(rest + body[done:])
+    strings = _long_strings(body)
+    parsed = kind.parse(parse_object(_with_names(body, strings)))
+    if strings.keys() - (images := {part.url for part in parsed.images().values()}):
+        strings = {name: strings[name] for name in strings if name in images}
+        parsed = kind.parse(parse_object(_with_names(body, strings)))
+    for place, part in parsed.images().items() if strings else ():
+        if found := strings.get(part.url):
+            field, start, stop = found
+            try:
+                if body.find(b"\\", start, stop) < 0:
+                    text = str(memoryview(body)[start + 1 : stop - 1], "ascii", "ignore")
+                elif _WIDE_ESCAPE.search(body, start, stop):
+                    raise ValueError("the image is not in base64")
+                else:
+                    text = json.loads(str(memoryview(body)[start:stop], "ascii", "ignore"))
+                part.url = image_fields({field: text})["url"]
+            except ValueError as error:
+                raise RequestError.at(place, f"{error}.", "invalid_value") from None
+    return parsed
+
+
+def _long_strings(body: bytes) -> _Strings:
+    """The strings that may be a large body's images, each by a name that passes for a data URL."""
+    strings, nonce, stop = _Strings(), secrets.token_hex(8), 0
+    while len(body) > limits.TEXT_BYTES and (found := _IMAGE_FIELD.search(body, stop)):
+        if not (stop := body.find(b'"', found.end()) + 1):
+            break
+        if body[stop - 2] != ord("\\"):
+            strings[f"data:{nonce}{stop};base64,"] = found[1].decode(), found.start(2), stop
+    return strings
+
+
+def _with_names(body: bytes, strings: _Strings) -> bytes:
+    view, pieces, done = memoryview(body), list[bytes | memoryview](), 0
+    for name, (_, start, stop) in strings.items():
+        pieces += view[done:start], json.dumps(name).encode()
+        done = stop
+    if sum(map(len, pieces)) + len(body) - done > limits.TEXT_BYTES:
+        raise _too_large()
+    return b"".join([*pieces, view[done:]]) if strings else body
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -8,7 +8,6 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import structlog
 from aiohttp import web
@@ -29,7 +28,6 @@ from mtplxd.chat.processor import Body, Prepared
 from mtplxd.engine.request import RequestHandle
 from mtplxd.errors import BusyError, RequestError
 from mtplxd.schema import replies, routes
-from mtplxd.schema.base import RequestBody
 from mtplxd.schema.messages import MessageReply, MessagesRequest
 from mtplxd.schema.requests import ChatRequest, CompletionRequest
 from mtplxd.schema.responses import Response, ResponsesRequest
@@ -40,9 +38,6 @@ STREAM_INTERVAL_SECONDS = 0.05
 WAIT_SECONDS = 0.5
 # As many as share a batch by default. The rest wait here, and leave the queue to other clients.
 CHOICES_AT_ONCE = 16
-_ESCAPED = 1.05  # bytes for each letter of base64, where JSON escapes its slashes and line ends
-
-BodyType = TypeVar("BodyType", bound=RequestBody)
 
 log = structlog.get_logger()
 
@@ -86,20 +81,11 @@ async def receive(request: web.Request) -> AsyncIterator[tuple[bytes, ServedMode
             yield raw, model
 
 
-def parse_body(kind: type[BodyType], raw: bytes) -> BodyType:
-    body = kind.parse(bodies.parse_object(raw))
-    if len(raw) > limits.TEXT_BYTES:
-        images = sum(len(part.url) for part in body.images().values())
-        if len(raw) - images * _ESCAPED > limits.TEXT_BYTES:
-            raise bodies.too_large()
-    return body
-
-
 def _parse(
     dialect: type[Dialect], raw: bytes, request: web.Request, model: ServedModel
 ) -> tuple[Body, Dialect, str]:
     """A request's body, its reply, and its client."""
-    body = parse_body(dialect.request_type, raw)
+    body = bodies.parse_request(dialect.request_type, raw)
     request_id, store = request[REQUEST_ID], request.app[STORE]
     client = access.client_of(request, body.cache_salt)
     if isinstance(body, ResponsesRequest):

@@ -15,7 +15,7 @@ from mtplxd.api import limits
 from mtplxd.api.daemon.models import ServedModel
 from mtplxd.api.daemon.state import DAEMON, REQUEST_ID, Daemon
 from mtplxd.api.http import bodies
-from mtplxd.api.routes.generation import parse_body, receive
+from mtplxd.api.routes.generation import receive
 from mtplxd.api.routes.openapi import Route
 from mtplxd.engine.request import Outcome, Request, Round, Token
 from mtplxd.errors import MtplxError, RequestError
@@ -65,7 +65,7 @@ async def pool(kind: type[Body], task: Capability, request: web.Request) -> web.
         engine, seconds = model.engine, len(raw) * limits.PREPARE_SECONDS_A_BYTE
         async with daemon.loaded(model), daemon.worker(raw, seconds) as worker:
             processor: PoolingProcessor = engine.pooling_processor
-            body = await worker.run(parse_body, kind, raw)
+            body = await worker.run(bodies.parse_request, kind, raw)
             inputs = await worker.run(processor.inputs, body, engine.info.context_length)
             daemon.refuse_if_stopping()
             handle = engine.submit(Request.for_pooling(request_id, inputs), result)

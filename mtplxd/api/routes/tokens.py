@@ -8,7 +8,7 @@ from aiohttp import web
 
 from mtplxd.api.daemon.state import DAEMON
 from mtplxd.api.http import bodies
-from mtplxd.api.routes.generation import parse_body, receive
+from mtplxd.api.routes.generation import receive
 from mtplxd.api.routes.openapi import Route
 from mtplxd.chat.processor import ChatProcessor
 from mtplxd.schema import routes, tokens
@@ -34,7 +34,7 @@ def _route(
         daemon = request.app[DAEMON]
         async with receive(request) as (raw, model):
             async with daemon.loaded(model) as chat, daemon.worker(raw) as worker:
-                body = await worker.run(parse_body, kind, raw)
+                body = await worker.run(bodies.parse_request, kind, raw)
                 value = await worker.run(answer, chat, body, model.engine.settings)
                 text = await worker.run(json.dumps, {field: value})
                 del body, value

@@ -20,6 +20,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 QUESTION, SECOND_QUESTION = "What does the screen show?", "Which file is open?"
 LEAST_SPEED_UP, LONGEST_PAUSE = 20, 0.5
+LONG_SIDES = {"high": 2048, "auto": 1024}  # that give transformers the tiles of a CPU's daemon
 
 
 def screenshot(number):
@@ -32,15 +33,17 @@ def screenshot(number):
     return image
 
 
-def with_torch(model, threads, number):
-    """Preprocessing and one token, in float32, which is PyTorch's fastest type without AVX-512."""
+def with_torch(model, detail, threads, number):
+    """Preprocessing and one token, in float32."""
     import torch
     from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Processor
     from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
     torch.set_num_threads(threads)
     tokenizer = AutoTokenizer.from_pretrained(model)
-    processor = Idefics3Processor(Idefics3ImageProcessorPil.from_pretrained(model), tokenizer, 64)
+    size = {"longest_edge": LONG_SIDES[detail]}
+    pixels = Idefics3ImageProcessorPil.from_pretrained(model, size=size)
+    processor = Idefics3Processor(pixels, tokenizer, image_seq_len=64)
     network = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
     network.generate(**tokenizer("Hello", return_tensors="pt"), max_new_tokens=1)
     content = [{"type": "image"}, {"type": "text", "text": QUESTION}]
@@ -95,7 +98,7 @@ def measure(daemon, number, args):
     report |= {"first_seconds_beside_a_stream": shared, "longest_pause_seconds": pause}
     passed = first >= LEAST_SPEED_UP * second and pause < LONGEST_PAUSE
     if args.torch:
-        baseline = ["--model", args.model, "--as-torch", str(threads()), str(number)]
+        baseline = [*sys.argv[1:], "--as-torch", str(threads()), str(number)]
         theirs = json.loads(subprocess.check_output([args.torch, __file__, *baseline]))
         report |= {f"torch_{name}": value for name, value in theirs.items()}
         passed &= first <= theirs["seconds"] and tokens == theirs["prompt_tokens"]
@@ -107,11 +110,11 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--torch", metavar="PYTHON")
     parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--detail", default="high", help="high has transformers' own tiles.")
+    parser.add_argument("--detail", default="high", choices=LONG_SIDES)
     parser.add_argument("--as-torch", type=int, nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.as_torch:
-        return with_torch(args.model, *args.as_torch)
+        return with_torch(args.model, args.detail, *args.as_torch)
     import servers
 
     passed = True

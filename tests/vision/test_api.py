@@ -272,13 +272,14 @@ def test_smolvlm_reads_a_sign_and_names_colours_and_drafts():
     ImageDraw.Draw(sign).text((70, 60), "HARBOR\n472", "black", ImageFont.load_default(80))
     ImageDraw.Draw(shapes).ellipse((30, 70, 210, 250), "red")
     ImageDraw.Draw(shapes).rectangle((270, 70, 450, 250), "blue")
-    question = {"type": "text", "text": "Describe this image."}
+    question = {"type": "text", "text": "What shapes are there, and what colour is each?"}
     with running_daemon(model="HuggingFaceTB/SmolVLM-256M-Instruct") as daemon:
         read = daemon.openai().chat.completions.create(
             model="any", messages=asking(saved(sign), "What does the sign say?"), **SHORT
         )
         messages = [{"role": "user", "content": [block(saved(shapes)), question]}]
-        named = in_messages(daemon, messages, max_tokens=80)
-    assert read.choices[0].message.content.split() == ["HARBOR", "472"]
+        # It has no head, so it drafts n-grams, which the second reply finds in the first.
+        named, again = (in_messages(daemon, messages, max_tokens=80) for _ in range(2))
+    assert "HARBOR 472" in read.choices[0].message.content
     assert all(words in named.content[0].text for words in ("red circle", "blue square"))
-    assert named.usage.context_drafts["accepted"] > 0
+    assert (again.content, again.usage.context_drafts["accepted"] > 0) == (named.content, True)

@@ -82,7 +82,7 @@ def _advice(path: str) -> str:
     if re.match(r"(/v\d|/api)?/(embed|rerank)", path):
         return (
             f"Use {routes.EMBEDDINGS} or {routes.RERANK}, with your client's OpenAI-compatible "
-            "provider and a base URL ending in /v1."
+            "provider."
         )
     if re.match(r"(/v1|/api)?/(audio|images|moderations)", path):
         return "This daemon writes, embeds and reranks text. Use another server for that."

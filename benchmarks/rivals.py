@@ -4,7 +4,9 @@ speed     decoding and prefill by task; servers are interleaved, and none sees a
 depths    `auto` against every fixed depth, with n-gram drafts off
 edit      the same edit in a new conversation, against the first time
 memory    the peak resident memory after a prompt of 4,000 tokens, with the drafter in use
+prefill   prompts of exact lengths, from Python's reference manual
 start     a second start, until the server is ready
+reload    what an idle unload adds to the next request
 mlx-lm    stock mlx-lm's speed
 """
 
@@ -13,6 +15,7 @@ import inspect
 import json
 import shlex
 import textwrap
+import time
 from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
@@ -117,6 +120,40 @@ def memory(args):
     return {"peak_gigabytes": round(peak / 1e9, 2), "prefill": round(reply.prefill_speed, 1)}
 
 
+def prefill(args):
+    encode, speeds = spec_bench.encoder(locate(args.model)), defaultdict(list)
+    text = encode(background(400_000))
+    with ExitStack() as stack:
+        starts = {"mtplxd": servers.mtplxd("--model", args.model)}
+        starts |= {f"llama.cpp {flags}": llama(args, flags) for flags in args.llama_flags}
+        running = {name: stack.enter_context(start) for name, start in starts.items()}
+        for server in running.values():
+            server.complete(text[-48:], 1)
+
+        def complete(name, wave):
+            first, length = wave
+            reply = running[name].complete(text[first : first + length], 1)
+            speeds[f"{name}, {length} tokens"].append(round(length / reply.seconds, 1))
+
+        # Each starts elsewhere, so that no cache serves it.
+        interleaved(complete, running, [(5000 * i, n) for i, n in enumerate(args.lengths, 1)])
+    return speeds
+
+
+def reload(args):
+    seconds = defaultdict(list)
+    with servers.mtplxd("--model", args.model) as server:
+        for token in range(args.prompts):
+            server.client.update_settings(idle_unload_seconds=0.1)
+            while server.client.health().status != "unloaded":
+                time.sleep(0.05)
+            server.client.update_settings(idle_unload_seconds="off")
+            seconds["idle_megabytes"].append(server.process.memory_info().rss / 1e6)
+            after, usual = (server.complete([100 + 2 * token + i], 1).seconds for i in range(2))
+            seconds["added_seconds"].append(after - usual)
+    return {name: round(median(each), 2) for name, each in seconds.items()}
+
+
 def start(args):
     seconds = defaultdict(list)
     for _ in range(1 + args.prompts):
@@ -151,7 +188,7 @@ def llama(args, flags):
 def main():
     parts = {
         each.__name__.replace("_", "-"): each
-        for each in (speed, depths, edit, memory, start, mlx_lm)
+        for each in (speed, depths, edit, memory, prefill, start, reload, mlx_lm)
     }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -167,6 +204,7 @@ def main():
     parser.add_argument("--thinking", action="store_true", help="for a model that can think")
     parser.add_argument("--prompts", type=int, default=4, help="for each task")
     parser.add_argument("--skip", type=int, default=0, help="prompts, to tune on others")
+    parser.add_argument("--lengths", type=int, nargs="+", default=[500, 500, 500, 4000])
     parser.add_argument("--max-tokens", type=int, default=200)
     parser.add_argument("--depths", type=int, nargs="+", default=[1, 2, 3, 4])
     parser.add_argument("--temperature", type=float, default=0.7)

@@ -161,13 +161,23 @@ class MappedFile:
 
     def fill(self) -> None:
         with self._path.open("rb") as file:
-            before = huge_file_bytes()
-            self.mapping.fill(file.fileno(), False)
-            # Some file systems have no huge pages, without which decoding can be a third slower.
-            if huge_file_bytes() - before < _NEARLY_ALL * self.nbytes:
+            # Without huge pages, decoding can be a third slower.
+            if 0 < (share := self._map(file.fileno())) < _NEARLY_ALL:
+                # The system cached parts in small pages, and keeps those until it reads them anew.
+                self.release()
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                share = self._map(file.fileno())
+            if share < _NEARLY_ALL:
                 self.mapping.fill(file.fileno(), True)
         view = self.mapping.view()
         _require_checksum(self._path, _checksum(len(view), lambda at: view[at : at + _PIECE_BYTES]))
+
+    def _map(self, descriptor: int) -> float:
+        """Returns the share of the file that got huge pages."""
+        before = huge_file_bytes()
+        self.mapping.fill(descriptor, False)
+        return (huge_file_bytes() - before) / self.nbytes
 
 
 def mapped_files(modules: Iterable[nn.Module], weight_bytes: int) -> list[MappedFile]:

@@ -2,7 +2,6 @@
 
 import gc
 import os
-from itertools import count
 from pathlib import Path
 
 import mlx.core as mx
@@ -140,18 +139,19 @@ def test_stored_weights_give_the_logits_of_unstored_ones(tmp_path, monkeypatch, 
 
 
 @only_mapped
-@pytest.mark.parametrize("huge_pages", [True, False])
+@pytest.mark.parametrize("shares", [[1], [0], [0.5, 1], [0.5, 0.5]])
 def test_a_file_is_mapped_if_it_gets_huge_pages_and_else_copied(
-    tmp_path, home, monkeypatch, huge_pages
+    tmp_path, home, monkeypatch, shares
 ):
     tiny = tiny_model(tmp_path)
     expected, _ = start(tiny)
     (entry,) = entries(home)
-    monkeypatch.setattr(weight_cache, "huge_file_bytes", count(0, 2**30 * huge_pages).__next__)
+    readings = [each for share in shares for each in (0, share * entry.stat().st_size)]
+    monkeypatch.setattr(weight_cache, "huge_file_bytes", iter(readings).__next__)
     gc.collect()
     before = memory.in_use()
     model = load_model(tiny.settings(quantize="8", head="none"))
-    assert (str(entry) in Path("/proc/self/maps").read_text()) == huge_pages
+    assert (str(entry) in Path("/proc/self/maps").read_text()) == (shares[-1] == 1)
     assert 1 <= (memory.in_use() - before) / entry.stat().st_size < 1.2
     entry.unlink()
     assert Driver(model, [1, 2, 3]).logits.tolist() == expected

@@ -31,6 +31,7 @@ def serve(args: Namespace) -> None:
 
         return follow(settings)
     with ExitStack() as last, listen(settings) as listeners:
+        gc.disable()  # Imports leave little garbage, and looking for it takes 0.2 s.
         # These take seconds to import, so a second daemon is refused before them.
         from mtplxd.api.daemon.state import Daemon
         from mtplxd.api.server import run_until_signalled
@@ -41,6 +42,7 @@ def serve(args: Namespace) -> None:
 
         # A full collection would walk the imports' objects for 0.1 s, with every thread waiting.
         gc.freeze()
+        gc.enable()
         telemetry, leader = Telemetry(), last.enter_context(Leader()) if rank == 0 else None
         engine = create_engine(settings, telemetry, load=leader.load if leader else load_any)
         run_until_signalled(Daemon(settings, engine, telemetry, leader), listeners)

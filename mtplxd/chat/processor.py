@@ -101,7 +101,7 @@ class ChatProcessor:
 
     @classmethod
     def load(cls, model: Any) -> Self:
-        """Index the vocabulary of an `Engine` or a `LoadedModel`, and probe its chat template."""
+        """Index the vocabulary of a `ModelLifecycle` or `LoadedModel`, and probe its template."""
         vocabulary = Vocabulary(model.tokenizer, model.eos_tokens)
         defaults = model_defaults(model.generation_config)
         processor = cls(vocabulary, model.info, defaults, model.image_processor)

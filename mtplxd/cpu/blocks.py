@@ -38,11 +38,16 @@ class FusedBlocks:
 
     def __call__(self, batch: "ForwardBatch", aux_layers: Sequence[int] = ()) -> mx.array:
         """Embeddings [R, H] to hidden states, with the auxiliary ones after them."""
-        return self._run(batch, aux_layers, wants_hidden=True)
+        angles = () if batch.angles is None else batch.angles.ravel().tolist()
+        rows = batch.embeddings, batch.positions, angles, batch.spans
+        hidden: mx.array = self._stack.run(*rows, aux_layers, not batch.fills_only)
+        # MLX cannot see that a pass depends on the one before, so they are queued in order.
+        mx.async_eval(hidden)
+        return hidden
 
     def fill(self, batch: "ForwardBatch") -> None:
         """Add the rows to their caches, and compute no more than that needs."""
-        self._run(batch, (), wants_hidden=False)
+        self(batch._replace(fills_only=True))
 
     def new_cache(self) -> "Cache":
         cache: Cache = self._stack.new_cache()
@@ -50,16 +55,6 @@ class FusedBlocks:
 
     def cache_bytes(self, tokens: int) -> int:
         return int(self._stack.cache_bytes(tokens, MAX_ROUND_TOKENS))
-
-    def _run(
-        self, batch: "ForwardBatch", aux_layers: Sequence[int], *, wants_hidden: bool
-    ) -> mx.array:
-        angles = () if batch.angles is None else batch.angles.ravel().tolist()
-        rows = batch.embeddings, batch.positions, angles, batch.spans
-        hidden: mx.array = self._stack.run(*rows, aux_layers, wants_hidden)
-        # MLX cannot see that a pass depends on the one before, so they are queued in order.
-        mx.async_eval(hidden)
-        return hidden
 
 
 def fuse(

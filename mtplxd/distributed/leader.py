@@ -35,7 +35,7 @@ class Leader:
     def __init__(self) -> None:
         self._link = Link()
         self._changes: deque[Change] = deque()
-        self._numbers = count()
+        self.numbers = count()  # of the caches
         self._last_pass = 0.0
         self._stopping = threading.Event()
         self._pulse = threading.Thread(target=self._beat, name="mtplxd-pulse", daemon=True)
@@ -83,9 +83,6 @@ class Leader:
             info=model.info.model_copy(update={"fingerprint": fingerprint}),
             target=_Target(model.target, self, max(pressures) / pressures[0]),
         )
-
-    def new_number(self) -> int:
-        return next(self._numbers)
 
     def note(self, *change: str | int | None) -> None:
         """A change to a cache. It travels with the next message, so it costs no call of its own."""
@@ -150,7 +147,7 @@ class _Cache:
     """Rank 0's part of a cache. The followers know theirs by its number."""
 
     def __init__(self, own: Cache, target: _Target) -> None:
-        self.own, self.number = own, target.leader.new_number()
+        self.own, self.number = own, next(target.leader.numbers)
         self.is_trimmable, self.arrays = own.is_trimmable, own.arrays
         # These reach this rank's part alone, which is why `disk_cache_bytes` is refused.
         self.export_rows, self.export_rest = own.export_rows, own.export_rest

@@ -100,14 +100,11 @@ class Link:
         return bytes(self.share(_padded(data, size)))[:size]
 
     def _gather(self, data: bytes, size: int) -> list[bytes]:
-        joined = _awaited(mx.distributed.all_gather(_padded(data, size), group=self.group))
+        # `bytes` would wait with the GIL held, and no thread could notice a silence.
+        mx.eval(gathered := mx.distributed.all_gather(_padded(data, size), group=self.group))
+        joined = bytes(gathered)
         step = len(joined) // self.size
         return [joined[start : start + step] for start in range(0, len(joined), step)]
-
-
-def _awaited(array: mx.array) -> bytes:
-    mx.eval(array)  # `bytes` would wait with the GIL held, and no thread could notice a silence.
-    return bytes(array)
 
 
 def _padded(data: bytes, size: int) -> mx.array:

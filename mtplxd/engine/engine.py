@@ -1,7 +1,6 @@
 """The engine: one model's thread, and the methods that other threads may call."""
 
 import threading
-from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from time import monotonic
@@ -43,7 +42,7 @@ log = structlog.get_logger()
 class Engine:
     """A thread that loads one model and serves its requests.
 
-    `info`, `tokenizer` and their like exist once the model has loaded.
+    `info`, `tokenizer` and `controller` exist once the model has loaded. `lifecycle` has the rest.
     """
 
     def __init__(
@@ -136,7 +135,7 @@ class Engine:
 
     def _current_settings(self) -> Settings:
         settings = self.settings
-        if settings is not self._applied and self.loads:
+        if settings is not self._applied and self.lifecycle.loads:
             self._applied = settings
             self.controller.settings = settings
         return settings
@@ -242,37 +241,12 @@ class Engine:
         return self.lifecycle.is_loading or self.status == "loading"
 
     @property
-    def loads(self) -> int:
-        return self.lifecycle.loads
-
-    @property
-    def load_failure(self) -> str | None:
-        """Why the latest load on demand failed, if it did."""
-        return self.lifecycle.failure
-
-    @property
     def info(self) -> ModelInfo:
         return self.lifecycle.info
 
     @property
     def tokenizer(self) -> Any:
         return self.lifecycle.tokenizer
-
-    @property
-    def image_processor(self) -> Any:
-        return self.lifecycle.image_processor
-
-    @property
-    def eos_tokens(self) -> frozenset[int]:
-        return self.lifecycle.eos_tokens
-
-    @property
-    def generation_config(self) -> Mapping[str, Any]:
-        return self.lifecycle.generation_config
-
-    @property
-    def pooling_processor(self) -> Any:
-        return self.lifecycle.pooling_processor
 
     @property
     def controller(self) -> DepthController:

@@ -21,10 +21,6 @@ def check_aux_layers(chosen: Sequence[int], layers: int) -> list[int]:
     return list(chosen)
 
 
-def without_aux(hidden: mx.array, width: int) -> mx.array:
-    return hidden if hidden.shape[-1] == width else hidden[..., :width]
-
-
 class AuxHiddenStates:
     """Captures what chosen layers of an mlx-lm model return. -1 is the input of layer 0."""
 

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mtplxd.models.aux_hidden import AuxHiddenStates, without_aux
+from mtplxd.models.aux_hidden import AuxHiddenStates
 from mtplxd.models.parts import ModelParts, intercept, module_at, projection
 
 
@@ -29,7 +29,8 @@ class Halves:
         return self.aux.append_to(self._cut.seen.pop())
 
     def logits(self, hidden: mx.array) -> mx.array:
-        hidden = without_aux(hidden, self.parts.hidden_size)
+        if hidden.shape[-1] != self.parts.hidden_size:  # The auxiliary states follow.
+            hidden = hidden[..., : self.parts.hidden_size]
         if self._project:
             return self._project(hidden).astype(mx.float32)
         self._cut.given = hidden[None]

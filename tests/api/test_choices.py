@@ -101,7 +101,7 @@ def test_echo_gives_the_models_own_log_probabilities_of_the_prompt(real, tiny, m
 
 def test_an_echoed_reply_that_ends_at_once_still_has_its_entry(real):
     """lm-eval drops the last entry, as the reply's."""
-    end = min(real.daemon.engine.eos_tokens)
+    end = min(real.daemon.engine.lifecycle.eos_tokens)
     fields = {"echo": True, "logprobs": 0, "max_tokens": 5, "logit_bias": {end: 100}}
     reply = real.client.completion("one two", **fields)
     [choice] = reply["choices"]

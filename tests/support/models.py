@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from mtplxd.drafters.discovery import read_checkpoint
 from mtplxd.drafters.mtp import trained
 from mtplxd.settings import Settings
 
@@ -147,7 +148,7 @@ def tiny_head(target: Path, folder: Path, *, seed: int = 0, vocabulary=range(256
     width = json.loads((target / "config.json").read_text())["hidden_size"]
     mx.random.seed(seed + 1)
     head = trained.TrainedHead(TINY | {"hidden_size": width, "num_hidden_layers": 1})
-    owner = {"id": str(target), "fingerprint": trained.target_fingerprint(target)}
+    owner = {"id": str(target), "fingerprint": read_checkpoint("target", target).fingerprint}
     trained.save_head(folder, head, list(vocabulary), owner, {}, [])
     return folder
 

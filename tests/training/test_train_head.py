@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 
 from mtplxd.cli import main
 from mtplxd.drafters.discovery import read_checkpoint
-from mtplxd.drafters.mtp.trained import save_head, target_fingerprint
+from mtplxd.drafters.mtp.trained import save_head
 from mtplxd.errors import ModelError, UsageError
 from mtplxd.loader.loading import load_model
 from mtplxd.models.backend import current_backend
@@ -107,7 +107,7 @@ def test_training_raises_acceptance_and_the_saved_head_drafts_as_predicted(
     assert after[0] > before[0] + 0.25
     assert after[1] > before[1] + 0.1
 
-    target = {"id": "tiny", "fingerprint": target_fingerprint(tiny.folder)}
+    target = {"id": "tiny", "fingerprint": read_checkpoint("tiny", tiny.folder).fingerprint}
     save_head(tmp_path, trainer.head, vocabulary.tolist(), target, {}, after)
     model = load_model(Tiny(tiny.folder, tmp_path).settings())
     tokens = mx.array(held_out.tokens[:1])

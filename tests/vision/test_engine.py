@@ -42,7 +42,8 @@ TEXT = Request("text", [5, 6, 7], 4, ignore_eos=True)
 def request_for(engine, messages, **fields):
     body = {"messages": messages, "max_tokens": 8, "temperature": 1, "seed": 1, "logprobs": True}
     body = ChatRequest.parse(body | {"ignore_eos": True, "draft_block_size": 0} | fields)
-    return ChatProcessor.load(engine).prepare(body, engine.settings, str(next(NUMBERS))).request
+    chat = ChatProcessor.load(engine.lifecycle)
+    return chat.prepare(body, engine.settings, str(next(NUMBERS))).request
 
 
 def run(engine, request):
@@ -141,7 +142,7 @@ def test_an_image_is_encoded_once_for_each_client_wherever_it_stands():
     watched = WatchedTower()
     with engine_for(settings("idefics3"), watched.install) as engine:
         engine.run(TEXT)
-        assert not watched.tower._stored and "pil" not in vars(engine.image_processor)
+        assert not watched.tower._stored and "pil" not in vars(engine.lifecycle.image_processor)
         requests = [request_for(engine, asking(text, A, "and", A)) for text in "abc"]
         for collector in together(engine, requests[:2]):
             collector.wait()
@@ -245,7 +246,7 @@ def test_every_kind_of_drafter_drafts_after_an_image_and_after_a_restart(
         next((f for f in ("qwen3_5", "gemma4") if f in kind), "idefics3"), tmp_path, monkeypatch
     )
     with engine_for(chosen, disk_cache_bytes=10**8) as engine:
-        processor, picture = engine.image_processor, ImageFile.open("", A).decode()
+        processor, picture = engine.lifecycle.image_processor, ImageFile.open("", A).decode()
         layout = processor.layout(*picture.size, 20)
         pixels, runs = partial(processor.preprocess, picture, layout), [range(3, 3 + layout.tokens)]
         image = PromptImage(b"A", runs, pixels, processor.is_splittable, layout.columns)

@@ -55,14 +55,15 @@ class ServedModel:
     async def open(self) -> ChatProcessor:
         """Make the chat processor, once the engine has loaded the model."""
         async with self._opening:
-            self.chat = self.chat or await asyncio.to_thread(ChatProcessor.load, self.engine)
+            model = self.engine.lifecycle
+            self.chat = self.chat or await asyncio.to_thread(ChatProcessor.load, model)
         return self.chat
 
     async def context_length(self) -> int:
         """Raises UnrunnableError for a model that could not be loaded as its files stand."""
         if self.chat:
             return self.engine.info.context_length
-        if not self._estimate or self.engine.load_failure:
+        if not self._estimate or self.engine.lifecycle.failure:
             try:
                 self._estimate = await asyncio.to_thread(estimate_context, self.engine.settings)
             except Exception as error:

@@ -53,7 +53,7 @@ def _fill(model: ServedModel, stats: Stats) -> Stats:
 
 def _summary(model: ServedModel, stats: Stats, *, default: bool) -> ModelStats:
     engine, info = model.engine, stats.model
-    status: ModelStatus = "failed" if engine.load_failure else "unloaded"
+    status: ModelStatus = "failed" if engine.lifecycle.failure else "unloaded"
     if engine.is_loading:
         status = "loading"
     elif engine.status == "ready":
@@ -64,8 +64,8 @@ def _summary(model: ServedModel, stats: Stats, *, default: bool) -> ModelStats:
         id=model.id,
         default=default,
         status=status,
-        failure=engine.load_failure,
-        loads=engine.loads,
+        failure=engine.lifecycle.failure,
+        loads=engine.lifecycle.loads,
         head=info.head if info else None,
         weight_bytes=info.weight_bytes if info and engine.status == "ready" else 0,
         prefix_cache_bytes=stats.memory.prefix_cache_bytes,

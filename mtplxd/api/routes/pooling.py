@@ -64,7 +64,7 @@ async def pool(kind: type[Body], task: Capability, request: web.Request) -> web.
         await _require(daemon, model, task)
         engine, seconds = model.engine, len(raw) * limits.PREPARE_SECONDS_A_BYTE
         async with daemon.loaded(model), daemon.worker(raw, seconds) as worker:
-            processor: PoolingProcessor = engine.pooling_processor
+            processor: PoolingProcessor = engine.lifecycle.pooling_processor
             body = await worker.run(bodies.parse_request, kind, raw)
             inputs = await worker.run(processor.inputs, body, engine.info.context_length)
             daemon.refuse_if_stopping()

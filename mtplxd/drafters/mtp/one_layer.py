@@ -63,8 +63,8 @@ class _PackedBlock:
 
     def __init__(self, layers: HeadLayers, backend: Backend, kv_bits: int | None) -> None:
         self._layers, self._operations = layers, backend.operations
-        self._make_cache = adapters.adapt_layers(layers, [KVCache()], backend, kv_bits)
-        self._sample = self._make_cache()
+        self.new_cache = adapters.adapt_layers(layers, [KVCache()], backend, kv_bits)
+        self._sample = self.new_cache()
 
     def __call__(self, batch: ForwardBatch) -> mx.array:
         x, (caches,) = cast(mx.array, batch.embeddings), begin_pass(batch, self._operations)
@@ -73,9 +73,6 @@ class _PackedBlock:
 
     def fill(self, batch: ForwardBatch) -> None:
         self(batch)  # The output is dropped unevaluated, so it costs nothing.
-
-    def new_cache(self) -> Cache:
-        return self._make_cache()
 
     def cache_bytes(self, tokens: int) -> int:
         if not self._sample.offset:  # Never evaluated: it only tells the shapes.

@@ -12,7 +12,6 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.models import llama
 
-from mtplxd.checkpoints.checkpoint import fingerprint, read_headers, shard_files
 from mtplxd.checkpoints.config import Config
 from mtplxd.drafters.family import Family, LoadedTarget
 from mtplxd.drafters.mtp import one_layer
@@ -41,10 +40,6 @@ class TrainedHead(one_layer.HeadLayers):
         """The next tokens' embeddings and the hidden states, [B, S, H] each, to the head's own."""
         output: mx.array = self.norm(self.layers[0](self.join(embedded, hidden), mask, cache))
         return output
-
-
-def target_fingerprint(folder: Path) -> str:
-    return fingerprint(read_headers(shard_files(folder)))
 
 
 def save_head(

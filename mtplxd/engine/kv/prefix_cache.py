@@ -56,20 +56,16 @@ class PrefixCache:
         self.is_trimmable = is_trimmable
         self.budget = self.nbytes = 0
         self._free, self._in_use = free, in_use
-        self._entries: list[Entry] = []  # the most recently used is last
+        self.entries: list[Entry] = []  # the most recently used is last
         self._sizes: Blocks = {}
         self._holders = Counter[int]()  # of each block
-
-    @property
-    def entries(self) -> Sequence[Entry]:
-        return self._entries
 
     def resize(self, budget: int) -> None:
         self.budget = max(budget, 0)
         self._evict()
 
     def remove(self, entry: Entry) -> None:
-        self._entries.remove(entry)
+        self.entries.remove(entry)
         for block in entry.blocks:
             self._holders[block] -= 1
             if not self._holders[block]:
@@ -103,9 +99,9 @@ class PrefixCache:
 
     def touch(self, entry: Entry) -> None:
         """Count an entry as used, unless it stands for a running sequence."""
-        if entry in self._entries:
-            self._entries.remove(entry)
-            self._entries.append(entry)
+        if entry in self.entries:
+            self.entries.remove(entry)
+            self.entries.append(entry)
 
     def store(self, new: Entry) -> None:
         """Take over an entry's cache."""
@@ -115,22 +111,22 @@ class PrefixCache:
             return self._free(new.cache)
         for old in [old for old in self._of(new.client) if self._supersedes(new, old)]:
             self.remove(old)
-        self._entries.append(new)
+        self.entries.append(new)
         self._holders.update(new.blocks.keys())
         self._measure(new.blocks)
         return self._evict()
 
     def _of(self, client: str) -> list[Entry]:
-        return [entry for entry in self._entries if entry.client == client]
+        return [entry for entry in self.entries if entry.client == client]
 
     def _evict(self) -> None:
-        while self._entries:
+        while self.entries:
             in_use = {block: n for block, n in self._in_use().items() if block in self._holders}
             self._measure(in_use)  # A sequence may have made one grow.
             fits = self.nbytes - sum(in_use.values()) <= self.budget
-            if fits and self.budget and len(self._entries) <= _MOST_ENTRIES:
+            if fits and self.budget and len(self.entries) <= _MOST_ENTRIES:
                 return
-            self.remove(self._entries[0])
+            self.remove(self.entries[0])
 
     def _measure(self, blocks: Blocks) -> None:
         self.nbytes += sum(size - self._sizes.get(block, 0) for block, size in blocks.items())

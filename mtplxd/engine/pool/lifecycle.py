@@ -69,6 +69,7 @@ class ModelLifecycle:
     tokenizer: Any
     eos_tokens: frozenset[int]
     generation_config: Mapping[str, Any]
+    image_processor: Any
     pooling_processor: Any
     controller: DepthController
 

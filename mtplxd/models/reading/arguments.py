@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from mtplxd.checkpoints.checkpoint import Checkpoint, Tensor, Tensors, same_bytes
+from mtplxd.checkpoints.checkpoint import Checkpoint, Tensors, same_bytes
 from mtplxd.checkpoints.config import Config, text_config
 from mtplxd.models.reading.config import class_defaults, is_as_stored
 
@@ -121,12 +121,8 @@ def _is_tied(config: Config, defaults: Config, tensors: Tensors) -> bool | None:
     stated = [each.get("tie_word_embeddings") for each in (config, text_config(config))]
     if stated == [None, None]:
         stated = [defaults.get("tie_word_embeddings") or None]
-    if (output := output_matrix(tensors)) is None:
+    if (output := next((tensors[name] for name in _OUTPUTS if name in tensors), None)) is None:
         return any(stated) if set(stated) != {None} else None
     # Tied weights may be stored twice. If the two differ, transformers unties them.
     others = (each for each in tensors.values() if each is not output)
     return any(stated) and any(same_bytes(output, each) for each in others)
-
-
-def output_matrix(tensors: Tensors) -> Tensor | None:
-    return next((tensors[name] for name in _OUTPUTS if name in tensors), None)

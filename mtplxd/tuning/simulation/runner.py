@@ -161,7 +161,6 @@ def _model(machine: Machine) -> Any:
     """As much of a `LoadedModel` as a scheduler asks for."""
     return SimpleNamespace(
         backend=SimpleNamespace(native=machine.has_margins, least_chunk=512, most_chunk=2048),
-        info=SimpleNamespace(depths=SimpleNamespace(maximum=machine.max_depth)),
         target=SimpleNamespace(new_cache=lambda: LayerCaches([])),
         drafter=None,
         eos_tokens=frozenset(),

@@ -10,9 +10,10 @@ from mtplxd.controller.acceptance import MATCH_CHANCES, Acceptance, RequestAccep
 from mtplxd.controller.chooser import RUN, Chooser, Decision
 from mtplxd.controller.costs import FEW, PLAIN, PLENTY, WIDTHS, Costs, Work
 from mtplxd.controller.cutoff import MARGIN_CHANCES
-from mtplxd.controller.defaults import Source, Start
+from mtplxd.controller.defaults import Start
 from mtplxd.controller.store import Learned, LearnedCosts
 from mtplxd.controller.value import Estimate, expected_tokens
+from mtplxd.schema.controls import DepthSource
 from mtplxd.settings import Settings
 
 _SHORT_CONTEXT = 2048  # Each doubling beyond this has costs of its own.
@@ -92,7 +93,7 @@ class DepthController:
         return max(depth for depth in self.depths(0) if depth <= wanted)
 
     @property
-    def source(self) -> Source:
+    def source(self) -> DepthSource:
         """Where the starting depth came from."""
         return self._start.source if self.settings.adaptive_ev_base_depth is None else "setting"
 

@@ -7,9 +7,8 @@ from math import inf
 from typing import Literal
 
 from mtplxd.host.hardware import Hardware
+from mtplxd.schema.controls import DepthSource
 from mtplxd.schema.model import Backend, ModelInfo
-
-Source = Literal["setting", "tuned", "hardware", "model"]
 
 _ROW_SHARE = 0.7  # of a draft's cost is the target's row, which an n-gram draft costs too
 _BLOCK_COST = 0.25  # a block drafter's pass, in plain steps
@@ -20,7 +19,7 @@ class Start:
     """What is known before the first round, from a tuned profile or the hardware table."""
 
     depth: int = 2
-    source: Source = "model"
+    source: DepthSource = "model"
     plain_seconds: float = 0.02
     round_cost: Sequence[float] = (1.0, 1.2)  # by depth, in plain steps; continued in a line
     acceptance: Sequence[float] = (0.7,)

@@ -139,10 +139,6 @@ class DraftModelState(DrafterState):
     can_catch_up = True
 
     @property
-    def nbytes(self) -> int:
-        return self.cache.nbytes
-
-    @property
     def backlog(self) -> int:
         return len(self.token_ids) - self.cache.offset
 
@@ -165,9 +161,6 @@ class DraftModelState(DrafterState):
     def release(self) -> None:
         self.cache = self.model.language_model.new_cache()
 
-    def arrays(self) -> list[mx.array]:
-        return self.cache.arrays()
-
     def copy(self, length: int | None = None) -> "DraftModelState":
         token_ids = self.token_ids[:length]
         if len(token_ids) >= self.cache.offset:
@@ -188,8 +181,5 @@ class DraftModelState(DrafterState):
 FAMILY = Family(
     name="draft model",
     depths=DepthRange(minimum=1, default=3, maximum=8),
-    target_types=(),
-    drafter_types=(),
-    build=None,
     attach=_attach,
 )

@@ -175,7 +175,6 @@ def _attach(layers: _Layers, target: LoadedTarget) -> tuple[Drafter, int]:
 EAGLE3 = Family(
     name="EAGLE-3",
     depths=DepthRange(minimum=1, default=3, maximum=6),
-    target_types=(),
     drafter_types=("eagle3",),
     build=_build,
     attach=_attach,

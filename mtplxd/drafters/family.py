@@ -46,14 +46,14 @@ class Family:
 
     name: str
     depths: DepthRange
-    # The `model_type` of its targets, and that of its drafters.
-    target_types: tuple[str, ...]
-    drafter_types: tuple[str, ...]
-    # (target, drafter's config and weights) to its layers. Raises ModelError with the reason.
-    # A draft model has none: it is opened as any model is.
-    build: Callable[[nn.Module, Config, Weights], nn.Module] | None
     # (layers, target) to a drafter, and the bytes of any weights it adds.
     attach: Callable[[nn.Module, LoadedTarget], tuple[Drafter, int]]
+    # (target, drafter's config and weights) to its layers. Raises ModelError with the reason.
+    # A draft model has none: it is opened as any model is.
+    build: Callable[[nn.Module, Config, Weights], nn.Module] | None = None
+    # The `model_type` of its targets, and that of its drafters.
+    target_types: tuple[str, ...] = ()
+    drafter_types: tuple[str, ...] = ()
     published_inside: bool = False  # whether the target's original checkpoint holds the drafter
     # (drafter's config, target's config). Raises ModelError if the two do not fit.
     check: Callable[[Config, Config], None] = lambda drafter, target: None

@@ -67,8 +67,9 @@ def draft_output(target: LoadedTarget, vocabulary: mx.array | None) -> DraftOutp
     adapters.adapt_weights(rows, target.backend)
     if vocabulary is None:
         return DraftOutput(rows, whole, rare, nbytes)
-    usual = cpu.shortlist(rows.linear, vocabulary, output) or _spread(rows, vocabulary, size)
-    return DraftOutput(usual, whole, rare, nbytes)
+    mx.eval(vocabulary)
+    native = cpu.shortlist(rows.linear, vocabulary, output)
+    return DraftOutput(native or (lambda x: spread(rows(x), vocabulary, size)), whole, rare, nbytes)
 
 
 class _Rows(nn.Module):
@@ -104,12 +105,7 @@ class _Rows(nn.Module):
         return logits.astype(mx.float32)
 
 
-def _spread(rows: Output, vocabulary: mx.array, size: int) -> Output:
-    mx.eval(vocabulary)
-
-    def spread(hidden: mx.array) -> mx.array:
-        excluded = mx.full((len(hidden), size), -mx.inf, mx.float32)
-        columns = mx.broadcast_to(vocabulary, (len(hidden), len(vocabulary)))
-        return mx.put_along_axis(excluded, columns, rows(hidden), axis=1)
-
-    return spread
+def spread(logits: mx.array, columns: mx.array, size: int) -> mx.array:
+    """Logits [N, size] that have these values in these columns, and -inf in the others."""
+    excluded = mx.full((len(logits), size), -mx.inf, mx.float32)
+    return mx.put_along_axis(excluded, mx.broadcast_to(columns, logits.shape), logits, axis=1)

@@ -10,7 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mtplxd.drafters.output import DraftOutput
+from mtplxd.drafters.output import DraftOutput, spread
 from mtplxd.drafters.translation import Translation
 from mtplxd.models.protocols import (
     Cache,
@@ -66,16 +66,14 @@ class RetokenizingDrafter(Drafter):
             pieces = mx.array([piece for each in inputs for piece in each], mx.int32)
             hidden = self.model.forward(ForwardBatch.appending(spans, pieces))
             logits = output(take(hidden, last_rows(map(len, inputs))))
-            going, columns = yield self._spread(logits), None
+            going, columns = yield (
+                spread(logits, self._columns, self._target_size + 1)[:, :-1],
+                None,
+            )
             states = [states[place] for place in going]
             inputs = [[self.translation.piece_at(column)] for column in to_ints(columns)]
             for state, own in zip(states, inputs, strict=True):
                 state.speculated += own
-
-    def _spread(self, logits: mx.array) -> mx.array:
-        spread = mx.full((len(logits), self._target_size + 1), -mx.inf, mx.float32)
-        columns = mx.broadcast_to(self._columns, logits.shape)
-        return mx.put_along_axis(spread, columns, logits, axis=1)[:, :-1]
 
 
 @dataclass

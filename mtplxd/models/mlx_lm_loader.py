@@ -12,7 +12,7 @@ from tokenizers import decoders
 from transformers.utils import logging as transformers_logging
 
 from mtplxd.checkpoints.checkpoint import Checkpoint
-from mtplxd.checkpoints.config import read_json
+from mtplxd.checkpoints.config import read_json, text_config
 from mtplxd.errors import ModelError
 from mtplxd.models.reading.arguments import arguments
 from mtplxd.models.reading.config import model_classes
@@ -166,7 +166,7 @@ def _end_tokens(checkpoint: Checkpoint) -> list[int]:
     for config in (
         generation_config(checkpoint),
         checkpoint.config,
-        checkpoint.config.get("text_config") or {},
+        text_config(checkpoint.config),
     ):
         listed = config.get("eos_token_id")
         tokens += listed if isinstance(listed, list) else [listed]

@@ -167,7 +167,8 @@ class DrafterState(Protocol):
     cache: Cache | None  # the drafter's own; row i may depend on the tokens up to i + 1 alone
 
     @property
-    def nbytes(self) -> int: ...
+    def nbytes(self) -> int:
+        return self.cache.nbytes if self.cache else 0
 
     def shared_blocks(self, *, writing: bool = False) -> dict[int, int]:
         return self.cache.shared_blocks(writing=writing) if self.cache else {}
@@ -193,6 +194,7 @@ class DrafterState(Protocol):
 
     def arrays(self) -> list[mx.array]:
         """The arrays to evaluate so that no lazy graph grows from pass to pass."""
+        return self.cache.arrays() if self.cache else []
 
     def copy(self, length: int | None = None) -> "DrafterState":
         """An independent state, to go with `Cache.copy(length)`.

@@ -345,6 +345,8 @@ class RequestBody(RequestObject):
 
     unions: ClassVar[dict[str, str]] = {}  # the error's message, for each field of several types
 
+    model: str | None = Field(None, description="One of /v1/models. Default: the first there.")
+
     @classmethod
     def parse(cls, data: object) -> Self:
         """Validate decoded JSON. Raises a RequestError that names the field at fault."""
@@ -369,7 +371,6 @@ class RequestBody(RequestObject):
 class GenerationRequest(RequestBody):
     """The fields that every request for text has."""
 
-    model: str | None = Field(None, description="One of /v1/models. Default: the first there.")
     max_tokens: StrictInt | None = Field(None, ge=1, description="Or max_output_tokens.")
     max_completion_tokens: StrictInt | None = Field(None, ge=1)
     n: StrictInt = Field(1, ge=1, le=MAX_CHOICES, description="Replies to each prompt.")

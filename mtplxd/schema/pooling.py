@@ -23,7 +23,6 @@ def _document(value: object) -> object:
 class PoolingBody(RequestBody):
     """The fields that both requests have."""
 
-    model: str | None = None
     truncate: StrictBool = Field(False, description="Cut what is too long, and do not refuse it.")
     truncate_prompt_tokens: StrictInt | None = Field(
         None, ge=-1, description="The same, to so many tokens. -1 is the model's context."

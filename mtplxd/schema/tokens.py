@@ -9,7 +9,6 @@ from mtplxd.schema.base import Items, RequestBody
 class TokenizeRequest(RequestBody):
     """The body of /tokenize."""
 
-    model: str | None = None
     content: str
     add_special: StrictBool = Field(False, description="Add the tokenizer's opening token.")
     parse_special: StrictBool = Field(True, description="Read special tokens in the text as such.")
@@ -19,7 +18,6 @@ class TokenizeRequest(RequestBody):
 class DetokenizeRequest(RequestBody):
     """The body of /detokenize."""
 
-    model: str | None = None
     tokens: Items[StrictInt]
 
 

@@ -8,6 +8,7 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 from mlx_lm.utils import dequantize_model
 
 from mtplxd.checkpoints.checkpoint import Checkpoint
+from mtplxd.checkpoints.config import text_config
 from mtplxd.errors import ModelError
 from mtplxd.loader.loading import read_weights
 from mtplxd.models import mlx_lm_loader
@@ -50,8 +51,7 @@ class Teacher:
             model.set_dtype(self.dtype)
             mx.eval(model.parameters())
 
-        config = target.config.get("text_config") or target.config
-        self.max_positions = int(config.get("max_position_embeddings") or 2048)
+        self.max_positions = int(text_config(target.config).get("max_position_embeddings") or 2048)
         self._body = module_at(model, parts.body)
         self.embed: Callable[[mx.array], mx.array] = module_at(model, parts.embedding)
         self._output = module_at(model, parts.projection)

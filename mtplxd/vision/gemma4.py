@@ -2,18 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import mlx.core as mx
+from PIL.Image import Image
 
 from mtplxd.checkpoints.config import text_config
 from mtplxd.models.protocols import ForwardBatch, ImageRows
 from mtplxd.models.rows import rotated
 from mtplxd.vision.processor import ImageProcessor, Layout, Patches
 from mtplxd.vision.tower import Places, Tower, grid_angles
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 _USUAL_BASE = 100.0
 
@@ -41,7 +38,7 @@ class GemmaProcessor(ImageProcessor):
         text = f"<|image>{self.token * rows * columns}<image|>"
         return Layout((columns * side, rows * side), rows * columns, text)
 
-    def patches(self, image: "Image") -> list[Patches]:
+    def patches(self, image: Image) -> list[Patches]:
         columns, rows = (side // self.config.patch_size for side in image.size)
         return [Patches.of(rows, columns, self.merge, self._run(image)["pixel_values"][0])]
 
@@ -51,10 +48,6 @@ class GemmaTower(Tower):
 
     processor_class = GemmaProcessor
     prefixes = ("vision_tower.", "embed_vision.")
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.config.num_hidden_layers, self.config.num_attention_heads
 
     def scale(self, head_size: int) -> float:
         return 1.0

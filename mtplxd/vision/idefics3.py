@@ -2,15 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import mlx.core as mx
+from PIL.Image import Image
 
 from mtplxd.vision.processor import ImageProcessor, Layout, Patches
 from mtplxd.vision.tower import Places, Tower
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 _AROUND = "<fake_token_around_image>"
 
@@ -45,7 +42,7 @@ class IdeficsProcessor(ImageProcessor):
         text += "\n" * (count > 1) + f"{_AROUND}<global-img>{self.token * each}{_AROUND}"
         return Layout(size, count * each, text)
 
-    def patches(self, image: "Image") -> list[Patches]:
+    def patches(self, image: Image) -> list[Patches]:
         size = self.config.patch_size
         tiles = self._run(image)["pixel_values"][0]  # [tiles, 3, y, x]
         side = tiles.shape[-1] // size
@@ -65,10 +62,6 @@ class IdeficsTower(Tower):
 
     processor_class = IdeficsProcessor
     prefixes = ("vision_model.", "connector.")
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.config.num_hidden_layers, self.config.num_attention_heads
 
     def embed(self, values: mx.array, places: Places, grid: Places) -> mx.array:
         positions = self.look_up("embeddings.position_embedding", places @ (grid[1], 1))

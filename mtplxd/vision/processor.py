@@ -7,16 +7,14 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL.Image import Image
 
 from mtplxd.checkpoints.config import AGAIN, Config, read_json
 from mtplxd.errors import ModelError
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 
 class Layout(NamedTuple):
@@ -88,14 +86,14 @@ class ImageProcessor(ABC):
         """The checkpoint's own layout, or else the largest of at most `most_tokens`."""
 
     @abstractmethod
-    def patches(self, image: "Image") -> list[Patches]:
+    def patches(self, image: Image) -> list[Patches]:
         """Each run of rows of an image that has its layout's size."""
 
-    def preprocess(self, image: "Image", layout: Layout) -> list[Patches]:
+    def preprocess(self, image: Image, layout: Layout) -> list[Patches]:
         # Resized here, since the processor would first copy all of a large photo several times.
         return self.patches(image.resize(layout.size, self.pil.resample))
 
-    def _run(self, image: "Image", **options: Any) -> Any:
+    def _run(self, image: Image, **options: Any) -> Any:
         return self.pil(image, do_resize=False, **options)
 
 

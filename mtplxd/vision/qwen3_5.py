@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import mlx.core as mx
 import numpy as np
+from PIL.Image import Image
 
 from mtplxd.checkpoints.config import text_config
 from mtplxd.cpu.layers import NativeRope, frequencies
@@ -13,9 +13,6 @@ from mtplxd.models.protocols import ForwardBatch, ImageRows
 from mtplxd.models.rows import rotated
 from mtplxd.vision.processor import ImageProcessor, Layout, Patches
 from mtplxd.vision.tower import Places, Tower, grid_angles
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 _EPS, _BASE = 1e-6, 10_000.0
 _LONGEST_RATIO = 200  # of the sides
@@ -48,7 +45,7 @@ class QwenProcessor(ImageProcessor):
         text = self.placeholder.replace(self.token, self.token * rows * columns)
         return Layout((columns * side, rows * side), rows * columns, text, columns)
 
-    def patches(self, image: "Image") -> list[Patches]:
+    def patches(self, image: Image) -> list[Patches]:
         output = self._run(image)
         _, rows, columns = output["image_grid_thw"][0]
         return [Patches.of(rows, columns, self.merge, output["pixel_values"], ordered=True)]

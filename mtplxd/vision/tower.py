@@ -62,9 +62,9 @@ class Tower(Vision, ABC):
         return self.processor.config
 
     @property
-    @abstractmethod
     def shape(self) -> tuple[int, int]:
         """The number of layers, and of heads."""
+        return self.config.num_hidden_layers, self.config.num_attention_heads
 
     @abstractmethod
     def embed(self, values: mx.array, places: Places, grid: Places) -> mx.array:

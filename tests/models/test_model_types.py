@@ -48,7 +48,8 @@ def test_attention_sinks_take_their_weight_from_8_bit_keys_too(native, rows):
         queries, keys, values, scale=0.1, mask="causal", sinks=sinks
     )
     keys, values = (kind(kind.encode(each)) for each in (keys, values))
-    assert_close(keys.attention(operations, queries, values, 0.1, None, sinks), expected, 0.03)
+    found = keys.attention(operations, queries, values, (0.1, None, sinks, True))
+    assert_close(found, expected, 0.03)
 
 
 def loaded_with(monkeypatch, tmp_path, change):

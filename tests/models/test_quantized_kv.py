@@ -65,7 +65,7 @@ def test_attention_in_mlx_s_format_is_that_on_the_widened_keys(rows, window, siz
     queries, operations = mx.random.normal((1, 6, rows, size)), Operations()
     keys, values = (Affine(Affine.encode(mx.random.normal((1, 2, 30, size)))) for _ in range(2))
     wide = [each.dequantize()[..., :size] for each in (keys, values)]
-    found = keys.attention(operations, queries, values, 0.1, window)[..., :size]
+    found = keys.attention(operations, queries, values, (0.1, window, None, True))[..., :size]
     assert_close(found, operations.attention(queries, *wide, 0.1, window))
 
 

@@ -28,7 +28,7 @@ _SPACE = r"/[ \n]{1,9}/?"
 
 
 def parse_string(scanner: Scanner, emit: Emit) -> Scan[None]:
-    """Pass on a JSON string whose opening to_json has been taken, with both quotes."""
+    """Pass on a JSON string whose opening quote has been taken, with both quotes."""
     emit('"')
     while marker := (yield from scanner.through(emit, '"', "\\")):
         emit(marker)

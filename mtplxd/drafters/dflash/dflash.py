@@ -128,7 +128,6 @@ def block_family(
     return Family(
         name=name,
         depths=DepthRange(minimum=1, default=4, maximum=MAX_DRAFTS),
-        target_types=(),
         drafter_types=(architecture,),
         build=build,
         attach=attach,

@@ -39,7 +39,6 @@ def _family(name: str, model_type: str) -> Family:
         name=name,
         depths=DepthRange(minimum=1, default=2, maximum=4),
         target_types=(model_type,),
-        drafter_types=(),
         build=_build,
         attach=one_layer.attach,
         published_inside=True,

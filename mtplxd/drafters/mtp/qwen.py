@@ -13,6 +13,7 @@ from mtplxd.drafters.family import Family, require_same
 from mtplxd.drafters.mtp import one_layer
 from mtplxd.errors import ModelError
 from mtplxd.models import weights
+from mtplxd.models.reading.tensors import stack_experts
 from mtplxd.models.weights import Weights
 from mtplxd.schema.model import DepthRange
 
@@ -38,11 +39,11 @@ def _build(model: nn.Module, config: Config, stored: Weights) -> nn.Module:
     block = type(model.layers[0])(args, layer_idx=args.full_attention_interval - 1)
     head = one_layer.HeadLayers(block, args.hidden_size, args.rms_norm_eps)
     stored = {name_in_head(config, name) or name: array for name, array in stored.items()}
-    weights.fill(head, as_gains(_stack_experts(stored)))
+    weights.fill(head, as_gains(_with_stacked_experts(stored)))
     return head
 
 
-def _stack_experts(stored: Weights) -> Weights:
+def _with_stacked_experts(stored: Weights) -> Weights:
     """Originals number their experts or fuse gate and up; mlx-lm wants one tensor of each."""
     if (fused := stored.pop(f"{_MLP}.experts.gate_up_proj", None)) is not None:
         gate, up = mx.split(fused, 2, axis=1)
@@ -50,14 +51,7 @@ def _stack_experts(stored: Weights) -> Weights:
         stored[f"{_MLP}.switch_mlp.up_proj.weight"] = mx.contiguous(up)
     if (down := stored.pop(f"{_MLP}.experts.down_proj", None)) is not None:
         stored[f"{_MLP}.switch_mlp.down_proj.weight"] = down
-    numbered: dict[str, dict[int, mx.array]] = {}
-    for name in list(stored):
-        if expert := re.fullmatch(rf"{_MLP}\.experts\.(\d+)\.(.+)", name):
-            numbered.setdefault(expert[2], {})[int(expert[1])] = stored.pop(name)
-    for name, experts in numbered.items():
-        if missing := set(range(max(experts))) - set(experts):
-            raise ModelError(f"it lacks the tensor {_MLP}.experts.{min(missing)}.{name}")
-        stored[f"{_MLP}.switch_mlp.{name}"] = mx.stack([experts[i] for i in sorted(experts)])
+    stack_experts(stored)
     return stored
 
 
@@ -87,7 +81,6 @@ QWEN3_NEXT = Family(
     name="Qwen3-Next",
     depths=DepthRange(minimum=1, default=2, maximum=4),
     target_types=("qwen3_next",),
-    drafter_types=(),
     build=_build,
     attach=one_layer.attach,
     published_inside=True,

@@ -102,7 +102,6 @@ def _attach(head: TrainedHead, target: LoadedTarget) -> tuple[Drafter, int]:
 FAMILY = Family(
     name="train-head",
     depths=DepthRange(minimum=1, default=3, maximum=6),
-    target_types=(),
     drafter_types=(MODEL_TYPE,),
     build=_build,
     attach=_attach,

@@ -18,6 +18,9 @@ from mtplxd.schema.model import MAX_ROUND_TOKENS
 
 _BITS = 8
 
+# The last arguments of `Operations.attention`: the scale, the window, the sinks and `causal`.
+Options = tuple[float, int | None, mx.array | None, bool]
+
 
 class QuantizedKV(ABC):
     """Keys or values [1, heads, positions, channels], as arrays with the same first three axes."""
@@ -33,14 +36,7 @@ class QuantizedKV(ABC):
 
     @abstractmethod
     def attention(
-        self,
-        operations: Operations,
-        queries: mx.array,
-        values: Any,
-        scale: float,
-        window: int | None,
-        sinks: mx.array | None = None,
-        causal: bool = True,
+        self, operations: Operations, queries: mx.array, values: Any, options: Options
     ) -> mx.array:
         """`Operations.attention` with these keys. The result may have channels to spare."""
 
@@ -55,17 +51,9 @@ class Half(QuantizedKV):
         return [x.astype(mx.float16)]
 
     def attention(
-        self,
-        operations: Operations,
-        queries: mx.array,
-        values: "Half",
-        scale: float,
-        window: int | None,
-        sinks: mx.array | None = None,
-        causal: bool = True,
+        self, operations: Operations, queries: mx.array, values: "Half", options: Options
     ) -> mx.array:
-        both = self.parts[0], values.parts[0]
-        return operations.attention(queries, *both, scale, window, sinks, causal)
+        return operations.attention(queries, self.parts[0], values.parts[0], *options)
 
 
 class Symmetric(QuantizedKV):
@@ -78,15 +66,9 @@ class Symmetric(QuantizedKV):
         return cpu.native().to_int8(x)
 
     def attention(
-        self,
-        operations: Operations,
-        queries: mx.array,
-        values: "Symmetric",
-        scale: float,
-        window: int | None,
-        sinks: mx.array | None = None,
-        causal: bool = True,
+        self, operations: Operations, queries: mx.array, values: "Symmetric", options: Options
     ) -> Any:
+        scale, window, sinks, causal = options
         channels, scales = zip(self.parts, values.parts, strict=True)
         return cpu.native().attention(queries, *channels, scale, window, sinks, scales, causal)
 
@@ -106,22 +88,14 @@ class Affine(QuantizedKV):
         return mx.dequantize(words, scales, biases, self._group, _BITS)
 
     def attention(
-        self,
-        operations: Operations,
-        queries: mx.array,
-        values: "Affine",
-        scale: float,
-        window: int | None,
-        sinks: mx.array | None = None,
-        causal: bool = True,
+        self, operations: Operations, queries: mx.array, values: "Affine", options: Options
     ) -> mx.array:
+        scale, window, sinks, causal = options
         _, heads, rows, _ = queries.shape
         _, key_heads, length, _ = self.parts[0].shape
         queries = padded(queries, self._channels)
         if rows > MAX_ROUND_TOKENS or not causal:
-            return operations.attention(
-                queries, self.dequantize(), values.dequantize(), scale, window, sinks, causal
-            )
+            return operations.attention(queries, self.dequantize(), values.dequantize(), *options)
         # The queries that share a head of keys are the rows of one product.
         shared = (queries * scale).reshape(1, key_heads, -1, self._channels)
         scores = self._times(shared, transpose=True).reshape(1, heads, rows, length)

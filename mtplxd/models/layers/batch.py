@@ -55,7 +55,7 @@ class CachedKV:
         for index, (own, (keys, values)) in enumerate(zip(parts, self.visible, strict=True)):
             options = scale, self.window, sinks, not (self.window and index in self.unmasked)
             if isinstance(keys, QuantizedKV):
-                mixed.append(keys.attention(operations, own, values, *options))
+                mixed.append(keys.attention(operations, own, values, options))
             elif causal:
                 mixed.append(operations.attention(own, keys, values, *options))
             else:

@@ -1,6 +1,7 @@
 """Puts the tensors that transformers saves into the layout that mlx-lm's model reads."""
 
 import re
+from collections import Counter
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,7 +12,7 @@ from mtplxd.models.reading.arguments import TIED
 from mtplxd.models.reading.refusals import not_implemented
 from mtplxd.models.weights import Weights
 
-_FIRST_EXPERT = re.compile(r"(.*\.mlp)\.experts\.0\.(\w+_proj\.\w+)")
+_EXPERT = re.compile(r"(.*\.mlp)\.experts\.\d+\.(\w+_proj\.\w+)")
 
 
 def sanitize(model: nn.Module, checkpoint: str, config: Config, stored: Weights) -> Weights:
@@ -29,7 +30,7 @@ def sanitize(model: nn.Module, checkpoint: str, config: Config, stored: Weights)
         for name in [name for name in weights if name.endswith(("_up_proj", ".down_proj"))]:
             weights[f"{name}.weight"] = weights.pop(name).swapaxes(1, 2)
     if kind == "qwen3_5_moe":
-        _stack_experts(weights)
+        stack_experts(weights)
     weights = getattr(model, "sanitize", dict)(weights)
     return _tie(model, weights) if config.get(TIED) else weights
 
@@ -40,11 +41,11 @@ def _output_path(model: nn.Module) -> str | None:
     return next((p for p, _ in model.named_modules() if p.rpartition(".")[2] in names), None)
 
 
-def _stack_experts(weights: Weights) -> None:
-    for block, part in [found.groups() for found in map(_FIRST_EXPERT.fullmatch, weights) if found]:
-        experts: list[mx.array] = []
-        while (name := f"{block}.experts.{len(experts)}.{part}") in weights:
-            experts.append(weights.pop(name))
+def stack_experts(weights: Weights) -> None:
+    """Make one tensor of each matrix of numbered experts. A gap is a KeyError with its name."""
+    counts = Counter(found.groups() for found in map(_EXPERT.fullmatch, weights) if found)
+    for (block, part), count in counts.items():
+        experts = [weights.pop(f"{block}.experts.{number}.{part}") for number in range(count)]
         weights[f"{block}.switch_mlp.{part}"] = mx.stack(experts)
 
 

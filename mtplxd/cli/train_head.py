@@ -20,10 +20,8 @@ def run(args: Namespace) -> None:
 
     names = {field.name for field in dataclasses.fields(TrainingConfig)}
     config = TrainingConfig(**{k: v for k, v in vars(args).items() if k in names and v is not None})
-    out, data = (
-        Path(args.out).expanduser(),
-        None if args.data is None else Path(args.data).expanduser(),
-    )
+    out = Path(args.out).expanduser()
+    data = None if args.data is None else Path(args.data).expanduser()
     try:
         report = train_head(settings_from(args), out, config, data, _Progress())
     except KeyboardInterrupt:

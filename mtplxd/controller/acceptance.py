@@ -28,10 +28,8 @@ class Acceptance:
         self._drafts[index] = min(self._drafts[index] + 1, _MODEL_DRAFTS)
         self.chances[index] += (accepted - self.chances[index]) / self._drafts[index]
         if index + 1 >= self._unseen:
-            self.chances[index:], self._unseen = (
-                [self.chances[index]] * len(self.chances[index:]),
-                index + 1,
-            )
+            self.chances[index:] = [self.chances[index]] * len(self.chances[index:])
+            self._unseen = index + 1
 
 
 class RequestAcceptance:

@@ -97,10 +97,8 @@ def _describe_attention(layer: nn.Module, described: Any) -> tuple[list[Any], An
     inputs = _matrices(layer, _QKV)
     _require_only(layer, *_QKV[len(inputs) == 1], "o_proj", "q_norm", "k_norm", "rope")
     names = ("n_heads", "num_attention_heads", "num_heads")
-    heads, width = (
-        next((getattr(layer, n) for n in names if hasattr(layer, n)), 1),
-        layer.o_proj.shape[1],
-    )
+    heads = next((getattr(layer, n) for n in names if hasattr(layer, n)), 1)
+    width = layer.o_proj.shape[1]
     # Qwen's hybrids follow each query with a gate for its head's output.
     gated = len(inputs) > 1 and inputs[0].shape[0] == 2 * width
     size = width // heads

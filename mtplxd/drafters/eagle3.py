@@ -87,11 +87,9 @@ class _Block:
         self.fill(ForwardBatch([Span(self._sample, 1)], [0], embeddings=row))
 
     def __call__(self, batch: ForwardBatch) -> Any:
-        layer, (normed, residual), (cache,) = (
-            self._layer,
-            self._inputs(batch),
-            begin_pass(batch, self._operations),
-        )
+        layer = self._layer
+        normed, residual = self._inputs(batch)
+        (cache,) = begin_pass(batch, self._operations)
         x = residual + layer.self_attn(normed, cache.counts, normed, cache)
         return x + layer.mlp(layer.post_attention_layernorm(x))
 
@@ -135,10 +133,8 @@ def _build(model: nn.Module, stored_config: Config, stored: weights.Weights) -> 
     config = parse(_Config, stored_config)
     if any(name.startswith("midlayer.") for name in stored):
         raise ModelError("EAGLE-3 with midlayer.* tensors, its authors' layout, is not implemented")
-    aux_layers, size = (
-        config.aux_layers(len(model.layers)),
-        config.transformer_layer_config.vocab_size,
-    )
+    aux_layers = config.aux_layers(len(model.layers))
+    size = config.transformer_layer_config.vocab_size
     layers = _Layers(config, aux_layers, has_embedding="embed_tokens.weight" in stored)
     stored.pop("t2d", None)  # It says no more than d2t.
     tokens = mx.arange(config.draft_vocab_size)

@@ -88,10 +88,8 @@ def known_drafters(*names: str) -> list[Pair]:
 
 def drafters_for(names: Sequence[str], config: Config, tensors: Mapping[str, int]) -> list[Pair]:
     """A target's known drafters, or else the general one. `tensors` are bytes by name or file."""
-    text, packing = (
-        text_config(config),
-        config.get("quantization") or config.get("quantization_config"),
-    )
+    text = text_config(config)
+    packing = config.get("quantization") or config.get("quantization_config")
     bits = (packing or {}).get("bits") or (4 if packing else 16)
     experts = next(filter(None, map(text.get, _EXPERT_COUNTS)), 1)
     active = (text.get("num_experts_per_tok") or experts) / experts if type(experts) is int else 1

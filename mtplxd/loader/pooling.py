@@ -75,11 +75,9 @@ def _load(name: str, folder: Path, config: PoolingConfig, settings: Settings) ->
         path, passes = "packed", Footprint()
     else:
         parts = find_parts(model)
-        decoder, dtype, vocab_size = (
-            build_model(model, parts, backend),
-            parts.dtype,
-            parts.vocab_size,
-        )
+        decoder = build_model(model, parts, backend)
+        dtype = parts.dtype
+        vocab_size = parts.vocab_size
         pooler, path = DecoderPooler(decoder, config.mode, backend), decoder.path
         passes = footprint(model, stored.config, parts, backend, None, path)
     trial: Any = list(pooler.run([np.zeros((2, 2), np.int32)]))[-1]

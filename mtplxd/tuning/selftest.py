@@ -161,10 +161,8 @@ def _drafting(comparison: Comparison) -> list[Check]:
         detail = f"{first:.0%} of first drafts; the drafter does not match this model"
         acceptance = Check("acceptance", "failed", detail)
 
-    best, verdict = (
-        max(drafted, key=lambda row: row.gain),
-        decide(comparison.rows, comparison.noise),
-    )
+    best = max(drafted, key=lambda row: row.gain)
+    verdict = decide(comparison.rows, comparison.noise)
     detail = f"{best.gain:.2f}× at D{best.depth}, with timing noise of {comparison.noise:.0%}"
     if verdict.why_inconclusive:
         detail = f"inconclusive: {verdict.why_inconclusive}"

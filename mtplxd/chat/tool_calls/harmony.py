@@ -31,10 +31,8 @@ class Harmony(CallFormat):
     openers = (" to=",)
     closer = CALL
     markup = f"{NEXT}{THOUGHT}<|constrain|>"
-    frame, separator = (
-        ("<|channel|>commentary to=functions.", f" <|constrain|>json{BODY}", ""),
-        None,
-    )
+    frame = ("<|channel|>commentary to=functions.", f" <|constrain|>json{BODY}", "")
+    separator = None
 
     def _triggers(self) -> Sequence[str]:
         return ("to=functions.",)

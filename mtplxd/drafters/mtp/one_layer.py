@@ -128,11 +128,9 @@ class OneLayerHead(Drafter):
             for state in states:
                 state.speculated += 1
             going, tokens = yield output(hidden), None
-            states, hidden, counts = (
-                [states[i] for i in going],
-                take(hidden, going),
-                [1] * len(going),
-            )
+            states = [states[i] for i in going]
+            hidden = take(hidden, going)
+            counts = [1] * len(going)
 
     def rows(self, tokens: mx.array, hidden: mx.array) -> mx.array:
         return self.layers.join(self.embed(tokens), hidden)

@@ -66,10 +66,8 @@ class KVCacheManager:
             if other.num_output_tokens or other.request.priority > request.priority:
                 continue
             shared = shared_length(sequence.prompt, other.prompt)
-            usable, twins = (
-                min(shared, length - 1, len(other.prompt) - 1),
-                shared == length == len(other.prompt),
-            )
+            usable = min(shared, length - 1, len(other.prompt) - 1)
+            twins = shared == length == len(other.prompt)
             if usable - hit.length < (1 if twins else _WORTH_WAITING_FOR):
                 continue
             if self.prefixes.is_trimmable:

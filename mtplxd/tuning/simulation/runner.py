@@ -125,10 +125,8 @@ class SimulatedRunner(CachePool):
         del self._texts[sequence], self._unread[sequence]
 
     def _round(self, request: ScheduledRequest) -> RunnerOutput:
-        text, first = (
-            self._texts[request.sequence],
-            request.position + (len(request.token_ids) or 1),
-        )
+        text = self._texts[request.sequence]
+        first = request.position + (len(request.token_ids) or 1)
         drafts, margins = list(request.ngram_drafts), list[float]()
         for index in range(request.depth):
             token, log_odds = text.draft(first + index, index)

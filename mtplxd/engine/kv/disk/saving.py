@@ -80,10 +80,8 @@ class Saver:
         """
         if idle < _QUIET_SECONDS:
             return False
-        self._interrupted, least_gain = (
-            interrupted,
-            _MANY_TOKENS if idle < _AWAY_SECONDS else _FEW_TOKENS,
-        )
+        self._interrupted = interrupted
+        least_gain = _MANY_TOKENS if idle < _AWAY_SECONDS else _FEW_TOKENS
         noted = {entry: self._notes[entry] for entry in entries if entry in self._notes}
         for entry in sorted(noted, key=lambda each: (-noted[each].request, len(each.tokens))):
             note = noted[entry]

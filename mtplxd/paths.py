@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 # The LaunchAgent sets this, because launchd never rotates the output that it captures.
 LOG_FILE_VARIABLE = "MTPLXD_LOG_FILE"
 TAG_LENGTH = 16
+# Far more than any context holds, so that an endless pipe is refused.
+_MOST_INPUT_BYTES = 16 * 2**20
 
 
 def config_file() -> Path:
@@ -116,6 +118,13 @@ def read_user_text(path: Path) -> str:
         return decode_user_text(path.read_bytes(), str(path))
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_standard_input() -> str:
+    data = sys.stdin.buffer.read(_MOST_INPUT_BYTES + 1)
+    if len(data) > _MOST_INPUT_BYTES:
+        raise UsageError(f"The prompt is over {_MOST_INPUT_BYTES >> 20} MiB. Shorten it.")
+    return decode_user_text(data, "Standard input")
 
 
 def decode_user_text(data: bytes, origin: str) -> str:

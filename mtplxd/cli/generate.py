@@ -11,19 +11,16 @@ from typing import TYPE_CHECKING
 from mtplxd.cli.flags import flags_from
 from mtplxd.cli.printing import ReplyPrinter
 from mtplxd.errors import UsageError
-from mtplxd.paths import decode_user_text
+from mtplxd.paths import read_standard_input
 
 if TYPE_CHECKING:
     from mtplxd.generation import Generation
-
-# Far more than any context holds, so that an endless pipe is refused.
-_MOST_INPUT_BYTES = 16 * 2**20
 
 
 def run(args: Namespace) -> None:
     # Importing mlx-lm makes millions of objects, and full collections of them delay the reply.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    prompt = _read_stdin() if args.prompt == "-" else args.prompt
+    prompt = read_standard_input() if args.prompt == "-" else args.prompt
     if not prompt or not (args.raw or prompt.strip()):
         raise UsageError("The prompt is empty. Give some text, or - to read standard input.")
     if args.trace is not None:
@@ -60,13 +57,6 @@ def run(args: Namespace) -> None:
         printer.end_reasoning()
         print(flush=True)
         print(f"\n{_summary(result)}", file=sys.stderr)
-
-
-def _read_stdin() -> str:
-    data = sys.stdin.buffer.read(_MOST_INPUT_BYTES + 1)
-    if len(data) > _MOST_INPUT_BYTES:
-        raise UsageError(f"The prompt is over {_MOST_INPUT_BYTES >> 20} MiB. Shorten it.")
-    return decode_user_text(data, "Standard input")
 
 
 def _write_trace(path: str, text: str, mode: str) -> None:

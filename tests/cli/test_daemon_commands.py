@@ -187,6 +187,8 @@ def test_chat_answers_one_message_with_its_standard_input(daemon, model, run):
     assert (status, output, len(model.prompts)) == (0, "Yes.\n", 1)
     assert "user\nSum up:\n\na\n\n/exit\nb<|im_end|>" in model.prompts[0]
     assert f"context {(len(model.encode(model.prompts[0])) + 4) / 200:.0%} of 200]" in errors
+    status, _, errors = run("chat", "Sum up:", stdin="x" * (16 * 2**20 + 1))
+    assert status == 2 and "over 16 MiB" in errors
     for message, stdin in (("/alone", ""), ("-", "/alone")):
         assert run("chat", message, stdin=stdin)[0] == 0
         assert "user\n/alone<|im_end|>" in model.prompts[-1]

@@ -17,7 +17,7 @@ from mtplxd.cli.printing import ReplyPrinter
 from mtplxd.client import APIError, Messages, MTPLXClient, NotRunningError
 from mtplxd.errors import MtplxError, UsageError
 from mtplxd.host.terminal import note
-from mtplxd.paths import decode_user_text, state_dir
+from mtplxd.paths import decode_user_text, read_standard_input, state_dir
 from mtplxd.schema.images import image_part
 from mtplxd.schema.replies import ChatChunk
 
@@ -67,8 +67,7 @@ def run(args: Namespace) -> None:
 
 
 def _whole_message(given: str) -> str:
-    reads = given == "-" or not sys.stdin.isatty()
-    piped = decode_user_text(sys.stdin.buffer.read(), "Standard input") if reads else ""
+    piped = read_standard_input() if given == "-" or not sys.stdin.isatty() else ""
     if not (parts := [text for text in ("" if given == "-" else given, piped) if text.strip()]):
         raise UsageError("The message is empty. Give one, or none to begin a conversation.")
     return "\n\n".join(parts)

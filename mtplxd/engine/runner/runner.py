@@ -38,6 +38,7 @@ class _Uncommitted(NamedTuple):
     hidden: mx.array  # of the whole batch
     rows: range
     has_drafts: bool
+    beside_prompt: bool
 
 
 class Runner:
@@ -84,13 +85,13 @@ class Runner:
         """Wait for the oldest step in flight. This is a step's one host sync."""
         batch, drafts, verification = self._in_flight.popleft()
         token_ids, samples = verification.wait()
-        outputs = []
+        outputs, has_prompt = [], any(len(each.token_ids) > 1 for each in batch.requests)
         for index, (request, rows) in enumerate(
             zip(batch.requests, verification.rows, strict=True)
         ):
             own, verified = token_ids[rows.start : rows.stop], drafts.num_verified[index]
             self._uncommitted[request.sequence] = _Uncommitted(
-                own, verification.hidden, rows, verified > 0
+                own, verification.hidden, rows, verified > 0, has_prompt
             )
             sampled, error = samples.get(index, ((), None))
             drafted, margins = drafts.on_host.get(index) or (own[len(own) - verified :], ())
@@ -102,14 +103,14 @@ class Runner:
 
     def commit(self, sequence: int, num_rows: int, output_ids: Sequence[int]) -> None:
         """Keep a sequence's first rows of the finished step, and roll back the rejected drafts."""
-        token_ids, hidden, rows, has_drafts = self._uncommitted.pop(sequence)
+        token_ids, hidden, rows, has_drafts, beside_prompt = self._uncommitted.pop(sequence)
         cache = self.caches[sequence]
         if has_drafts:
             cache.target.rollback(len(token_ids) - num_rows)
         if cache.drafter:
             own = take(hidden, rows[:num_rows])
             # Contiguous, so that a few rows do not keep another sequence's chunk alive.
-            own = mx.contiguous(own) if len(hidden) > len(rows) else own
+            own = mx.contiguous(own) if beside_prompt and len(hidden) > len(rows) else own
             cache.drafter.observe(token_ids[:num_rows], own)
         self._samplers[sequence].commit(output_ids)
 

@@ -18,6 +18,8 @@ from mtplxd.models.rows import join, split, take, to_ints
 # A request's sampled tokens, or the failure of its own grammar or penalties.
 Samples = dict[int, tuple[Sequence[Token], Exception | None]]
 
+_IDLE_DRAFTER_STEPS = 16  # In plain steps, a drafter's state is evaluated only this often.
+
 
 @dataclass
 class _Sampling:
@@ -94,7 +96,11 @@ def verify(
     # step queued behind this one could not write in place, and would copy the keys and values.
     mx.async_eval(
         sampled.arrays(),
-        [cache.drafter.arrays() for cache in caches if cache.drafter],
+        [
+            cache.drafter.arrays()
+            for cache, request in zip(caches, batch.requests, strict=True)
+            if cache.drafter and not (batch.overlapped and request.position % _IDLE_DRAFTER_STEPS)
+        ],
         [cache.target.arrays() for index, cache in enumerate(caches) if index not in sampling],
     )
     logprobs = {

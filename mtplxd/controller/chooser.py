@@ -10,6 +10,7 @@ from mtplxd.controller.value import Estimate, accepted_share, break_even
 
 RUN = 6  # steps from one choice to the next, and in a probe
 _STEADY_SECONDS, _URGENT_GAIN = 5.0, 0.25  # This soon after a change, another must gain this much.
+_LEAST_GAIN = 0.02
 _HORIZON = 60  # steps of the gain that a probe may find, which count against its price
 _PROBE_SHARE = 0.005  # of the running time may be lost to probes
 
@@ -58,11 +59,12 @@ class Chooser:
         return found
 
     def decide(self, allowed: dict[int, Estimate], sequences: int) -> Decision | None:
-        """Change to a deeper depth that is clearly faster, or to a shallower one that is faster."""
-        old, held = self.depth, self._steady_seconds < _STEADY_SECONDS
+        """Change to a faster depth. A deeper one must have been timed, and beat its doubt."""
+        # One hard passage must not keep the next requests plain.
+        old, held = self.depth, self.depth > 0 and self._steady_seconds < _STEADY_SECONDS
 
         def worth(depth: int) -> float:
-            doubt = self.costs.doubt(Work(depth)) if depth > old else 0.0
+            doubt = self.costs.doubt(Work(depth)) if depth > old else _LEAST_GAIN
             urgent = _URGENT_GAIN if depth else _URGENT_GAIN / 2
             margin = 0.0 if depth == old else max(doubt, urgent * held)
             return allowed[depth].tokens_per_second / (1 + margin)

@@ -9,6 +9,7 @@ import structlog
 
 from mtplxd.controller import DepthController
 from mtplxd.controller.acceptance import match_classes
+from mtplxd.controller.chooser import RUN
 from mtplxd.controller.costs import PLAIN, Costs, Work
 from mtplxd.controller.cutoff import Cutoff, margin_class
 from mtplxd.controller.value import expected_tokens, thresholds
@@ -45,6 +46,7 @@ class Planner:
     def __init__(self, controller: DepthController, replies: ReplyIndex, has_margins: bool) -> None:
         self._controller, self._replies, self._has_margins = controller, replies, has_margins
         self._catch_ups: deque[float] = deque(maxlen=3)  # seconds for each token
+        self._cutoff: tuple[object, Cutoff | None] = None, None  # stands for a run of steps
         self._reply_lengths: deque[int] = deque(maxlen=32)
 
     def plan(
@@ -139,11 +141,13 @@ class Planner:
         deepest = min(next(d for d in allowed if d + 1 not in allowed), sequence.remaining - 1)
         if deepest < plan.depth or not costs.can_compare():
             return plan
-        chances = sequence.policy.head.chances()[:deepest]
-        seconds = costs.rounds(deepest, 1)
-        speed = expected_tokens(chances)[plan.depth] / seconds[plan.depth]
-        cutoff = Cutoff(sequence.policy.margin.chances(), thresholds(chances, seconds, speed))
-        return DraftChoice(plan.why, deepest, cutoff)
+        terms = sequence.number, plan.depth, deepest, self._controller.steps // RUN
+        if terms != self._cutoff[0]:
+            chances, seconds = sequence.policy.head.chances()[:deepest], costs.rounds(deepest, 1)
+            speed = expected_tokens(chances)[plan.depth] / seconds[plan.depth]
+            least = thresholds(chances, seconds, speed)
+            self._cutoff = terms, Cutoff(sequence.policy.margin.chances(), least)
+        return DraftChoice(plan.why, deepest, self._cutoff[1])
 
     def may_overlap(self, sequence: SequenceState, settings: Settings) -> bool:
         """Whether its next step can be planned before the host has seen its latest token."""

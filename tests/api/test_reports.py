@@ -79,6 +79,8 @@ def test_every_route_answers_as_the_openapi_description_says(daemon):
         routes.TOKENIZE: {"content": "é", "with_pieces": True},
         routes.DETOKENIZE: {"tokens": [1]},
         routes.RESPONSES: {"input": "Hello"},
+        routes.EMBEDDINGS: {"input": "Hello"},
+        routes.RERANK: {"query": "Hello", "documents": ["Hi"]},
         routes.DEFAULT_MODEL: {"model": default_model()},
     }
     stored = daemon.fetch("POST", routes.RESPONSES, {"input": "Hello"}).json["id"]
@@ -97,6 +99,8 @@ def test_every_route_answers_as_the_openapi_description_says(daemon):
                 check(body, operation["requestBody"]["content"]["application/json"])
                 refused = daemon.fetch(method.upper(), path, b"{").json
                 check(refused, operation["responses"]["default"]["content"]["application/json"])
+            if path in (routes.EMBEDDINGS, routes.RERANK):  # This daemon has no model for them.
+                content = operation["responses"]["default"]["content"]
             if "application/json" in content:
                 check(daemon.fetch(method.upper(), path, body).json, content["application/json"])
             if "text/event-stream" in content:

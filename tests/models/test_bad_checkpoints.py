@@ -61,7 +61,7 @@ DAMAGE = {
     "has no config.json": lambda at: (at / "config.json").unlink(),
     "not valid JSON": lambda at: cut(at / "config.json", 50),
     "does not hold a JSON object": lambda at: (at / "config.json").write_text("[]"),
-    "mlx-lm cannot run": lambda at: edit_json(at / "config.json", model_type="bert"),
+    "mlx-lm cannot run": lambda at: edit_json(at / "config.json", model_type="t5"),
     "config and weights do not make": lambda at: edit_json(at / "config.json", hidden_size=32),
     "Cannot load the tokenizer": lambda at: cut(at / "tokenizer.json", 100),
 }

@@ -83,8 +83,7 @@ class ResponsesTool(RequestObject):
                 return data | OPENAI_TOOLS[kind] | {"name": kind, "strict": True}
             case {"type": "tool_search", "execution": "client"}:
                 return data | {"name": "tool_search"}
-            # Neither has anything to find: all tools get listed, and there is no copy of the web.
-            case {"type": "tool_search"} | {"type": "web_search", "external_web_access": False}:
+            case {"type": "tool_search"}:  # All tools get listed, so it has nothing to find.
                 return {key: value for key, value in data.items() if key != "name"}
             case {"type": str(kind)} if kind not in ("function", "custom", "namespace"):
                 advice = ' (in Codex, set web_search = "disabled")' * (kind == "web_search")

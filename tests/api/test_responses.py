@@ -21,7 +21,6 @@ GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": "start: patch"}
 CODEX_TOOLS = [
     {"type": "custom", "name": "apply_patch", "description": "Edit.", "format": GRAMMAR},
     {"type": "namespace", "name": "mcp__fs__", "description": "", "tools": responses_tools(TOOLS)},
-    {"type": "web_search", "external_web_access": False},
 ]
 streamed_or_not = pytest.mark.parametrize("stream", [False, True])
 
@@ -96,7 +95,6 @@ def test_custom_and_namespaced_tools_come_back_as_they_were_declared(daemon, mod
     )
     assert (now.namespace, now.name) == ("mcp__fs__", "now")
     assert "start: patch" in model.prompts[-1]
-    assert "web_search" not in model.prompts[-1]
 
     parts = [{"type": "input_text", "text": "Patched."}, {"files": 1}]
     output = {"type": "custom_tool_call_output", "call_id": patch.call_id, "output": parts}

@@ -16,6 +16,7 @@ from tests.support.scripted import ScriptedModel
 
 CALL = {"name": "read_file", "arguments": '{"path": "a"}'}
 USE = {"type": "tool_use", "id": "c", "name": "read_file", "input": {"path": "a"}}
+CACHED_SEARCH = {"type": "web_search", "external_web_access": False}  # Codex's default
 # It lists the tools, drops past calls, and gives a result to the user.
 FORGETS_CALLS = (
     "{{ tools | tojson }} FORM {% for m in messages %}"
@@ -138,6 +139,7 @@ def test_a_name_opens_its_message_but_not_a_reply_that_goes_on():
         ),
         (ResponsesRequest, {"input": "Go.", "messages": QUESTION}, "messages"),
         (ResponsesRequest, {"input": "Go.", "tools": [{"type": "web_search"}]}, "tools[0]"),
+        (ResponsesRequest, {"input": "Go.", "tools": [CACHED_SEARCH]}, "tools[0]"),
         (ResponsesRequest, {"input": [{"type": "novel"}]}, "input[0]"),
     ],
 )

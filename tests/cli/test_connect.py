@@ -33,7 +33,7 @@ def test_each_set_up_has_the_real_address_and_context_and_never_the_key(capsys, 
     assert claude["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "20000"
     assert claude["CLAUDE_CODE_AUTO_COMPACT_WINDOW"] == "20000"
     codex = tomllib.loads(printed["codex"].out + "mine = 1\n[model_providers.other]\n")
-    assert codex["mine"] == 1
+    assert (codex["mine"], codex["web_search"]) == (1, "disabled")
     provider = codex["model_providers"][codex["model_provider"]]
     opencode = json.loads(printed["opencode"].out)["provider"]["mtplxd"]
     urls = {provider["base_url"], opencode["options"]["baseURL"], aider["OPENAI_API_BASE"]}

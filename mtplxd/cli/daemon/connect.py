@@ -73,6 +73,7 @@ def _codex(endpoint: Endpoint) -> str:
         "model_provider": "mtplxd",
         "model_context_window": endpoint.context,
         "model_auto_compact_token_limit": endpoint.context - endpoint.reply_tokens,
+        "web_search": "disabled",  # It would be the server's to run, and the daemon refuses it.
     }
     # With a heading, the provider would take in the user's own keys below it.
     inline = tomlkit.inline_table()
@@ -111,7 +112,9 @@ def _aider(endpoint: Endpoint) -> str:
 AGENTS = {
     "claude": Agent(_claude, "Run these lines in your shell, then run `claude`.", 26_000),
     "codex": Agent(
-        _codex, "Put this at the top of ~/.codex/config.toml, in place of any model lines.", 10_000
+        _codex,
+        "Put this at the top of ~/.codex/config.toml, in place of any model and web_search lines.",
+        10_000,
     ),
     "opencode": Agent(_opencode, "Save this as opencode.json in your project.", 8_000),
     "aider": Agent(_aider, "Run these lines in your shell, then run `aider`.", 2_000),

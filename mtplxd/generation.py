@@ -80,7 +80,7 @@ def generate(
                 on_delta(delta)
 
     with create_engine(in_force) as engine:
-        chat = ChatProcessor.load(engine.lifecycle)
+        chat = ChatProcessor(engine.lifecycle, in_force.chat_template)
         prepared = chat.prepare(body, in_force, "generate")
         request, parser = prepared.request, prepared.parser
         tokens, rounds, outcome = engine.run(request, lambda new, _: take(parser.feed(new)))

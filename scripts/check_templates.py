@@ -137,7 +137,7 @@ def round_trip(bench, markers):
     fields = {"tools": TOOLS, "reasoning_effort": "none"}
     history = [ASK, say("assistant", "", tool_calls=[call]), result("abcdefghi", "Z2")]
     written = bench.prompt(history, **fields).partition("Z1")[2].partition("Z2")[0]
-    template, _ = bench.chat.template(None)
+    template = bench.chat.template
     openers = template.call_format.openers
     start = min((at for o in openers if (at := written.find(o)) >= 0), default=0)
     thinking = template._thinking_after(bench.prompt(**fields))
@@ -175,7 +175,7 @@ def main():
                 faults += check(bench, markers)
             except (RequestError, ValueError) as error:
                 faults.append(f"{check.__name__}: {error}")
-        name = type(bench.chat.template(None)[0].call_format).__name__
+        name = type(bench.chat.template.call_format).__name__
         print(f"{file.stem}: {name}, {'FAILED' if faults else 'ok'}", *faults, sep="\n    ")
         failed = failed or bool(faults)
     return int(failed)

@@ -30,6 +30,7 @@ _TYPE_NAMES = {
     dict: "object",
     type(None): "null",
 }
+TYPES = frozenset(_TYPE_NAMES.values())
 
 
 def type_of(value: object) -> str:
@@ -90,7 +91,7 @@ def types(schema: Schema) -> set[str]:
         return set(map(type_of, values))
     named = schema.get("type", "object" if "properties" in schema else None)
     listed = named if isinstance(named, list) else [named]
-    return {name for name in _TYPE_NAMES.values() if name in listed}
+    return {name for name in TYPES if name in listed}
 
 
 def possible_types(schema: object, root: Schema) -> set[str]:

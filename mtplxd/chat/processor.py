@@ -1,12 +1,11 @@
 """A parsed request body to the engine's `Request`, and to the parser of that request's output."""
 
 import json
-import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from mtplxd.chat.escaping import Escaper
 from mtplxd.chat.grammar.compiler import GrammarCompiler
@@ -16,7 +15,7 @@ from mtplxd.chat.json_schema import Inliner, keywords
 from mtplxd.chat.output.parser import Detokenizer, Echo, ReplyParser
 from mtplxd.chat.output.text_parser import ReplyFormat, StopStrings, TextParser
 from mtplxd.chat.prompt.infill import infill_prompt
-from mtplxd.chat.prompt.template import ChatTemplate, load_template
+from mtplxd.chat.prompt.template import load_template
 from mtplxd.chat.sampling import choose_sampling, model_defaults
 from mtplxd.chat.thinking_budget import ThinkingBudget
 from mtplxd.checkpoints.pooling import writes_no_text
@@ -83,30 +82,20 @@ class _Prompt:
 class ChatProcessor:
     """The maker of one model's engine requests. Several threads may use it at once."""
 
-    def __init__(
-        self,
-        vocabulary: Vocabulary,
-        info: ModelInfo,
-        defaults: Mapping[str, Any],
-        image_processor: Any = None,
-    ) -> None:
-        on_gpu = not info.backend.startswith("cpu")
-        self._images = ImageReader(image_processor, on_gpu=on_gpu) if image_processor else None
-        self._vocabulary = vocabulary
-        self._info = info
-        self._defaults = defaults
-        self._escape = Escaper(vocabulary, "")
-        self._templates: dict[Path | None, tuple[ChatTemplate | None, GrammarCompiler]] = {}
-        self._loading = threading.Lock()
-
-    @classmethod
-    def load(cls, model: Any) -> Self:
+    def __init__(self, model: Any, template_file: Path | None = None) -> None:
         """Index the vocabulary of a `ModelLifecycle` or `LoadedModel`, and probe its template."""
-        vocabulary = Vocabulary(model.tokenizer, model.eos_tokens)
-        defaults = model_defaults(model.generation_config)
-        processor = cls(vocabulary, model.info, defaults, model.image_processor)
-        processor.template(None)
-        return processor
+        self._info: ModelInfo = model.info
+        self._vocabulary = vocabulary = Vocabulary(model.tokenizer, model.eos_tokens)
+        self._defaults = model_defaults(model.generation_config)
+        self._escape = Escaper(vocabulary, "")
+        vision, on_gpu = model.image_processor, not self._info.backend.startswith("cpu")
+        self._images = ImageReader(vision, on_gpu=on_gpu) if vision else None
+        template = load_template(vocabulary, template_file, vision.placeholder if vision else "")
+        self.template = template  # None for a base model
+        # Added tokens that are only text, such as Gemma's HTML tags, stay allowed.
+        special = (template.escape if template else self._escape).special_tokens
+        markup = "".join(vocabulary.added.keys() - special) + (template.markup if template else "")
+        self._compiler = GrammarCompiler(vocabulary, self._info.vocab_size, markup)
 
     def prepare(self, body: Body, settings: Settings, request_id: str) -> Prepared:
         """The first choice of `prepare_all`."""
@@ -116,7 +105,6 @@ class ChatProcessor:
         """`n` choices for each prompt. Raises RequestError if this model cannot serve them."""
         if (info := self._info).task != "generate":
             raise RequestError.at("model", writes_no_text(info.id, info.task), "wrong_model")
-        _, compiler = self.template(settings.chat_template)
         if isinstance(body, CompletionRequest):
             prompts = self._text_prompts(body)
         else:
@@ -124,12 +112,13 @@ class ChatProcessor:
         reply, defaults = prompts[0].reply, self._defaults
         if reply.calls or reply.answer:  # Edits and JSON repeat text, which prose's penalty fights.
             defaults = defaults.get("for_code", defaults)
+        self._check_ids(body.logit_bias, "logit_bias")
         sampling = choose_sampling(body, settings, defaults, self._info.vocab_size)
         if body.ignore_eos and reply.forced:
             raise RequestError.at(
                 "ignore_eos", "a reply that follows a schema must be able to end."
             )
-        masks, unenforced = (None, ()) if body.ignore_eos else compiler.compile(reply)
+        masks, unenforced = (None, ()) if body.ignore_eos else self._compiler.compile(reply)
         limits = (body.max_completion_tokens, body.max_tokens, settings.max_reply_tokens)
         choices: list[Prepared] = []
         for prompt, number in product(prompts, range(body.n)):
@@ -174,20 +163,6 @@ class ChatProcessor:
         self._check_ids(tokens, "tokens")
         return str(self._vocabulary.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
-    def template(self, file: Path | None) -> tuple[ChatTemplate | None, GrammarCompiler]:
-        """A file's chat template or the model's own, and the compiler that knows its markers."""
-        with self._loading:
-            if file not in self._templates:
-                image = self._images.processor.placeholder if self._images else ""
-                template = load_template(self._vocabulary, file, image)
-                # Added tokens that are only text, such as Gemma's HTML tags, stay allowed.
-                special = (template.escape if template else self._escape).special_tokens
-                markup = "".join(self._vocabulary.added.keys() - special)
-                markup += template.markup if template else ""
-                compiler = GrammarCompiler(self._vocabulary, self._info.vocab_size, markup)
-                self._templates[file] = template, compiler
-            return self._templates[file]
-
     def _within_budget(
         self, masks: Masks | None, reply: ReplyFormat, body: Body, settings: Settings
     ) -> Grammar | None:
@@ -201,8 +176,7 @@ class ChatProcessor:
         conversation = _validated(body.conversation())
         if pictures := self._pictures(body, settings):
             conversation = without_gaps(conversation)
-        template, _ = self.template(settings.chat_template)
-        if template is None:
+        if (template := self.template) is None:
             raise RequestError(
                 f"{self._info.id} has no chat template. Send plain text to /v1/completions or "
                 "with `mtplxd generate --raw`, set chat_template, or load its instruct version.",
@@ -293,10 +267,10 @@ class ChatProcessor:
         self._check_ids(prompt, param)
         return prompt
 
-    def _check_ids(self, tokens: Sequence[int], param: str) -> None:
+    def _check_ids(self, tokens: Collection[int], param: str) -> None:
         size = self._info.vocab_size
         if tokens and (min(tokens) < 0 or max(tokens) >= size):
-            raise RequestError(f"This model's token ids run from 0 to {size - 1}.", param=param)
+            raise RequestError.at(param, f"this model's token ids run from 0 to {size - 1}.")
 
     def _with_parser(
         self, body: Body, prompt: _Prompt, request: Request

@@ -59,10 +59,6 @@ def choose_sampling(
     # Both leave only the likeliest token, and dividing by such a temperature would overflow.
     if values["top_p"] < 1e-6 or 0 < values["temperature"] < 1e-5:
         values |= {"temperature": 0.0, "top_p": 1.0}
-    if any(not 0 <= token < vocab_size for token in body.logit_bias):
-        raise RequestError.at(
-            "logit_bias", f"this model's token ids run from 0 to {vocab_size - 1}."
-        )
     seed = None if body.seed is None else body.seed % 2**64
     banned = {token: -inf for token in defaults.get("suppressed", ()) if 0 <= token < vocab_size}
     return SamplingParams(**values, logit_bias=body.logit_bias | banned, seed=seed)

@@ -218,18 +218,6 @@ def _called_directly(callers: list[str]) -> list[str]:
 Callers = Annotated[Items[str], AfterValidator(_called_directly)]
 
 
-class Function(RequestObject):
-    """A tool that takes JSON arguments."""
-
-    name: ToolName
-    description: str = ""
-    parameters: dict[str, Any] = {"type": "object", "properties": {}}
-    strict: StrictBool = False
-
-    def tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters, self.strict)
-
-
 def freeform_tool(name: str, description: str, format: dict[str, Any]) -> Tool:
     """A custom tool. Its grammar, if it has one, is shown to the model and not enforced."""
     grammar = format.get("grammar", format)  # Chat completions wrap it once more.
@@ -439,9 +427,8 @@ class ConversationRequest(GenerationRequest):
     @classmethod
     def _bound_messages(cls, data: Any) -> Any:
         # Before validation, which for so many would be refused as too complex instead.
-        match data:
-            case {"messages": list(messages)}:
-                refuse_long_history(len(messages), "messages")
+        if isinstance(data, dict) and isinstance(messages := data.get("messages"), list):
+            refuse_long_history(len(messages), "messages")
         return data
 
     def conversation(self) -> Conversation:

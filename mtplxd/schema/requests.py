@@ -11,7 +11,6 @@ from mtplxd.schema.base import (
     MAX_TOP_LOGPROBS,
     Content,
     ConversationRequest,
-    Function,
     GenerationRequest,
     Items,
     RequestObject,
@@ -96,6 +95,15 @@ class Message(RequestObject):
         )
 
 
+class Function(RequestObject):
+    """A tool that takes JSON arguments."""
+
+    name: ToolName
+    description: str = ""
+    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+    strict: StrictBool = False
+
+
 class Custom(RequestObject):
     """A tool that takes free text."""
 
@@ -121,7 +129,7 @@ class Tool(RequestObject):
         if self.custom:
             return freeform_tool(self.custom.name, self.custom.description, self.custom.format)
         assert self.function
-        return self.function.tool()
+        return neutral.Tool(**dict(self.function))
 
 
 class AllowedTools(RequestObject):

@@ -71,7 +71,6 @@ class ResponsesTool(RequestObject):
     allowed_callers: Callers = ["direct"]
     environment: Annotated[Any, only({"type": "local"}, {"type": "local", "skills": []})] = None
     execution: str = ""
-    external_web_access: StrictBool = True
 
     @model_validator(mode="before")
     @classmethod

@@ -43,13 +43,11 @@ class Usage(BaseModel):
             self.context_drafts.drafted += depth
             self.context_drafts.accepted += accepted
         elif source == "head":
-            for counts, reached in (
-                (self.drafted_by_depth, depth),
-                (self.accepted_by_depth, accepted),
-            ):
+            for counts in (self.drafted_by_depth, self.accepted_by_depth):
                 counts += [0] * (depth - len(counts))
-                for index in range(reached):
-                    counts[index] += 1
+            for index in range(depth):
+                self.drafted_by_depth[index] += 1
+                self.accepted_by_depth[index] += index < accepted
             self.accepted_draft_tokens += accepted
             self.rejected_draft_tokens += depth - accepted
 

@@ -148,7 +148,7 @@ class Bench:
         self.model = model = load(self._settings)
         self.info = model.info
         self.memory_plan = prepare(model, memory.usable(model.backend.capacity()))
-        self._chat = ChatProcessor.load(model)
+        self._chat = ChatProcessor(model, settings.chat_template)
         self._input_queue = InputQueue(Telemetry())
         self._schedulers: dict[str, Scheduler] = {}
 

@@ -115,5 +115,5 @@ def test_the_default_before_a_use_unloads_and_still_answers_to_its_name(server):
 @pytest.mark.parametrize("name", [*FAMILIES, *TEMPLATES])
 def test_a_templates_text_says_what_its_probe_will(name):
     model = (FAMILIES[name].model() if name in FAMILIES else quirk_model(name)).load()
-    template, _ = ChatProcessor.load(model).template(None)
+    template = ChatProcessor(model).template
     assert offered_by_source(model.tokenizer.chat_template) == template.capabilities.offered()

@@ -97,11 +97,10 @@ def test_a_file_replaces_the_checkpoints_template(tmp_path, encoding):
     file = tmp_path / "mine.jinja"
     source = "{% for m in messages %}\r\né {{ m.content }}<|stop|>\r\n{% endfor %}\r\n"
     file.write_bytes(source.encode(encoding))
-    bench = Bench(ScriptedModel(template=None, added_tokens=["<|stop|>"]))
-    fields = {"settings": Settings(chat_template=file)}
-    assert bench.prompt(**fields) == "é Go.<|stop|>\n"
-    assert "read_file" in bench.prompt(tools=TOOLS, **fields)
-    assert bench.parse("Yes.<|stop|>More", end="length", **fields)[0].content == "Yes."
+    bench = Bench(ScriptedModel(template=None, added_tokens=["<|stop|>"]), file)
+    assert bench.prompt() == "é Go.<|stop|>\n"
+    assert "read_file" in bench.prompt(tools=TOOLS)
+    assert bench.parse("Yes.<|stop|>More", end="length")[0].content == "Yes."
 
 
 @pytest.mark.parametrize(
@@ -118,5 +117,5 @@ def test_a_file_that_is_no_template_is_named(tmp_path, source, words):
     if source:
         file.write_text(source)
     with pytest.raises(UsageError, match=words) as refusal:
-        template_bench().prepare(settings=Settings(chat_template=file))
+        Bench(template_bench().model, file)
     assert str(file) in str(refusal.value)

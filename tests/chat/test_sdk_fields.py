@@ -237,7 +237,7 @@ def walked(name, extra=None):
     family = FAMILIES["qwen"]
     template = "{{ reasoning_effort }} {{ preserve_thinking }} " + family.template
     model = ScriptedModel(template=template, added_tokens=family.tokens)
-    walk = Walk(request_type, ChatProcessor.load(model))
+    walk = Walk(request_type, ChatProcessor(model))
 
     def place(body):
         """Messages follow the question, since the template drops the thinking before it."""

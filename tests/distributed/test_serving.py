@@ -82,7 +82,7 @@ def test_ranks_say_that_they_take_no_images():
     model = load_model(images.settings("idefics3"), cut=lambda model: "a share")
     body = ChatRequest.parse({"messages": images.asking(images.noise(0))})
     with pytest.raises(RequestError, match="takes no images: several ranks"):
-        ChatProcessor.load(model).prepare(body, images.settings("idefics3"), "test")
+        ChatProcessor(model).prepare(body, images.settings("idefics3"), "test")
 
 
 def test_the_whole_api_works_under_mlx_launch_and_all_ranks_stop_together(tiny, tmp_path, capsys):

@@ -163,9 +163,9 @@ QUESTION = [{"role": "user", "content": "Go."}]
 class Bench:
     """Prepares requests for one tokenizer, and parses replies that are given as text."""
 
-    def __init__(self, model):
+    def __init__(self, model, template_file=None):
         self.model = model
-        self.chat = ChatProcessor.load(model)
+        self.chat = ChatProcessor(model, template_file)
 
     def prepare(self, messages=QUESTION, settings=None, **fields):
         body = ChatRequest.parse({"messages": messages, **fields})

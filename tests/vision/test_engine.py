@@ -42,7 +42,7 @@ TEXT = Request("text", [5, 6, 7], 4, ignore_eos=True)
 def request_for(engine, messages, **fields):
     body = {"messages": messages, "max_tokens": 8, "temperature": 1, "seed": 1, "logprobs": True}
     body = ChatRequest.parse(body | {"ignore_eos": True, "draft_block_size": 0} | fields)
-    chat = ChatProcessor.load(engine.lifecycle)
+    chat = ChatProcessor(engine.lifecycle)
     return chat.prepare(body, engine.settings, str(next(NUMBERS))).request
 
 
@@ -292,6 +292,6 @@ def test_a_quantized_conversion_sees_what_its_original_sees(case, tmp_path, kern
     for chosen in settings(case), settings(case, model=str(folder)):
         model = loading.load_model(chosen)
         body = ChatRequest.parse({"messages": asking(A)})
-        (image,) = ChatProcessor.load(model).prepare(body, chosen, "test").request.images
+        (image,) = ChatProcessor(model).prepare(body, chosen, "test").request.images
         rows.append([*model.vision.encode(image.pixels())][-1])
     assert 0 < mx.linalg.norm(rows[0] - rows[1]) < 0.05 * mx.linalg.norm(rows[0])

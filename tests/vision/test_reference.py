@@ -35,7 +35,7 @@ def test_the_api_gives_the_reference_text(case, kernels):
 @pytest.mark.parametrize("case", CASES)
 def test_the_prompt_and_the_rows_are_the_references(case, kernels):
     model = load_model(settings(case))
-    chat, prepared = ChatProcessor.load(model), []
+    chat, prepared = ChatProcessor(model), []
     for expected in conversations(case):
         body = ChatRequest.parse({"messages": expected["messages"]})
         prepared.append(request := chat.prepare(body, settings(case), "test").request)

@@ -55,8 +55,8 @@ class ServedModel:
     async def open(self) -> ChatProcessor:
         """Make the chat processor, once the engine has loaded the model."""
         async with self._opening:
-            model = self.engine.lifecycle
-            self.chat = self.chat or await asyncio.to_thread(ChatProcessor.load, model)
+            model, file = self.engine.lifecycle, self.engine.settings.chat_template
+            self.chat = self.chat or await asyncio.to_thread(ChatProcessor, model, file)
         return self.chat
 
     async def context_length(self) -> int:
@@ -79,8 +79,7 @@ class ServedModel:
         if task != "generate":
             return [task]
         if self.chat:
-            template, _ = self.chat.template(settings.chat_template)
-            offered = template.capabilities.offered() if template else []
+            offered = self.chat.template.capabilities.offered() if self.chat.template else []
             sees = self.engine.info.why_no_vision is None
         else:
             offered, sees = offered_by_source(template_source(settings)), has_vision(settings)

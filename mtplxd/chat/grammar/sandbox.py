@@ -6,7 +6,6 @@ while it waits for a result, since macOS enforces no memory limit of its own.
 
 import os
 import pickle
-import select
 import socket
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import IO, Any
 
 import psutil
@@ -147,7 +146,7 @@ class Sandbox:
     def _await_result(self, seconds: float, may_pause: bool) -> Any:
         checked, waited = time.monotonic(), Stopwatch()
         while True:
-            if _readable(self._calls.fileno()):
+            if self._calls.poll(_POLL_SECONDS):
                 if not isinstance(message := self._calls.recv(), str):
                     return message
                 self._calls.send(self.zygote.encode(message))
@@ -191,7 +190,7 @@ def _socket_pair() -> Iterator[tuple[socket.socket, socket.socket]]:
 
 def _await_pid(zygote: "subprocess.Popen[bytes]", lifeline: socket.socket) -> int:
     waited = Stopwatch()
-    while not _readable(lifeline.fileno()):
+    while not wait([lifeline], _POLL_SECONDS):
         if (status := zygote.poll()) is not None:
             raise OSError(f"it ended with status {status}")
         if waited.read() > STALLED_SECONDS:
@@ -199,12 +198,6 @@ def _await_pid(zygote: "subprocess.Popen[bytes]", lifeline: socket.socket) -> in
     if not (pid := int.from_bytes(lifeline.recv(4))):
         raise OSError("the system allows no more processes")
     return pid
-
-
-def _readable(descriptor: int) -> bool:
-    poll = select.poll()
-    poll.register(descriptor, select.POLLIN)
-    return bool(poll.poll(_POLL_SECONDS * 1000))
 
 
 def _send_setup(stdin: IO[bytes], setup: Callable[[], object]) -> None:

@@ -120,8 +120,9 @@ def parse_name(scanner: Scanner, before: str, after: str) -> Scan[str]:
     """The tool's name between two markers. It is empty if other text comes next."""
     if not (yield from scanner.take_spaced(before)):
         return ""
+    yield from scanner.run(r"\s")
     name = yield from scanner.run(NAME_CHARACTER)
-    return name if name and (yield from scanner.take(after)) else ""
+    return name if name and (yield from scanner.take_spaced(after)) else ""
 
 
 def add_whole(calls: Calls, found: Sequence[tuple[str, str]]) -> bool:

@@ -8,13 +8,13 @@ from mtplxd.chat.json_schema import Schema
 from mtplxd.chat.lark import Lark, any_of, literal
 from mtplxd.chat.scanner import Scan, Scanner
 from mtplxd.chat.tool_calls.base import (
-    NAME_CHARACTER,
     PYTHON_WORDS,
     STRING_KEYWORDS,
     CallFormat,
     Calls,
     Tools,
     escape,
+    parse_name,
     repeated,
     to_json,
 )
@@ -34,10 +34,7 @@ class Gemma(CallFormat):
 
     def parse(self, scanner: Scanner, calls: Calls, tools: Tools) -> Scan[bool]:
         yield from scanner.take(*self.openers)
-        if not (yield from scanner.take_spaced("call:")):
-            return False
-        name = yield from scanner.run(NAME_CHARACTER)
-        if not name or not (yield from scanner.take_spaced("{")):
+        if not (name := (yield from parse_name(scanner, "call:", "{"))):
             return False
         calls.begin_call(name)
         emit, depth = calls.add_arguments, 1
@@ -83,14 +80,7 @@ class _Notation:
     def _plain(self, schema: Schema) -> str:
         if listed := json_schema.constants(schema):
             return any_of(literal(_write(value)) for value in listed)
-        types = json_schema.types(schema) or {
-            "string",
-            "object",
-            "array",
-            "number",
-            "boolean",
-            "null",
-        }
+        types = json_schema.types(schema) or json_schema.TYPES - {"integer"}
         choices = []
         if "string" in types:
             choices.append(f"{literal(_FENCE)} {self._lark.text_through(_FENCE)}")

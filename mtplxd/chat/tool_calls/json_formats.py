@@ -220,12 +220,8 @@ class Kimi(CallFormat):
 
     def parse(self, scanner: Scanner, calls: Calls, tools: Tools) -> Scan[bool]:
         yield from scanner.take(self.openers[0])
-        if not (yield from scanner.take_spaced(self.openers[1])):
-            return False
-        yield from scanner.run(r"\s")
-        call_id = yield from scanner.run(NAME_CHARACTER)
-        name = re.sub(r"^functions\.|:\d+$", "", call_id)
-        if not name or not (yield from scanner.take_spaced(self._ARGUMENTS)):
+        call_id = yield from parse_name(scanner, self.openers[1], self._ARGUMENTS)
+        if not (name := re.sub(r"^functions\.|:\d+$", "", call_id)):
             return False
         calls.begin_call(name)
         yield from parse_json(scanner, calls.add_arguments, self._END)

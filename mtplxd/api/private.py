@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mtplxd.api.daemon.state import Daemon
 from mtplxd.api.http.listening import Listeners, listen
-from mtplxd.api.server import serve
+from mtplxd.api.server import ServerLoop, serve
 from mtplxd.engine.engine import Engine
 from mtplxd.host.commands import wait_until
 from mtplxd.settings import Settings
@@ -21,7 +21,7 @@ from mtplxd.telemetry import Telemetry
 def serving_on_a_thread(daemon: Daemon, listeners: Listeners) -> Iterator[Future[None]]:
     """Serve until the block ends. The future has whatever ended the server sooner."""
     stop = asyncio.Event()
-    with closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as pool:
+    with closing(ServerLoop()) as loop, ThreadPoolExecutor(1) as pool:
         try:
             yield pool.submit(loop.run_until_complete, serve(daemon, listeners, stop))
         finally:

@@ -17,6 +17,7 @@ from mtplxd.api.http.listening import Listeners
 from mtplxd.api.routes.app import make_app
 from mtplxd.errors import MtplxError, UnrunnableError
 from mtplxd.host.notify import notify, watchdog_interval
+from mtplxd.host.stopwatch import Stopwatch
 
 LOAD_POLL_SECONDS = 0.02
 WATCH_SECONDS = 1.0
@@ -26,6 +27,20 @@ HANDLER_GRACE_SECONDS = 0.5
 EXIT_DEADLINE_SECONDS = 3.5
 
 log = structlog.get_logger()
+
+
+class ServerLoop(asyncio.SelectorEventLoop):
+    """An event loop whose clock stops while the process is paused, so no time limit counts that.
+
+    `_supervise` wakes the loop as often as a stopwatch must be read.
+    """
+
+    def __init__(self) -> None:
+        self._stopwatch = Stopwatch()
+        super().__init__()
+
+    def time(self) -> float:
+        return self._stopwatch.read()
 
 
 async def serve(daemon: Daemon, listeners: Listeners, stop: asyncio.Event) -> None:
@@ -128,7 +143,8 @@ def run_until_signalled(daemon: Daemon, listeners: Listeners) -> None:
                 exit_now()
 
     try:
-        asyncio.run(main())
+        with asyncio.Runner(loop_factory=ServerLoop) as runner:
+            runner.run(main())
     finally:
         deadline.cancel()
     log.info("stopped")

@@ -5,6 +5,8 @@ import subprocess
 import time
 from collections.abc import Callable
 
+from mtplxd.host.stopwatch import Stopwatch
+
 
 def failure_of(*command: str, seconds: float) -> str | None:
     """Run a command with no input. Returns why it failed, or None if it succeeded."""
@@ -25,9 +27,9 @@ def failure_of(*command: str, seconds: float) -> str | None:
 
 def wait_until(condition: Callable[[], bool], seconds: float, interval: float = 0.02) -> bool:
     """Poll a condition. Returns whether it came true in time."""
-    deadline = time.monotonic() + seconds
+    waited = Stopwatch()
     while not condition():
-        if time.monotonic() > deadline:
+        if waited.read() > seconds:
             return False
         time.sleep(interval)
     return True

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -15,6 +15,7 @@ import pytest
 
 from mtplxd.cli import main
 from mtplxd.client import APIError, MTPLXClient, NotRunningError
+from mtplxd.schema.routes import COMPLETIONS
 from tests.support.daemon import HELLO, wait_until
 from tests.support.models import tiny_model
 
@@ -36,7 +37,7 @@ sys.exit(main(["serve"]))
 # Its limits are a second or two, so that a pause of three is a long one.
 IMPATIENT_DAEMON = """
 import sys
-from mtplxd.api import server
+from mtplxd.api import limits, server
 from mtplxd.chat.grammar import sandbox
 from mtplxd.cli import main
 from mtplxd.host import stopwatch
@@ -48,6 +49,7 @@ model.delay, fork = 0.005, sandbox.Zygote.fork
 engines.create_engine = lambda *args, load: create(*args, load=model.load, stuck_seconds=2)
 sandbox.Zygote.fork = lambda self: (fork(self), setattr(sandbox, "STALLED_SECONDS", 2))[0]
 stopwatch._LONGEST_GAP_SECONDS, server.WATCH_SECONDS = 0.1, 0.05
+limits.IDLE_SECONDS = limits.CLIENT_SECONDS = 2
 sys.exit(main(["serve"]))
 """
 
@@ -130,13 +132,20 @@ def test_a_missing_model_is_one_line_and_a_failure(home, capsys):
     assert not (home / "mtplxd.sock").exists()
 
 
-def test_a_reply_with_a_schema_goes_on_after_a_pause():
-    with started("-c", IMPATIENT_DAEMON) as process:
+def test_a_pause_counts_against_no_step_sandbox_or_connection(home):
+    body = json.dumps({"prompt": "a", "max_tokens": 1})
+    request = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    with started("-c", IMPATIENT_DAEMON) as process, ExitStack() as held:
         schema = {"type": "json_object"}
         chunks = MTPLXClient().stream_chat_completion(HELLO, response_format=schema)
         deltas = (choice["delta"].get("content") for each in chunks for choice in each["choices"])
         texts = filter(None, deltas)
         first, daemon = next(texts), psutil.Process(process.pid)
+        # Clients are paused too: before a request, in its headers, and in its body.
+        peers = {sent: held.enter_context(socket.socket(socket.AF_UNIX)) for sent in (0, 9, -9)}
+        for sent, peer in peers.items():
+            peer.connect(str(home / "mtplxd.sock"))
+            peer.sendall(request[:sent].encode())
         # The daemon is paused in a step, as it waits for its sandbox, and is the first to wake.
         for each, seconds in ((sandbox := daemon.children(recursive=True)[-1], 0.3), (daemon, 3)):
             each.suspend()
@@ -144,5 +153,8 @@ def test_a_reply_with_a_schema_goes_on_after_a_pause():
         for each in (daemon, sandbox):
             each.resume()
             time.sleep(0.3)
+        for sent, peer in peers.items():
+            peer.sendall(request[sent:].encode())
+        assert [peer.recv(15) for peer in peers.values()] == [b"HTTP/1.1 200 OK"] * 3
         assert json.loads(first + "".join(texts)) == {"a": "x" * 200}
         assert MTPLXClient().health().status == "ready"

@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -21,6 +20,11 @@ _WARNING_INTERVAL_SECONDS = 60.0
 log = structlog.get_logger()
 
 
+def _now() -> float:
+    """The event loop's time, which leaves out pauses."""
+    return asyncio.get_running_loop().time()
+
+
 @dataclass
 class _Connection:
     """An accepted socket, and the request that it carries now."""
@@ -28,7 +32,7 @@ class _Connection:
     socket: socket.socket
     opening: "asyncio.Task[tuple[asyncio.Transport, asyncio.Protocol]]"
     request: web.Request | None = None
-    since: float = field(default_factory=time.monotonic)  # when its last request began or ended
+    since: float = field(default_factory=_now)  # when its last request began or ended
 
     @property
     def is_silent(self) -> bool:
@@ -68,7 +72,7 @@ class Connections:
     async def track(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if (connection := self._open.get(request.protocol)) is None:
             return await handler(request)
-        connection.request, connection.since = request, time.monotonic()
+        connection.request, connection.since = request, _now()
         try:
             response = await handler(request)
             if "Content-Encoding" in request.headers and not request.content.is_eof():
@@ -79,11 +83,11 @@ class Connections:
                 request.protocol.force_close()
             return response
         finally:
-            connection.request, connection.since = None, time.monotonic()
+            connection.request, connection.since = None, _now()
 
     def maintain(self) -> None:
         """Close idle connections and surplus slow ones. Listen again if the socket was deleted."""
-        now, silent = time.monotonic(), self._silent()
+        now, silent = _now(), self._silent()
         slow = [p for p, c in silent if c.request and now - c.since > limits.SLOW_BODY_SECONDS]
         idle = [p for p, c in silent if not c.request and now - c.since > limits.IDLE_SECONDS]
         for protocol in (*slow[: -limits.SLOW_BODIES], *idle):
@@ -146,6 +150,6 @@ class Connections:
             connection.opening.result()[0].abort()
 
     def _warn(self, event: str, **fields: object) -> None:
-        if time.monotonic() - self._warned >= _WARNING_INTERVAL_SECONDS:
-            self._warned = time.monotonic()
+        if _now() - self._warned >= _WARNING_INTERVAL_SECONDS:
+            self._warned = _now()
             log.warning(event, **fields)

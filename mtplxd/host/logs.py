@@ -19,7 +19,7 @@ from mtplxd.paths import LOG_FILE_VARIABLE
 MAX_LOG_BYTES = 5_000_000
 OLD_LOGS_KEPT = 2
 _MAX_FIELD_LENGTH = 2000
-# aiohttp quotes a malformed header line in its error, and that line may carry the API key.
+# HTTP libraries quote a malformed header in their errors, and it may carry a key or a token.
 _CREDENTIALS = re.compile(r"(?i)\b(bearer\s|authorization\s*:|x-api-key\s*:)[^\n]*")
 
 

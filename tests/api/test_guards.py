@@ -151,6 +151,18 @@ def test_a_body_over_the_limit_gets_a_413_however_it_is_sent(daemon):
         assert (reply.status, reply.json["error"]["code"]) == (413, "request_too_large")
 
 
+@pytest.mark.parametrize("framing", ["Transfer-Encoding: chunked\r\n\r\n", "", "\r\n"])
+def test_malformed_http_is_logged_without_its_text(daemon, capsys, framing):
+    configure_logging(daemon=False)
+    connection = daemon.send("GET", "/health")
+    connection.getresponse().read()
+    with connection.sock as peer:
+        peer.sendall(f'POST {CHAT} HTTP/1.1\r\nHost: x\r\n{framing}{{"a secret"}}\r\n'.encode())
+        assert b" 400 " in peer.recv(100)
+    log = capsys.readouterr().err
+    assert ("request refused" in log, "secret" in log) == (True, False)
+
+
 def test_a_body_that_never_arrives_times_out(daemon, monkeypatch):
     monkeypatch.setattr(limits, "CLIENT_SECONDS", 0.05)
     assert daemon.fetch("POST", CHAT, None, {"Content-Length": "10"}).status == 408

@@ -1,13 +1,14 @@
 """Errors as HTTP responses: a status, and the error object of the caller's API."""
 
+import logging
 import re
-import time
-from collections import deque
 from http import HTTPStatus
 from typing import Any
 
 import structlog
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.log import server_logger
 
 from mtplxd.chat.processor import TooLongError
 from mtplxd.errors import (
@@ -18,12 +19,8 @@ from mtplxd.errors import (
     UnrunnableError,
     UsageError,
 )
-from mtplxd.schema import routes
 from mtplxd.schema.replies import ErrorDetail, ErrorReply
-from mtplxd.schema.stats import Refusal
 
-REFUSALS = web.AppKey("refusals", deque[Refusal])
-RETRY_AFTER_SECONDS = 1
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {
     404: "not_found_error",
@@ -94,7 +91,7 @@ def report(error: Exception) -> HttpError:
     return failure
 
 
-def _reason(error: Exception, failure: HttpError) -> str:
+def public_reason(error: Exception, failure: HttpError) -> str:
     """Why a request was refused, for all to see. Most messages may quote the request."""
     if isinstance(error, TooLongError):
         return f"{error.tokens:,} tokens, and the context holds {error.limit:,}"
@@ -105,17 +102,12 @@ def _reason(error: Exception, failure: HttpError) -> str:
     return f"{reason}, in `{field[0]}`" if field else reason
 
 
-def error_response(request: web.Request, error: Exception) -> web.Response:
-    failure = report(error)
-    if resource := request.match_info.route.resource:
-        route, reason = resource.canonical, _reason(error, failure)
-        refusal = Refusal(time=time.time(), route=route, status=failure.status, reason=reason)
-        request.app[REFUSALS].append(refusal)
-    anthropic = request.path.startswith(routes.MESSAGES)
-    body = failure.for_anthropic() if anthropic else failure.for_openai()
-    response = web.json_response(body, status=failure.status)
-    if failure.status in (429, 503):
-        response.headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
-    elif failure.status == 401:
-        response.headers["WWW-Authenticate"] = "Bearer"
-    return response
+def _hide_malformed_request(record: logging.LogRecord) -> bool:
+    """aiohttp logs the bytes that it cannot parse, and those may be a prompt or a key."""
+    error = record.exc_info and record.exc_info[1]
+    if is_malformed := isinstance(error, HttpProcessingError | web.RequestPayloadError):
+        log.info("request refused", status=400, code="malformed_http", cause=type(error).__name__)
+    return not is_malformed
+
+
+server_logger.addFilter(_hide_malformed_request)

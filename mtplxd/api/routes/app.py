@@ -3,6 +3,7 @@
 import asyncio
 import re
 import secrets
+import time
 from typing import Any
 
 import structlog
@@ -10,15 +11,15 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from mtplxd import __version__
-from mtplxd.api import limits
 from mtplxd.api.daemon.state import DAEMON, REQUEST_ID, Daemon
 from mtplxd.api.daemon.store import STORE, ResponseStore
 from mtplxd.api.http import access
-from mtplxd.api.http.errors import REFUSALS, HttpError, error_response
+from mtplxd.api.http.errors import HttpError, public_reason, report
 from mtplxd.api.routes import generation, pooling, status, tokens
 from mtplxd.api.routes.openapi import Route, describe
 from mtplxd.chat.prompt.template import read_template
 from mtplxd.schema import replies, routes
+from mtplxd.schema.stats import Refusal
 
 _ID_PREFIXES = {
     routes.CHAT: "chatcmpl-",
@@ -26,12 +27,13 @@ _ID_PREFIXES = {
     routes.MESSAGES: "msg_",
     routes.RESPONSES: "resp_",
 }
+_RETRY = {"Retry-After": "1"}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
 
 def make_app(daemon: Daemon) -> web.Application:
-    app = web.Application(middlewares=[_middleware], client_max_size=limits.BODY_BYTES)
+    app = web.Application(middlewares=[_middleware])
     app[DAEMON], app[STORE] = daemon, ResponseStore()
-    app[REFUSALS] = daemon.refusals
     if daemon.settings.chat_template:
         read_template(daemon.settings.chat_template)  # Refuse it now, before the model loads.
     app.on_response_prepare.append(_add_headers)
@@ -63,16 +65,25 @@ async def _middleware(request: web.Request, handler: Handler) -> web.StreamRespo
             return await handler(request)
         except web.HTTPMethodNotAllowed as error:
             allowed = ", ".join(sorted(error.allowed_methods))
-            response = error_response(
-                request, HttpError(405, "invalid_method", f"This route takes {allowed}.")
-            )
-            response.headers["Allow"] = allowed
-            return response
+            failure = HttpError(405, "invalid_method", f"This route takes {allowed}.")
+            return _refuse(request, failure, Allow=allowed)
         except web.HTTPNotFound:
             message = f"There is no route {request.path[:100]!r}. {_advice(request.path)}"
-            return error_response(request, HttpError(404, "not_found", message))
+            return _refuse(request, HttpError(404, "not_found", message))
         except Exception as error:
-            return error_response(request, error)
+            return _refuse(request, error)
+
+
+def _refuse(request: web.Request, error: Exception, **headers: str) -> web.Response:
+    failure = report(error)
+    if resource := request.match_info.route.resource:
+        route, reason = resource.canonical, public_reason(error, failure)
+        refusal = Refusal(time=time.time(), route=route, status=failure.status, reason=reason)
+        request.app[DAEMON].refusals.append(refusal)
+    anthropic = request.path.startswith(routes.MESSAGES)
+    body = failure.for_anthropic() if anthropic else failure.for_openai()
+    headers |= _ERROR_HEADERS.get(failure.status, {})
+    return web.json_response(body, status=failure.status, headers=headers)
 
 
 def _advice(path: str) -> str:

@@ -95,6 +95,15 @@ def test_the_history_is_bounded_and_may_be_unwritable(home, monkeypatch):
     assert not list(unusable.load_history_strings())
 
 
+def test_a_model_is_chosen_by_its_short_name_unless_two_have_it(monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    names = "org/One", "org/two", "other/two"
+    with Shelf(*names).serving(*names[::-1]):
+        assert [main(["chat", "--model", name, "Hi"]) for name in ("one", "two")] == [0, 2]
+    output, errors = capsys.readouterr()
+    assert ("I am org/One" in output, "one of other/two, org/two, or" in errors) == (True, True)
+
+
 def test_the_user_chooses_a_model_and_hears_when_it_changes(monkeypatch, capsys):
     def typed(**_):
         yield from ("one", "/models")

@@ -223,3 +223,11 @@ def test_chat_forgets_the_oldest_turns_when_the_context_is_full(daemon, model, r
     assert "forgotten" in errors
     assert [letter in model.prompts[-1] for letter in "XYZ"] == [False, True, True]
     assert run("chat", stdin="x" * 300)[0] == 2
+
+
+def test_a_full_context_does_not_cut_off_every_later_reply(run):
+    short, long = "Yes.", "A reply that is longer than a whole turn before it."
+    model = ScriptedModel(lambda prompt: long if "?" in prompt else short, context_length=300)
+    with running_daemon(model.load):
+        _, output, errors = run("chat", stdin="a\n" * 10 + "?" * 20)
+    assert (errors.count("forgotten"), output.splitlines()[-1]) == (1, long)

@@ -24,18 +24,8 @@ from mtplxd.schema.replies import ChatChunk
 if TYPE_CHECKING:
     from mtplxd.cli.chat.reply import LiveReply
 
-_COMMANDS = (
-    "/new",
-    "/clear",
-    "/help",
-    "/image",
-    "/model",
-    "/think",
-    "/think off",
-    "/exit",
-    "/quit",
-    "/bye",
-)
+_LEAVE = ("/exit", "/quit", "/bye")
+_COMMANDS = ("/new", "/clear", "/help", "/image", "/model", "/think", "/think off", *_LEAVE)
 _FIELDS = ("max_tokens", "temperature", "seed", "draft_block_size", "thinking", "thinking_budget")
 _RESTART_SECONDS = 30.0  # for a daemon to listen again. Its model may then take any time to load.
 
@@ -44,18 +34,17 @@ def run(args: Namespace) -> None:
     client, interactive = MTPLXClient(args.socket, url=args.url), sys.stdin.isatty()
     on_screen = sys.stdout.isatty() and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
     conversation = _Conversation(client, args, is_live=interactive and on_screen and not args.plain)
+    model = client.stats().model
+    conversation.model = model.id if model else _wait_for_daemon(client)
     if args.model:
         conversation.choose(args.model)
-    else:
-        model = client.stats().model
-        conversation.model = model.id if model else _wait_for_daemon(client)
     if args.message is not None:
         conversation.say(_whole_message(args.message))
         return
     if interactive:
         note(f"Talking to {conversation.model}. {CHAT_HELP[0]} /help says more.")
     for message in _typed(keeps_history=not args.no_history) if interactive else _piped():
-        if message.strip() in ("/exit", "/quit", "/bye"):
+        if message.strip() in _LEAVE:
             break
         try:
             _handle(message, conversation)
@@ -144,31 +133,36 @@ class _Conversation:
     def choose(self, name: str) -> None:
         """Switch models. An unknown name is refused here, as the daemon might use its default."""
         names = self._names()
-        numbered = {str(number): each for number, each in enumerate(names, 1)}
-        name = next((each for each in names if each.lower() == name.lower()), name)
-        if name not in names and name not in numbered:
+        found = [
+            each
+            for number, each in enumerate(names, 1)
+            if name.lower() in (str(number), each.lower(), each.rpartition("/")[2].lower())
+        ]
+        if name not in names and len(found) != 1:
             raise UsageError(
-                f"The daemon has no model {name!r}. Choose one of {', '.join(names)}, "
+                f"The daemon has no model {name!r}. Choose one of {', '.join(found or names)}, "
                 "or get it with `mtplxd models pull`. The setting `models` says which are served."
             )
-        self.model = self.fields["model"] = name if name in names else numbered[name]
+        self.model = self.fields["model"] = name if name in names else found[0]
 
     def say(self, text: str) -> None:
-        """Get an answer, forgetting the oldest messages if that makes the question fit."""
+        """Get an answer, forgetting the older half of the turns until the question fits.
+
+        Forgetting only one would leave the reply no room, and miss the prefix cache at each turn.
+        """
         images, self.images = self.images, []  # One that is refused must not be sent for ever.
         content = [*images, {"type": "text", "text": text}] if images else text
-        for start in range(0, len(self.messages) + 1, 2):
+        kept = earlier = self.messages
+        while True:
             try:
-                self._ask_through_restart(
-                    [*self.messages[start:], {"role": "user", "content": content}]
-                )
+                self._ask_through_restart([*kept, {"role": "user", "content": content}])
+                break
             except APIError as error:
-                if error.code != "context_length_exceeded" or start == len(self.messages):
+                if error.code != "context_length_exceeded" or not kept:
                     raise
-            else:
-                if start:
-                    note("The context is full, so the oldest messages were forgotten.")
-                return
+                kept = kept[len(kept) - len(kept) // 4 * 2 :]
+        if kept is not earlier:
+            note("The context is full, so the oldest messages were forgotten.")
 
     def _ask_through_restart(self, messages: Messages) -> None:
         before = self.messages

@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, closing, contextmanager
-from pathlib import Path
 from typing import Any, Self, cast
 from urllib.parse import urlencode, urlsplit
 
@@ -13,7 +12,7 @@ import httpx2
 
 import mtplxd
 from mtplxd.errors import MtplxError, UnavailableError, UsageError
-from mtplxd.paths import socket_path
+from mtplxd.paths import absolute, socket_path
 from mtplxd.schema import routes
 from mtplxd.schema.controls import AppliedSettings, DefaultModel, ModelControls
 from mtplxd.schema.events import EVENT, Event
@@ -65,9 +64,7 @@ class _Client:
         self._timeout = timeout
         self._headers = {"Content-Type": "application/json"}
         if url is None:
-            self.address = str(
-                Path(socket).expanduser() if socket else socket_path(load_settings())
-            )
+            self.address = str(absolute(socket) if socket else socket_path(load_settings()))
             # A socket has no TLS, and loading the system's certificates is slow.
             self._transport: dict[str, Any] = {"uds": self.address, "verify": False}
             self._url = "http://localhost"

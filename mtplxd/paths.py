@@ -65,7 +65,7 @@ def xdg_dir(variable: str) -> Path | None:
     return path if path.is_absolute() else None
 
 
-def absolute(typed: str) -> Path:
+def absolute(typed: str | os.PathLike[str]) -> Path:
     """A path as a user typed it. No shell expands `~` in a config file or in `--flag=~/x`."""
     return Path(os.path.expanduser(typed)).absolute()  # noqa: PTH111 (Path's raises for ~nobody)
 

@@ -5,13 +5,12 @@ import gc
 import json
 import sys
 from argparse import Namespace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mtplxd.cli.flags import flags_from
 from mtplxd.cli.printing import ReplyPrinter
 from mtplxd.errors import UsageError
-from mtplxd.paths import read_standard_input
+from mtplxd.paths import absolute, read_standard_input
 
 if TYPE_CHECKING:
     from mtplxd.generation import Generation
@@ -62,7 +61,7 @@ def run(args: Namespace) -> None:
 def _write_trace(path: str, text: str, mode: str) -> None:
     # Not replaced atomically, since the trace may be a pipe or a device.
     try:
-        with Path(path).open(mode) as file:
+        with absolute(path).open(mode) as file:
             file.write(text)
     except OSError as error:
         raise UsageError(f"Cannot write the trace to {path}: {error.strerror}.") from error

@@ -8,9 +8,9 @@ import shlex
 import sys
 import time
 from argparse import Namespace
-from pathlib import Path
 
 from mtplxd.cli.flags import settings_from
+from mtplxd.paths import absolute
 
 
 def run(args: Namespace) -> None:
@@ -20,8 +20,7 @@ def run(args: Namespace) -> None:
 
     names = {field.name for field in dataclasses.fields(TrainingConfig)}
     config = TrainingConfig(**{k: v for k, v in vars(args).items() if k in names and v is not None})
-    out = Path(args.out).expanduser()
-    data = None if args.data is None else Path(args.data).expanduser()
+    out, data = absolute(args.out), None if args.data is None else absolute(args.data)
     try:
         report = train_head(settings_from(args), out, config, data, _Progress())
     except KeyboardInterrupt:

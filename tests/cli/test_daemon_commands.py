@@ -54,6 +54,11 @@ def test_with_no_daemon_it_says_how_to_start_one(run, command):
     assert "mtplxd serve" in errors
 
 
+def test_a_socket_in_a_home_that_does_not_exist_is_one_line(run):
+    status, _, errors = run("status", "--socket=~no-such-user/d.sock")
+    assert (status, "No daemon is running" in errors) == (1, True)
+
+
 def test_with_a_daemon_of_another_version_it_says_to_restart(daemon, run, monkeypatch):
     monkeypatch.setattr(mtplxd, "__version__", "99.0")
     for command in COMMANDS:

@@ -6,18 +6,18 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mtplxd import __version__
 from mtplxd.cli.flags import add_connection_flags
 from mtplxd.cli.parser import Parser
 from mtplxd.errors import MtplxError, UsageError, printable
+from mtplxd.paths import absolute
 
 if TYPE_CHECKING:
     from mtplx_tui.app import Dashboard
 
-# Stats come every second, so after this long the figures on screen are not to be trusted.
+# Stats come twice a second, so after this long the figures on screen are not to be trusted.
 SILENCE_SECONDS = 5.0
 
 
@@ -43,7 +43,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"mtplx-tui {__version__}")
     add_connection_flags(parser)
     files = parser.add_mutually_exclusive_group()
-    add_file = partial(files.add_argument, metavar="FILE", type=Path)
+    add_file = partial(files.add_argument, metavar="FILE", type=absolute)
     add_file("--record", help="Also save the events to a new file.")
     add_file("--replay", help="Play a recording, with no daemon.")
     parser.add_argument("--light", action="store_true", help="Start in the light theme.")

@@ -8,7 +8,7 @@ import stat
 import sys
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
-from typing import TextIO
+from typing import cast
 
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
@@ -35,7 +35,9 @@ def configure_logging(daemon: bool) -> None:
     log_file = os.environ.get(LOG_FILE_VARIABLE) if daemon else None
     as_json = daemon and (bool(log_file) or not sys.stderr.isatty())
     readable = _readable if daemon else _for_a_command
-    handler = _bounded_file(Path(log_file)) if log_file else _StandardError()
+    # This kind of handler follows `sys.stderr`, which a progress bar replaces while it is drawn.
+    to_stderr = cast(type[logging.Handler], type(logging.lastResort))
+    handler = _bounded_file(Path(log_file)) if log_file else to_stderr()
     handler.set_name("mtplxd")
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
@@ -60,18 +62,6 @@ def configure_logging(daemon: bool) -> None:
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
         logger_factory=lambda *_: logger,
     )
-
-
-class _StandardError(logging.StreamHandler[TextIO]):
-    """A handler that follows `sys.stderr`, which a progress bar replaces while it is drawn."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.stream = sys.stderr
-        super().emit(record)
-
-    def flush(self) -> None:
-        with contextlib.suppress(ValueError):  # The last stream may have been closed since.
-            super().flush()
 
 
 def _bounded_file(path: Path) -> logging.Handler:

@@ -5,7 +5,6 @@ import pytest
 
 from mtplxd import cpu, paths
 from mtplxd.cli import main
-from mtplxd.cli.daemon import doctor
 from mtplxd.host.service import service_manager
 from mtplxd.host.service.launch import Launch
 from mtplxd.host.socket import claim_socket
@@ -91,7 +90,7 @@ def test_a_daemon_without_its_socket_is_a_failure(examine):
 def test_a_daemon_of_another_version_needs_a_restart(examine, home, monkeypatch):
     with running_daemon(model=tiny_model(home).folder):
         assert "ready" in examine()["daemon"]
-        monkeypatch.setattr(doctor, "__version__", "99.0")
+        monkeypatch.setattr("mtplxd.__version__", "99.0")
         assert "service restart" in examine()["daemon"]
 
 

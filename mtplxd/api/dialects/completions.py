@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
+from typing import Any
 
 from mtplxd.api.daemon.collector import End, Progress
 from mtplxd.api.dialects.base import Dialect, Json
@@ -66,10 +67,12 @@ class _Completions(Dialect):
 
     def _totals(self) -> Json:
         """The usage, in which each prompt counts once, and the first choice's timings."""
-        usage = Usage()
+        usage = Usage().model_dump()
         for index, end in self._ends.items():
-            _add_usage(usage, end.outcome.usage, with_prompt=index % self._n == 0)
-        return {"usage": usage.model_dump(), "timings": self._ends[0].outcome.timings.model_dump()}
+            counted = {"prompt_tokens", "prompt_tokens_details"} if index % self._n else None
+            usage = _sum(usage, end.outcome.usage.model_dump(exclude=counted))
+        usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
+        return {"usage": usage, "timings": self._ends[0].outcome.timings.model_dump()}
 
 
 class ChatCompletions(_Completions):
@@ -175,18 +178,10 @@ def _tool_call(call: Call) -> replies.ToolCall:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _add_usage(total: Usage, usage: Usage, *, with_prompt: bool) -> None:
-    if with_prompt:
-        total.prompt_tokens += usage.prompt_tokens
-        total.prompt_tokens_details.cached_tokens += usage.prompt_tokens_details.cached_tokens
-    total.completion_tokens += usage.completion_tokens
-    thinking = usage.completion_tokens_details.reasoning_tokens
-    total.completion_tokens_details.reasoning_tokens += thinking
-    total.total_tokens = total.prompt_tokens + total.completion_tokens
-    total.accepted_draft_tokens += usage.accepted_draft_tokens
-    total.rejected_draft_tokens += usage.rejected_draft_tokens
-    total.context_drafts.drafted += usage.context_drafts.drafted
-    total.context_drafts.accepted += usage.context_drafts.accepted
-    for name in ("drafted_by_depth", "accepted_by_depth"):
-        pairs = zip_longest(getattr(total, name), getattr(usage, name), fillvalue=0)
-        setattr(total, name, list(map(sum, pairs)))
+def _sum(first: Any, second: Any) -> Any:
+    """The sum of two counts, or of two lists or objects of counts."""
+    if isinstance(first, dict):
+        return first | {name: _sum(first[name], value) for name, value in second.items()}
+    if isinstance(first, list):
+        return list(map(sum, zip_longest(first, second, fillvalue=0)))
+    return first + second

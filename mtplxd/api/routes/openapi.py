@@ -54,6 +54,7 @@ def describe(routes: Sequence[Route]) -> dict[str, Any]:
         return {kind: {"schema": schemas[shape, mode]} for kind, shape in media.items() if shape}
 
     failure = {"description": "An error.", "content": content({"application/json": ErrorReply})}
+    text = {"schema": {"type": "string"}}
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
         success = content({"application/json": route.reply, "text/event-stream": route.event})
@@ -68,12 +69,9 @@ def describe(routes: Sequence[Route]) -> dict[str, Any]:
             body = content({"application/json": route.body})
             operation["requestBody"] = {"required": True, "content": body}
         if "{id:.+}" in route.path:
-            parameter = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
-            operation["parameters"] = [parameter]
+            operation["parameters"] = [{"name": "id", "in": "path", "required": True, **text}]
         if route.takes_model:
-            operation["parameters"] = [
-                {"name": "model", "in": "query", "schema": {"type": "string"}}
-            ]
+            operation["parameters"] = [{"name": "model", "in": "query", **text}]
         paths.setdefault(route.path.replace(":.+", ""), {})[route.method.lower()] = operation
     return {
         "openapi": "3.1.0",

@@ -20,16 +20,28 @@ Lines = list[list[Segment]]
 _PARSER = MarkdownIt("js-default").disable(["image", "reference"])
 
 
-class GrowingMarkdown:
-    """A model's answer as it arrives, rendered as Markdown."""
+class GrowingText:
+    """A model's reasoning as it arrives, rendered as dim, plain text."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
         self._source = ""  # of what is not final
-        self._needs_gap = False
 
     def add(self, text: str) -> None:
         self._source += without_controls(text)
+
+    def take_final(self, height: int) -> Lines:
+        final, newline, self._source = self._source.rpartition("\n")
+        return _lines_of(self._console, Text(final, "dim")) if newline else []
+
+    def rest(self) -> Lines:
+        return _lines_of(self._console, Text(self._source, "dim")) if self._source else []
+
+
+class GrowingMarkdown(GrowingText):
+    """A model's answer as it arrives, rendered as Markdown."""
+
+    _needs_gap = False
 
     def take_final(self, height: int) -> Lines:
         """Remove and return each block that has ended, and the start of one that is too tall."""
@@ -67,24 +79,6 @@ class GrowingMarkdown:
             filled = [number for number, line in enumerate(lines) if line]
             lines = lines[filled[0] : filled[-1] + 1] if filled else []
         return [[], *lines] if lines and self._needs_gap else lines
-
-
-class GrowingThoughts:
-    """A model's reasoning as it arrives, rendered as dim, plain text."""
-
-    def __init__(self, console: Console) -> None:
-        self._console = console
-        self._source = ""
-
-    def add(self, text: str) -> None:
-        self._source += without_controls(text)
-
-    def take_final(self, height: int) -> Lines:
-        final, newline, self._source = self._source.rpartition("\n")
-        return _lines_of(self._console, Text(final, "dim")) if newline else []
-
-    def rest(self) -> Lines:
-        return _lines_of(self._console, Text(self._source, "dim")) if self._source else []
 
 
 class _Code(CodeBlock):

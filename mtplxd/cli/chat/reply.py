@@ -14,7 +14,7 @@ from rich.segment import SegmentLines
 from rich.spinner import Spinner
 from rich.text import Text
 
-from mtplxd.cli.chat.markdown import GrowingMarkdown, GrowingThoughts, Lines
+from mtplxd.cli.chat.markdown import GrowingMarkdown, GrowingText, Lines
 from mtplxd.client import MTPLXClient
 from mtplxd.errors import MtplxError, printable
 from mtplxd.schema.stats import Stats
@@ -33,14 +33,13 @@ class LiveReply:
         self._status = ""  # what the daemon is doing, until the reply's text begins
         self._live = Live(console=console, auto_refresh=False, transient=True)
         self._spinner = Spinner("dots")
-        self._arrived: SimpleQueue[tuple[type[GrowingThoughts | GrowingMarkdown], str]]
-        self._arrived = SimpleQueue()
-        self._text: GrowingThoughts | GrowingMarkdown | None = None
+        self._arrived = SimpleQueue[tuple[type[GrowingText], str]]()
+        self._text: GrowingText | None = None
         self._ended = threading.Event()
 
     def reasoning(self, text: str) -> None:
         if text:
-            self._arrived.put((GrowingThoughts, text))
+            self._arrived.put((GrowingText, text))
 
     def content(self, text: str) -> None:
         if text:
@@ -77,7 +76,7 @@ class LiveReply:
         final: Lines = []
         while not self._arrived.empty():
             kind, text = self._arrived.get()
-            if not isinstance(self._text, kind):
+            if self._text is None or type(self._text) is not kind:
                 final += [*self._text.rest(), []] if self._text else []
                 self._text = kind(self._console)
             self._text.add(text)

@@ -12,7 +12,7 @@ from typing import Literal
 from mtplxd import __version__, paths
 from mtplxd.cli.daemon.status import HEALTHY
 from mtplxd.cli.flags import settings_from
-from mtplxd.client import MTPLXClient, NotRunningError
+from mtplxd.client import MTPLXClient, NotRunningError, VersionError
 from mtplxd.errors import MtplxError, missing_backend_advice
 from mtplxd.host.service import service_manager
 from mtplxd.host.socket import is_claimed, is_listening
@@ -185,7 +185,9 @@ def _daemon(settings: Settings) -> Finding:
     socket = paths.socket_path(settings)
     client = MTPLXClient(socket, timeout=5)
     try:
-        health = client.health()
+        stats = client.stats()
+    except VersionError as error:
+        return "warning", str(error)
     except NotRunningError as error:
         # Having no daemon is fine, unlike having one that holds the socket and does not answer.
         if is_listening(socket):
@@ -193,11 +195,6 @@ def _daemon(settings: Settings) -> Finding:
         if is_claimed(socket):
             return "failed", f"A daemon runs, but not on {socket}. See its log, and restart it."
         return "ok", str(error)
-    if health.version != __version__:
-        return "warning", (
-            f"The daemon is version {health.version}, and this is {__version__}. "
-            "Restart it: `mtplxd service restart`, or stop it and run `mtplxd serve` again."
-        )
-    if health.status not in HEALTHY:
-        return "failed", f"Its status is {health.status}. See its log, and restart it."
-    return "ok", f"Version {health.version}, {health.status}, at {client.address}"
+    if stats.status not in HEALTHY:
+        return "failed", f"Its status is {stats.status}. See its log, and restart it."
+    return "ok", f"Version {stats.version}, {stats.status}, at {client.address}"

@@ -6,7 +6,6 @@ from mtplx_tui import text
 from mtplx_tui.panels.base import Panel
 from mtplx_tui.panels.tiles import depth_name, speedup
 from mtplx_tui.text import Cell, Column, Line, Span, Table
-from mtplxd.errors import printable
 from mtplxd.schema.events import RoundRecord
 from mtplxd.schema.stats import (
     DepthReason,
@@ -106,7 +105,7 @@ class RequestsPanel(Panel):
             return ""
         # Running requests may fill the list.
         if stats.refusals and stats.time - stats.refusals[-1].time < _REFUSAL_SECONDS:
-            return printable(f"! {stats.refusals[-1].status}: {stats.refusals[-1].reason}")
+            return f"! {stats.refusals[-1].status}: {stats.refusals[-1].reason}"
         parts = {"draft": batch.draft_rows, "prompt": batch.prefill_rows}
         kinds = "".join(f" · {rows} {kind}" for kind, rows in parts.items() if rows)
         return f"batch of {batch.requests} · {batch.rows} rows{kinds}"

@@ -28,10 +28,12 @@ def test_a_stored_response_is_there_only_for_its_client(daemon):
     for owner, other in permutations(CLIENTS, 2):
         made = call(daemon, owner, "POST", RESPONSES, input="Hi", instructions="secret").json
         seen = call(daemon, other, "GET", STATS).json["recent_requests"][-1]["id"]
-        assert seen == made["id"]
-        path, item = f"{RESPONSES}/{seen}", {"id": made["output"][0]["id"]}
+        assert made["id"].startswith(seen)
+        # Another user may send the same key, so what the stats show opens nothing.
+        assert call(daemon, owner, "GET", f"{RESPONSES}/{seen}").status == 404
+        path, item = f"{RESPONSES}/{made['id']}", {"id": made["output"][0]["id"]}
         refusals = [call(daemon, other, method, path).status for method in ("GET", "DELETE")]
-        for fields in ({"previous_response_id": seen, "input": "Again"}, {"input": [item]}):
+        for fields in ({"previous_response_id": made["id"], "input": "Again"}, {"input": [item]}):
             refusals.append(call(daemon, other, "POST", RESPONSES, **fields).status)
             assert call(daemon, owner, "POST", RESPONSES, **fields).status == 200
         assert refusals == [404, 404, 400, 400]

@@ -30,6 +30,7 @@ class Dialect(ABC):
 
     def __init__(self, request_id: str, model: str, body: Body) -> None:
         self._id, self._model, self.stream = request_id, model, body.stream
+        self.listed_id = request_id  # as the stats show it, to every client
 
     def streams_refusal(self, error: RequestError) -> bool:
         """Whether to send a refusal as the event of a stream, and not as a 400."""

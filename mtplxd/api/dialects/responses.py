@@ -18,6 +18,7 @@ from mtplxd.schema.responses import OutputItem, Response, ResponsesRequest, seal
 
 Keep = Callable[[list[bytes], Response], None]  # stores the input's items, and the response
 
+_UNLISTED_DIGITS = 12
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 # Each kind of part, with the names of its events for text and for the part, and of its index.
 _PARTS = {
@@ -35,6 +36,8 @@ class Responses(BlockDialect):
 
     def __init__(self, request_id: str, model: str, body: ResponsesRequest, keep: Keep):
         super().__init__(request_id, model, body)
+        # Programs that send one key, such as "unused", can read a response if they know its id.
+        self.listed_id = request_id[:-_UNLISTED_DIGITS]
         self._numbers, self._keep = count(), keep
         stored = body.input if body.store else ()
         self._history = [item.model_dump_json(exclude_defaults=True).encode() for item in stored]

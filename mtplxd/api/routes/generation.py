@@ -44,14 +44,14 @@ log = structlog.get_logger()
 
 async def generate(dialect: type[Dialect], request: web.Request) -> web.StreamResponse:
     """Parse the body, render it with `ChatProcessor`, submit each choice, and send the reply."""
-    daemon, request_id = request.app[DAEMON], request[REQUEST_ID]
+    daemon = request.app[DAEMON]
     async with receive(request) as (raw, model):
         with closing(Choices(daemon, model)) as choices:
             async with daemon.loaded(model) as chat, daemon.worker(raw) as worker:
                 body, reply, choices.client = await worker.run(_parse, dialect, raw, request, model)
-                settings = model.engine.settings
+                settings, listed_id = model.engine.settings, reply.listed_id
                 try:
-                    choices.submit(await worker.run(chat.prepare_all, body, settings, request_id))
+                    choices.submit(await worker.run(chat.prepare_all, body, settings, listed_id))
                 except RequestError as error:
                     if not reply.streams_refusal(error):
                         raise

@@ -21,6 +21,7 @@ from mtplxd.schema.replies import VERSION_HEADER, ChatChunk, ChatCompletion, Com
 from mtplxd.schema.routes import CHAT, COMPLETIONS, CONTROLS, DEFAULT_MODEL, HEALTH, MODELS
 from mtplxd.schema.stats import Health, Stats
 from mtplxd.settings import load_settings
+from mtplxd.settings.model import is_loopback
 
 Messages = list[dict[str, Any]]
 _Body = Mapping[str, Any] | None
@@ -71,8 +72,11 @@ class _Client:
             return
         self._transport = {}
         self.address = self._url = _base_url(url)
-        if api_key is None and (secret := load_settings().api_key):
-            api_key = secret.get_secret_value()
+        if api_key is None and (secret := (settings := load_settings()).api_key):
+            # The key in config.toml is that of this machine's daemon, and no other gets it.
+            host = urlsplit(url).hostname or ""
+            if settings.source("api_key") != "file" or is_loopback(host) or host == settings.host:
+                api_key = secret.get_secret_value()
         if api_key:
             if not (api_key.isascii() and api_key.isprintable()):
                 raise UsageError("The API key must be one line of ASCII text.")

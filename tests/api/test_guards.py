@@ -163,6 +163,18 @@ def test_malformed_http_is_logged_without_its_text(daemon, capsys, framing):
     assert ("request refused" in log, "secret" in log) == (True, False)
 
 
+def test_the_key_in_the_config_file_goes_to_no_other_machine(home, monkeypatch):
+    def key_for(host):  # Nothing is sent.
+        request = MTPLXClient(url=f"http://{host}:8000")._request("GET", "/health", None)
+        return request.headers.get("Authorization")
+
+    (home / "config.toml").write_text(f'api_key = "{KEY}"\nhost = "own.example"')
+    keys = [key_for(host) for host in ("localhost", "[::1]", "own.example", "other.example")]
+    assert keys == [*[f"Bearer {KEY}"] * 3, None]
+    monkeypatch.setenv("MTPLX_API_KEY", "theirs")
+    assert key_for("other.example") == "Bearer theirs"
+
+
 def test_a_body_that_never_arrives_times_out(daemon, monkeypatch):
     monkeypatch.setattr(limits, "CLIENT_SECONDS", 0.05)
     assert daemon.fetch("POST", CHAT, None, {"Content-Length": "10"}).status == 408

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -23,11 +22,21 @@ _VECTOR_ROWS, _VECTOR_QUERIES, _VECTOR_SIZES = 8, 32, (64, 96, 128, 256)
 _PAGE = 64  # tokens, in the native kernels
 
 
+class AttentionOptions(NamedTuple):
+    """How queries weigh keys, and which they see."""
+
+    scale: float
+    window: int | None = None  # how far a query sees back
+    sinks: mx.array | None = None
+    causal: bool = True  # If not, a query sees all later keys.
+
+
 class Operations:
     """MLX's operations, with nothing compiled: on a CPU that takes a run of g++ for each."""
 
     channel_multiple = 1  # of the keys and values that `attention` takes
     expands_latents = True  # See LatentAttention.
+    compiles_sampler = False
     top_indices = staticmethod(sampler.top_indices)
 
     def rms_norm(self, x: mx.array, gain: mx.array | None, eps: float) -> mx.array:
@@ -50,20 +59,10 @@ class Operations:
         return mx.softmax(x, axis=-1, precise=True), mx.logsumexp(x, axis=-1, keepdims=True)
 
     def attention(
-        self,
-        queries: mx.array,
-        keys: mx.array,
-        values: mx.array,
-        scale: float,
-        window: int | None,
-        sinks: mx.array | None = None,
-        causal: bool = True,
+        self, queries: mx.array, keys: mx.array, values: mx.array, options: AttentionOptions
     ) -> mx.array:
-        """Attention of the last keys' queries. All are [1, heads, positions, channels].
-
-        The window limits how far a query sees back. Unless `causal`, it sees all later keys.
-        """
-        rows = queries.shape[2]
+        """Attention of the last keys' queries. All are [1, heads, positions, channels]."""
+        (scale, window, sinks, causal), rows = options, queries.shape[2]
         mask: Any = "causal" if rows > 1 and causal else None
         if window and keys.shape[2] > window:
             keys, values = (each[:, :, -(window + rows - 1) :] for each in (keys, values))
@@ -74,15 +73,6 @@ class Operations:
         return mx.fast.scaled_dot_product_attention(
             queries, keys, values, scale=scale, mask=mask, sinks=sinks
         )
-
-    def bidirectional_attention(
-        self, queries: mx.array, keys: mx.array, values: mx.array, scale: float, window: int | None
-    ) -> mx.array:
-        """The last keys' queries see all keys, or those less than `window` positions away."""
-        mask, length, rows = None, keys.shape[2], queries.shape[2]
-        if window and length > window:
-            mask = mx.abs(mx.arange(length - rows, length)[:, None] - mx.arange(length)) < window
-        return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
 
     def attention_to(
         self, keys: mx.array, values: mx.array, scale: float
@@ -129,11 +119,13 @@ class Operations:
         self, logits: mx.array, rows: Sequence[SamplingRow]
     ) -> tuple[mx.array, mx.array | None]:
         """Each row's token and, if it comes free, its lead over the runner-up."""
-        return sampler.sample(logits, rows, compiled=False), None
+        return sampler.sample(logits, rows, compiled=self.compiles_sampler), None
 
 
 class GpuOperations(Operations):
     """MLX's operations on Metal and CUDA, compiled where that spares the host."""
+
+    compiles_sampler = True
 
     def __init__(self) -> None:
         # The GPU waits while each of dozens of layers is rolled back.
@@ -157,35 +149,23 @@ class GpuOperations(Operations):
     ) -> Any:
         return self._replay(window, inputs, state, kept)
 
-    def sample(
-        self, logits: mx.array, rows: Sequence[SamplingRow]
-    ) -> tuple[mx.array, mx.array | None]:
-        return sampler.sample(logits, rows, compiled=True), None
-
 
 class MetalOperations(GpuOperations):
     """Keeps a round in Metal's vector attention kernel, which takes only a few rows at a time."""
 
     def attention(
-        self,
-        queries: mx.array,
-        keys: mx.array,
-        values: mx.array,
-        scale: float,
-        window: int | None,
-        sinks: mx.array | None = None,
-        causal: bool = True,
+        self, queries: mx.array, keys: mx.array, values: mx.array, options: AttentionOptions
     ) -> mx.array:
         attend, (_, heads, rows, size) = super().attention, queries.shape
         most = min(_VECTOR_ROWS, _VECTOR_QUERIES * keys.shape[1] // heads)
-        is_round = causal and 0 < most < rows <= MAX_ROUND_TOKENS
+        is_round = options.causal and 0 < most < rows <= MAX_ROUND_TOKENS
         if not (is_round and size == values.shape[3] in _VECTOR_SIZES):
-            return attend(queries, keys, values, scale, window, sinks, causal)
+            return attend(queries, keys, values, options)
         parts = []
         for start in range(0, rows, most):
             end = keys.shape[2] - max(rows - start - most, 0)
             seen = keys[:, :, :end], values[:, :, :end]
-            parts.append(attend(queries[:, :, start : start + most], *seen, scale, window, sinks))
+            parts.append(attend(queries[:, :, start : start + most], *seen, options))
         return join(parts, axis=2)
 
 
@@ -214,15 +194,9 @@ class NativeOperations(Operations):
         return tuple(cpu.native().softmax(x))
 
     def attention(
-        self,
-        queries: mx.array,
-        keys: mx.array,
-        values: mx.array,
-        scale: float,
-        window: int | None,
-        sinks: mx.array | None = None,
-        causal: bool = True,
+        self, queries: mx.array, keys: mx.array, values: mx.array, options: AttentionOptions
     ) -> Any:
+        scale, window, sinks, causal = options
         return cpu.native().attention(queries, keys, values, scale, window, sinks, causal=causal)
 
     def attention_to(
@@ -234,20 +208,6 @@ class NativeOperations(Operations):
         parts = keys.reshape(heads, -1, tile, size).swapaxes(2, 3), values
         pages = mx.stack([each.reshape(heads, -1, _PAGE * size) for each in parts], axis=2)
         return lambda queries: cpu.native().attend_pages(queries, pages, length, scale)
-
-    def bidirectional_attention(
-        self, queries: mx.array, keys: mx.array, values: mx.array, scale: float, window: int | None
-    ) -> Any:
-        """The kernel is causal, but a lone query sees every key that it is given."""
-        attend, (_, heads, rows, size), length = self.attention, queries.shape, keys.shape[2]
-        if not window or length <= window:
-            mixed = attend(queries.reshape(1, heads * rows, 1, size), keys, values, scale, None)
-            return mixed.reshape(queries.shape)
-        parts = []
-        for query, position in zip(split(queries, [1] * rows, 2), count(length - rows)):
-            near = slice(max(0, position + 1 - window), position + window)
-            parts.append(attend(query, keys[:, :, near], values[:, :, near], scale, None))
-        return join(parts, axis=2)
 
     def depthwise_conv(self, x: mx.array, taps: mx.array) -> Any:
         return cpu.native().depthwise_conv(x, taps)

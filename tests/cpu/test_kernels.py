@@ -16,7 +16,7 @@ from structlog.testing import capture_logs
 from mtplxd import cpu
 from mtplxd.cpu import library
 from mtplxd.cpu.layers import PackedEmbedding, PackedExperts, PackedLinear
-from mtplxd.models.operations import Operations
+from mtplxd.models.operations import AttentionOptions, Operations
 
 few = settings(max_examples=20)
 stored_types = st.sampled_from([mx.float32, mx.bfloat16, mx.float16])
@@ -245,7 +245,7 @@ def test_attention(kernels, rows, past, key_heads, sharing, tiles, window):
     mask = (distance >= 0) & (distance < (window or length))
     expected = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.3, mask=mask)
     assert_close(kernels.attention(q, k, v, 0.3, window), expected)
-    assert_close(Operations().attention(q, k, v, 0.3, window), expected)
+    assert_close(Operations().attention(q, k, v, AttentionOptions(0.3, window)), expected)
 
 
 def widened(levels, scales):

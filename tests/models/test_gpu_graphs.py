@@ -10,7 +10,7 @@ from mtplxd import cpu
 from mtplxd.engine.request import Request, SamplingParams
 from mtplxd.loader.loading import load_model
 from mtplxd.models import backend
-from mtplxd.models.operations import GpuOperations, NativeOperations, Operations
+from mtplxd.models.operations import AttentionOptions, GpuOperations, NativeOperations, Operations
 from tests.support.driver import Driver, assert_close
 from tests.support.engines import engine_for, together
 from tests.support.models import golden_case, golden_copy, golden_tensors, tiny_model
@@ -108,7 +108,7 @@ def test_a_round_stays_within_metals_vector_attention(rows, heads, calls, window
 
     mx.random.seed(0)
     inputs = [mx.random.normal((1, *shape, 64)) for shape in ((heads, rows), (2, 30), (2, 30))]
-    inputs += [0.2, window, mx.random.normal((heads,))]
+    inputs += [AttentionOptions(0.2, window, mx.random.normal((heads,)))]
     whole, real, sizes = Operations().attention(*inputs), mx.fast.scaled_dot_product_attention, []
     monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attend)
     assert mx.allclose(backend.METAL.operations.attention(*inputs), whole, atol=1e-5)

@@ -10,7 +10,7 @@ from mtplxd import cpu
 from mtplxd.loader.inspection import CACHE_TOKENS, inspect
 from mtplxd.loader.loading import load_model
 from mtplxd.models.caches.quantized import Affine
-from mtplxd.models.operations import Operations
+from mtplxd.models.operations import AttentionOptions, Operations
 from tests.engine.test_batching import random_requests, run_alone, run_crowded
 from tests.models.test_caches import WINDOW
 from tests.support.driver import Driver, assert_close, forward
@@ -65,8 +65,8 @@ def test_attention_in_mlx_s_format_is_that_on_the_widened_keys(rows, window, siz
     queries, operations = mx.random.normal((1, 6, rows, size)), Operations()
     keys, values = (Affine(Affine.encode(mx.random.normal((1, 2, 30, size)))) for _ in range(2))
     wide = [each.dequantize()[..., :size] for each in (keys, values)]
-    found = keys.attention(operations, queries, values, (0.1, window, None, True))[..., :size]
-    assert_close(found, operations.attention(queries, *wide, 0.1, window))
+    found = keys.attention(operations, queries, values, AttentionOptions(0.1, window))[..., :size]
+    assert_close(found, operations.attention(queries, *wide, AttentionOptions(0.1, window)))
 
 
 def test_the_fused_stack_and_the_adapter_round_alike(tmp_path, monkeypatch):

@@ -12,14 +12,11 @@ import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask
 
 from mtplxd import cpu
-from mtplxd.models.operations import Operations
+from mtplxd.models.operations import AttentionOptions, Operations
 from mtplxd.models.rows import padded
 from mtplxd.schema.model import MAX_ROUND_TOKENS
 
 _BITS = 8
-
-# The last arguments of `Operations.attention`: the scale, the window, the sinks and `causal`.
-Options = tuple[float, int | None, mx.array | None, bool]
 
 
 class QuantizedKV(ABC):
@@ -36,7 +33,7 @@ class QuantizedKV(ABC):
 
     @abstractmethod
     def attention(
-        self, operations: Operations, queries: mx.array, values: Any, options: Options
+        self, operations: Operations, queries: mx.array, values: Any, options: AttentionOptions
     ) -> mx.array:
         """`Operations.attention` with these keys. The result may have channels to spare."""
 
@@ -51,9 +48,9 @@ class Half(QuantizedKV):
         return [x.astype(mx.float16)]
 
     def attention(
-        self, operations: Operations, queries: mx.array, values: "Half", options: Options
+        self, operations: Operations, queries: mx.array, values: "Half", options: AttentionOptions
     ) -> mx.array:
-        return operations.attention(queries, self.parts[0], values.parts[0], *options)
+        return operations.attention(queries, self.parts[0], values.parts[0], options)
 
 
 class Symmetric(QuantizedKV):
@@ -66,7 +63,11 @@ class Symmetric(QuantizedKV):
         return cpu.native().to_int8(x)
 
     def attention(
-        self, operations: Operations, queries: mx.array, values: "Symmetric", options: Options
+        self,
+        operations: Operations,
+        queries: mx.array,
+        values: "Symmetric",
+        options: AttentionOptions,
     ) -> Any:
         scale, window, sinks, causal = options
         channels, scales = zip(self.parts, values.parts, strict=True)
@@ -88,14 +89,14 @@ class Affine(QuantizedKV):
         return mx.dequantize(words, scales, biases, self._group, _BITS)
 
     def attention(
-        self, operations: Operations, queries: mx.array, values: "Affine", options: Options
+        self, operations: Operations, queries: mx.array, values: "Affine", options: AttentionOptions
     ) -> mx.array:
         scale, window, sinks, causal = options
         _, heads, rows, _ = queries.shape
         _, key_heads, length, _ = self.parts[0].shape
         queries = padded(queries, self._channels)
         if rows > MAX_ROUND_TOKENS or not causal:
-            return operations.attention(queries, self.dequantize(), values.dequantize(), *options)
+            return operations.attention(queries, self.dequantize(), values.dequantize(), options)
         # The queries that share a head of keys are the rows of one product.
         shared = (queries * scale).reshape(1, key_heads, -1, self._channels)
         scores = self._times(shared, transpose=True).reshape(1, heads, rows, length)

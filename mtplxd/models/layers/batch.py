@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import mlx.core as mx
 
 from mtplxd.models.caches.quantized import QuantizedKV
-from mtplxd.models.operations import Operations
+from mtplxd.models.operations import AttentionOptions, Operations
 from mtplxd.models.protocols import ForwardBatch
 from mtplxd.models.rows import join, padded, rotated, split
 
@@ -42,26 +42,18 @@ class CachedKV:
         return self
 
     def attend(
-        self,
-        queries: mx.array,
-        scale: float,
-        sinks: mx.array | None = None,
-        *,
-        causal: bool = True,
+        self, queries: mx.array, scale: float, sinks: mx.array | None = None, *, causal: bool = True
     ) -> mx.array:
         """Rotated queries [1, heads, R, channels] to their outputs."""
         operations, mixed = self.operations, []
         parts = split(padded(queries, operations.channel_multiple), self.counts, axis=2)
         for index, (own, (keys, values)) in enumerate(zip(parts, self.visible, strict=True)):
-            options = scale, self.window, sinks, not (self.window and index in self.unmasked)
+            is_causal = causal and not (self.window and index in self.unmasked)
+            options = AttentionOptions(scale, self.window, sinks, is_causal)
             if isinstance(keys, QuantizedKV):
                 mixed.append(keys.attention(operations, own, values, options))
-            elif causal:
-                mixed.append(operations.attention(own, keys, values, *options))
             else:
-                mixed.append(
-                    operations.bidirectional_attention(own, keys, values, scale, self.window)
-                )
+                mixed.append(operations.attention(own, keys, values, options))
         output = join(mixed, axis=2)
         return output if output.shape[-1] == self.value_size else output[..., : self.value_size]
 

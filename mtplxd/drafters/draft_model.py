@@ -1,17 +1,20 @@
-"""A draft model: a smaller model of any kind, which reads only the text."""
+"""A draft model: a smaller model of any kind, which reads only the text.
+
+With another vocabulary, it reads a translation of the text and drafts pieces of its own. The runner
+samples those among the target's logits, and the target's tokenizer turns their bytes into drafts.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mtplxd.checkpoints.checkpoint import Checkpoint
 from mtplxd.drafters.family import Family, LoadedTarget
-from mtplxd.drafters.output import DraftOutput, draft_output
-from mtplxd.drafters.retokenizing import RetokenizingDrafter
+from mtplxd.drafters.output import DraftOutput, draft_output, spread
 from mtplxd.drafters.translation import Translation
 from mtplxd.errors import ModelError
 from mtplxd.models import mlx_lm_loader
@@ -26,8 +29,12 @@ from mtplxd.models.protocols import (
     LanguageModel,
     Span,
 )
-from mtplxd.models.rows import last_rows, take
-from mtplxd.schema.model import DepthRange
+from mtplxd.models.rows import last_rows, take, to_ints
+from mtplxd.schema.model import MAX_ROUND_TOKENS, DepthRange
+
+# With another vocabulary, a small model's attention soon costs more than its weights, and gains
+# little from far back. So past the first number of pieces, it starts again from the last ones.
+_MOST_PIECES, _KEPT_PIECES = 4096, 2048
 
 
 def open_checked(
@@ -74,11 +81,12 @@ def _attach(model: nn.Module, target: LoadedTarget) -> tuple[Drafter, int]:
     if parts.has_plain_logits:
         own = replace(target, model=model, parts=parts, stored_output=matrix)
         output = draft_output(own, None)
-    sizes = parts.vocab_size, target.parts.vocab_size
+    own_size, target_size = parts.vocab_size, target.parts.vocab_size
     if model._tokenizer is None or _same_vocabulary(model._tokenizer, target.tokenizer):
-        return DraftModel(language_model, output, *sizes), output.nbytes
-    translation = Translation(target.tokenizer, sizes[1], model._tokenizer, sizes[0])
-    return RetokenizingDrafter(language_model, output, translation, sizes[1]), output.nbytes
+        return DraftModel(language_model, output, own_size, target_size), output.nbytes
+    translation = Translation(target.tokenizer, target_size, model._tokenizer, own_size)
+    of_pieces = DraftModel(language_model, output, own_size, own_size)
+    return RetokenizingDrafter(of_pieces, translation, target_size), output.nbytes
 
 
 @dataclass(frozen=True)
@@ -105,10 +113,12 @@ class DraftModel(Drafter):
         last_tokens: Sequence[int],
         target_caches: Sequence[Any],
     ) -> DraftPasses:
+        return self.passes(states, [[last] for last in last_tokens])
+
+    def passes(self, states: Sequence["DraftModelState"], new: list[list[int]]) -> DraftPasses:
+        """Guess what follows each state's text and its `new` tokens."""
         output = self.output.for_share(max(state.rare_share for state in states))
-        inputs = [
-            [*state.uncomputed(), last] for state, last in zip(states, last_tokens, strict=True)
-        ]
+        inputs = [state.uncomputed() + own for state, own in zip(states, new, strict=True)]
         tokens = mx.array([token for each in inputs for token in each], mx.int32)
         counts = list(map(len, inputs))
         while True:
@@ -134,7 +144,7 @@ class DraftModelState(DrafterState):
 
     model: DraftModel
     cache: Cache
-    token_ids: list[int]  # all that the target has committed
+    token_ids: list[int]  # all that the target has committed, in the draft model's vocabulary
     rare_share: float = 0.0
     can_catch_up = True
 
@@ -147,35 +157,114 @@ class DraftModelState(DrafterState):
 
     def observe(self, token_ids: Sequence[int], hidden: mx.array) -> None:
         has_drafted = self.backlog < 0
-        self.token_ids += token_ids
-        self.rare_share = self.model.output.rare_share(self.rare_share, token_ids)
+        self._extend(token_ids)
         if has_drafted:  # The accepted drafts stay in the cache.
             self.cache.rollback(max(0, -self.backlog))
 
     def catch_up(self, tokens: int) -> None:
         self.cache.reserve(len(self.token_ids))
-        self.model.forward(
-            mx.array(self.uncomputed()[:tokens], mx.int32), [Span(self.cache, tokens)]
-        )
+        chunk = mx.array(self.uncomputed()[:tokens], mx.int32)
+        self.model.forward(chunk, [Span(self.cache, tokens)])
 
     def release(self) -> None:
         self.cache = self.model.language_model.new_cache()
 
-    def copy(self, length: int | None = None) -> "DraftModelState":
-        token_ids = self.token_ids[:length]
-        if len(token_ids) >= self.cache.offset:
-            cache = self.cache.copy()
+    def copy(self, length: int | None = None) -> Self:
+        token_ids, cache = self.token_ids[:length], self.cache
+        if len(token_ids) >= cache.offset or cache.is_trimmable:
+            cache = cache.copy(min(len(token_ids), cache.offset))
         else:
-            cache = (
-                self.cache.copy(length)
-                if self.cache.is_trimmable
-                else self.model.language_model.new_cache()
-            )
-        return DraftModelState(self.model, cache, token_ids, self.rare_share)
+            cache = self.model.language_model.new_cache()
+        return replace(self, cache=cache, token_ids=token_ids)
 
     def restore_rest(self, token_ids: Sequence[int], rest: list[mx.array] | None) -> None:
-        self.token_ids = list(token_ids)
-        self.rare_share = self.model.output.rare_share(0.0, token_ids)
+        self._extend(token_ids)
+
+    def _extend(self, token_ids: Sequence[int]) -> None:
+        self.token_ids += token_ids
+        self.rare_share = self.model.output.rare_share(self.rare_share, token_ids)
+
+
+class RetokenizingDrafter(Drafter):
+    """A draft model with another vocabulary, as a `Drafter`."""
+
+    def __init__(self, model: DraftModel, translation: Translation, target_size: int) -> None:
+        self.model, self.translation, self._target_size = model, translation, target_size
+        self.retokenize = translation.to_tokens
+        # Pieces that are never drafted all go to one more column, which is cut off.
+        self._columns = mx.array([c % (target_size + 1) for c in translation.columns], mx.int32)
+
+    def new_state(self) -> "RetokenizingState":
+        cache = self.model.language_model.new_cache()
+        return RetokenizingState(self.model, cache, [], translation=self.translation)
+
+    def cache_bytes(self, tokens: int) -> int:
+        """A token of another script may be several pieces."""
+        return self.model.cache_bytes(min(4 * tokens, _MOST_PIECES + 4 * MAX_ROUND_TOKENS))
+
+    def least_bytes(self, tokens: int) -> int:
+        return self.model.least_bytes(tokens)
+
+    def draft(
+        self,
+        states: Sequence["RetokenizingState"],
+        last_tokens: Sequence[int],
+        target_caches: Sequence[Any],
+    ) -> DraftPasses:
+        for state, token in zip(states, last_tokens, strict=True):
+            state.speculated = self.translation.to_pieces([token])
+        passes = self.model.passes(states, [state.speculated for state in states])
+        logits, _ = next(passes)
+        while True:
+            logits = spread(logits, self._columns, self._target_size + 1)[:, :-1]
+            going, columns = yield logits, None
+            states = [states[place] for place in going]
+            pieces = [self.translation.piece_at(column) for column in to_ints(columns)]
+            for state, piece in zip(states, pieces, strict=True):
+                state.speculated.append(piece)
+            logits, _ = passes.send((going, mx.array(pieces, mx.int32)))
+
+
+@dataclass(kw_only=True)
+class RetokenizingState(DraftModelState):
+    """A draft model's cache of the end of a text, whose `token_ids` are pieces."""
+
+    translation: Translation
+    text: list[int] = field(default_factory=list)  # the target's own tokens
+    first: int = 0  # the index in `text` at which the pieces start
+    speculated: list[int] = field(default_factory=list)  # in the cache, after the pieces
+    has_target_rows = False
+
+    def observe(self, token_ids: Sequence[int], hidden: mx.array) -> None:
+        new = self.translation.to_pieces(token_ids)
+        if self.speculated:  # The pieces that the text bears out stay in the cache.
+            pairs = zip(self.speculated, new, strict=False)
+            right = [*(ours == theirs for ours, theirs in pairs), False].index(False)
+            self.cache.rollback(len(self.speculated) - right)
+            self.speculated = []
+        self.text += token_ids
+        self._extend(new)
+        if len(self.token_ids) > _MOST_PIECES:
+            self._restart()
+
+    def copy(self, length: int | None = None) -> Self:
+        text = self.text[:length]
+        pieces = len(self.translation.to_pieces(text[self.first :]))
+        twin = replace(super().copy(pieces), text=text, speculated=[])
+        if self.first and pieces < _KEPT_PIECES // 2:
+            twin._restart()
+        return twin
+
+    def restore_rest(self, token_ids: Sequence[int], rest: list[mx.array] | None) -> None:
+        self.text = list(token_ids)
+        self._restart()
+
+    def _restart(self) -> None:
+        self.release()
+        self.first, self.token_ids = len(self.text), []
+        while self.first and len(self.token_ids) < _KEPT_PIECES:
+            self.first -= 1
+            self.token_ids[:0] = self.translation.to_pieces([self.text[self.first]])
 
 
 FAMILY = Family(

@@ -164,7 +164,8 @@ class DrafterState(Protocol):
     """
 
     can_catch_up: bool = False  # whether the drafter can fill its cache from the tokens alone
-    cache: Cache | None  # the drafter's own; row i may depend on the tokens up to i + 1 alone
+    cache: Cache | None  # the drafter's own
+    has_target_rows: bool = True  # whether its row i depends on the tokens up to i + 1 alone
 
     @property
     def nbytes(self) -> int:

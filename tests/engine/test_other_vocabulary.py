@@ -11,7 +11,7 @@ from mlx_lm.utils import load_tokenizer
 from structlog.testing import capture_logs
 
 from mtplxd.checkpoints.hub import CPU_MODEL
-from mtplxd.drafters import pairs, retokenizing
+from mtplxd.drafters import draft_model, pairs
 from mtplxd.drafters.translation import Translation
 from mtplxd.engine.request import Request, SamplingParams
 from mtplxd.loader.inspection import inspect
@@ -86,14 +86,14 @@ def test_the_draft_model_reads_turns_in_its_own_control_tokens(tmp_path):
 
 @pytest.mark.parametrize("most", [4096, 60], ids=["whole text", "window"])
 def test_its_cache_is_that_of_the_text_after_any_rejection_or_copy(tmp_path, monkeypatch, most):
-    monkeypatch.setattr(retokenizing, "_MOST_PIECES", most)
-    monkeypatch.setattr(retokenizing, "_KEPT_PIECES", most // 2)
+    monkeypatch.setattr(draft_model, "_MOST_PIECES", most)
+    monkeypatch.setattr(draft_model, "_KEPT_PIECES", most // 2)
     model = load_model(foreign_pair(tmp_path))
     sequence = Driver(model, PROMPT[:40])
     for round in range(24):
         drafts, logits = sequence.draft(3)
         text, first = PROMPT[:40] + sequence.tokens, sequence.state.first
-        assert sequence.state.own.offset <= most + 16
+        assert sequence.state.cache.offset <= most + 16
         fresh = model.drafter.new_state()
         fresh.observe(text[first:-1], None)
         assert_close(logits[:1], next(model.drafter.draft([fresh], text[-1:], [None]))[0])
@@ -102,7 +102,7 @@ def test_its_cache_is_that_of_the_text_after_any_rejection_or_copy(tmp_path, mon
             twin = Driver(model, [0]).go_on_from(sequence)
             twin.tokens, sequence = sequence.tokens, twin
     assert (first > 0) == (most == 60)
-    assert sequence.state.copy(3).pieces == model.drafter.translation.to_pieces(text[:3])
+    assert sequence.state.copy(3).token_ids == model.drafter.translation.to_pieces(text[:3])
 
 
 def test_it_drafts_on_after_the_prefix_cache_and_the_disk_cache(tmp_path):

@@ -27,7 +27,7 @@ class Layout:
     @classmethod
     def of(cls, model: LoadedModel) -> Self:
         drafter = model.drafter.new_state() if model.drafter else None
-        cache = drafter.cache if drafter else None
+        cache = drafter.cache if drafter and drafter.has_target_rows else None
         has_snapshots = not model.target.new_cache().is_trimmable
         growth = model.target.cache_bytes(2 * _LONG_TEXT) - model.target.cache_bytes(_LONG_TEXT)
         rows = _PIECE_BYTES * _LONG_TEXT // max(growth, 1)

@@ -41,17 +41,12 @@ def find_drafter(
     """The drafter that the user named, else the one that can be found."""
     if named is not None:
         return _fetch(named, target, download)
-    return _local_head(target) or _known_drafter(target, download)
-
-
-def _local_head(target: Checkpoint) -> DrafterCheckpoint | None:
-    """An MTP head that needs no download."""
     if drafter := _in_checkpoint(target.name, target.folder, target.config):
         return drafter
     for name, folder, owner in shipped_heads():
         if owner["fingerprint"] == target.fingerprint:
             return _in_own_folder(name, folder, trained.FAMILY, target)
-    return None
+    return _known_drafter(target, download)
 
 
 def shipped_heads() -> Iterator[tuple[str, Path, Config]]:
@@ -90,17 +85,12 @@ def _fetch(name: str, target: Checkpoint, download: bool) -> DrafterCheckpoint:
     family = registry.drafter_family(name, config, target.config)
     if family is draft_model.FAMILY:
         small = read_checkpoint(name, hub.locate(name, download=download))
-        return DrafterCheckpoint(
-            name, family.name, family, small.config, small.tensors, True, small
-        )
+        return DrafterCheckpoint(name, family.name, family, small.config, small.tensors, small)
+    is_apart = registry.is_drafter_config(config)
     folder = hub.locate_drafter(
-        name,
-        lambda config, tensor: (
-            registry.is_drafter_config(config) or bool(name_in_head(config, tensor))
-        ),
-        download=download,
+        name, lambda own, tensor: is_apart or bool(name_in_head(own, tensor)), download=download
     )
-    if registry.is_drafter_config(config):
+    if is_apart:
         return _in_own_folder(name, folder, family, target)
     drafter = _in_checkpoint(name, folder, config)
     with blamed_on(name):
@@ -118,15 +108,14 @@ def _in_own_folder(
             trained.check_target(config, target.fingerprint)
     layout = "separate folder" if family.target_types else family.name
     tensors = checkpoint.read_headers(checkpoint.shard_files(folder))
-    return DrafterCheckpoint(name, layout, family, config, tensors, in_own_folder=True)
+    return DrafterCheckpoint(name, layout, family, config, tensors)
 
 
 def depths_of(drafter: DrafterCheckpoint, target: Checkpoint) -> DepthRange:
     folder = next(iter(drafter.tensors.values())).file.parent
     names = pairs.names_of(target.name, target.folder, target.config)
-    return drafter.family.depths_for(
-        drafter.config, names + pairs.names_of(drafter.name, folder, drafter.config)
-    )
+    names += pairs.names_of(drafter.name, folder, drafter.config)
+    return drafter.family.depths_for(drafter.config, names)
 
 
 def build_drafter(
@@ -144,8 +133,7 @@ def build_drafter(
             )
     assert drafter.family.build
     stored = weights.read(drafter.tensors)
-    if not drafter.in_own_folder:
-        stored = {name_in_head(drafter.config, k) or k: v for k, v in stored.items()}
+    stored = {name_in_head(drafter.config, k) or k: v for k, v in stored.items()}
     with blamed_on(drafter.name):
         layers = drafter.family.build(model, drafter.config, stored)
         if drafter.family.published_inside:  # Its layer is one of the target's kind.
@@ -198,25 +186,18 @@ def _in_checkpoint(name: str, folder: Path, config: Config) -> DrafterCheckpoint
     for sidecar in sidecars:
         if (folder / sidecar).is_file() and (tensors := of_head([folder / sidecar])):
             _check_contract(name, folder)
-            return DrafterCheckpoint(name, sidecar, family, config, tensors, in_own_folder=False)
+            return DrafterCheckpoint(name, sidecar, family, config, tensors)
     index = checkpoint.read_index(folder)
     shards = {file for key, file in index.items() if name_in_head(config, key)}
-    checkpoint.require_files(
-        folder, shards | (set(sidecars[:1]) if _names_sidecar(config) else set())
-    )
+    named_in_config = sidecars[: -len(checkpoint.SIDECARS)]
+    checkpoint.require_files(folder, {*shards, *named_in_config})
     # An index may leave the head out, so look into every shard that is at hand.
     tensors = of_head(
         sorted({*(folder / file for file in shards), *folder.glob("model*.safetensors")})
     )
-    if not tensors:
-        return None
-    return DrafterCheckpoint(
-        name, "the target's shards", family, config, tensors, in_own_folder=False
+    return (
+        DrafterCheckpoint(name, "the target's shards", family, config, tensors) if tensors else None
     )
-
-
-def _names_sidecar(config: Config) -> bool:
-    return len(checkpoint.sidecar_names(config)) > len(checkpoint.SIDECARS)
 
 
 def _check_contract(name: str, folder: Path) -> None:

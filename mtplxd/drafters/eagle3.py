@@ -1,7 +1,6 @@
 """EAGLE-3: a one-layer head that starts from auxiliary hidden states, with its own vocabulary."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal, cast
 
 import mlx.core as mx
@@ -83,6 +82,7 @@ class _Block:
         self._is_trimmable = target.language_model.new_cache().is_trimmable
         self._operations = target.backend.operations
         self._most_rows = target.backend.most_chunk + QUEUE_ROWS
+        self._aux_bytes = len(layers.aux_layers) * int(layers.norm.weight.nbytes)
         self._sample = self.new_cache()
         self.fill(ForwardBatch([Span(self._sample, 1)], [0], embeddings=row))
 
@@ -100,7 +100,8 @@ class _Block:
         return new_cache([self._layer], is_trimmable=self._is_trimmable)
 
     def cache_bytes(self, tokens: int) -> int:
-        return self._sample.bytes_at(tokens, self._most_rows)
+        """Each row in the head's queue has the auxiliary hidden states too."""
+        return self._sample.bytes_at(tokens, self._most_rows) + QUEUE_ROWS * self._aux_bytes
 
     def _inputs(self, batch: ForwardBatch) -> tuple[mx.array, mx.array]:
         """The input to attention, and the residual."""
@@ -108,16 +109,6 @@ class _Block:
         normed = self._layer.hidden_norm(hidden)
         joined = mx.concatenate([self._layer.input_layernorm(embedded), normed], axis=-1)
         return joined, normed if self._norms_residual else hidden
-
-
-@dataclass(frozen=True)
-class _Head(OneLayerHead):
-    """EAGLE-3 as a `Drafter`."""
-
-    def cache_bytes(self, tokens: int) -> int:
-        """Each row in its queue has the auxiliary hidden states too."""
-        aux = len(self.layers.aux_layers) * int(self.layers.norm.weight.nbytes)
-        return super().cache_bytes(tokens) + QUEUE_ROWS * aux
 
 
 def _check(stored: Config, target: Config) -> None:
@@ -165,7 +156,7 @@ def _attach(layers: _Layers, target: LoadedTarget) -> tuple[Drafter, int]:
 
     block = _Block(layers, embed(mx.zeros((2,), mx.int32)).reshape(1, -1), target)
     target.language_model.capture(layers.aux_layers)
-    return _Head(embed, layers, block, DraftOutput(output, output)), columns.nbytes
+    return OneLayerHead(embed, layers, block, DraftOutput(output, output)), columns.nbytes
 
 
 EAGLE3 = Family(

@@ -76,7 +76,6 @@ class DrafterCheckpoint:
     family: Family
     config: Config
     tensors: Tensors
-    in_own_folder: bool
     model: Checkpoint | None = None  # if it is a draft model
 
 

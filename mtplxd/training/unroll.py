@@ -45,8 +45,7 @@ def unroll(head: Any, embeddings: mx.array, states: mx.array, depth: int) -> Ite
         return x.reshape(batch, length, -1, width).transpose(0, 2, 1, 3)
 
     for step in range(depth):
-        embedded = head.pre_fc_norm_embedding(ahead(embeddings, step + 1))
-        x = head.fc(mx.concatenate([embedded, head.pre_fc_norm_hidden(states)], axis=-1))
+        x = head.join(ahead(embeddings, step + 1), states)
         normed = block.input_layernorm(x)
         queries = attention.rope(heads(attention.q_proj(normed)), offset=step) * attention.scale
         keys.append(attention.rope(heads(attention.k_proj(normed)), offset=step))

@@ -75,6 +75,11 @@ def test_written_rows_hold_the_models_own_text_and_states(teacher, corpus):
     assert teacher.tokenizer.decode(corpus.tokens[0].tolist()).startswith("<|im_start|>")
 
 
+def decode(head, embedded, hidden, mask, cache):
+    """A head's pass on mlx-lm's own block."""
+    return head.norm(head.layers[0](head.join(embedded, hidden), mask, cache))
+
+
 def test_unrolling_equals_drafting_one_row_at_a_time(teacher):
     mx.random.seed(0)
     head = new_head(teacher, wide=False)
@@ -84,13 +89,17 @@ def test_unrolling_equals_drafting_one_row_at_a_time(teacher):
     outputs = list(unroll(head, embeddings, states, 4))
     for origin in (0, 3, 7):
         cache = KVCache()
-        output = head(embeddings[:, 1 : origin + 2], states[:, : origin + 1], "causal", cache)
+        output = decode(
+            head, embeddings[:, 1 : origin + 2], states[:, : origin + 1], "causal", cache
+        )
         for step, unrolled in enumerate(outputs):
             assert mx.allclose(
                 output[:, -1], unrolled[:, origin], atol=1e-2 if current_backend().on_gpu else 1e-4
             )
             if step < 3:
-                output = head(embeddings[:, origin + step + 2, None], output[:, -1:], None, cache)
+                output = decode(
+                    head, embeddings[:, origin + step + 2, None], output[:, -1:], None, cache
+                )
 
 
 def test_training_raises_acceptance_and_the_saved_head_drafts_as_predicted(

@@ -6,7 +6,7 @@ auxiliary hidden states and is all that the cache keeps, so a rejection has noth
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 
@@ -16,38 +16,18 @@ from mtplxd.drafters.mtp.one_layer import QUEUE_ROWS
 from mtplxd.drafters.output import DraftOutput, draft_output
 from mtplxd.models import adapters
 from mtplxd.models.caches.layers import LayerCaches
-from mtplxd.models.layers.batch import LayerBatch, begin_pass
+from mtplxd.models.layers.batch import begin_pass
 from mtplxd.models.protocols import Drafter, DrafterState, DraftPasses, ForwardBatch, Span
 from mtplxd.models.rows import join, split, take
+
+if TYPE_CHECKING:
+    from mtplxd.drafters.dflash.dflash import DFlash
 
 # This many rows share one read of the output matrix at little more than the cost of one.
 _OUTPUT_ROWS = 8
 
 
-class BlockLayers(Protocol):
-    """A block drafter's weights.
-
-    N is the number of sequences, B the size of a block and T the number of captured layers.
-    """
-
-    layers: Sequence[Any]
-    config: Any
-
-    def context(self, aux: mx.array) -> mx.array:
-        """Auxiliary hidden states [R, T x H] to rows of context [R, H]."""
-
-    def __call__(
-        self, x: mx.array, contexts: Sequence[mx.array | None], caches: Sequence[LayerBatch]
-    ) -> mx.array:
-        """Embedded blocks [N, B, H], each after its new context, to their rows that draft."""
-
-    def rescore(
-        self, logits: mx.array, hidden: mx.array, previous: mx.array
-    ) -> tuple[mx.array, mx.array | None]:
-        """One row's scores [N, V] given the tokens before, and its confidence if it has one."""
-
-
-def attach(layers: BlockLayers, target: LoadedTarget) -> tuple[Drafter, int]:
+def attach(layers: "DFlash", target: LoadedTarget) -> tuple[Drafter, int]:
     # A round reads the output matrix only once or twice. On a GPU, a cheaper copy would save less
     # than its errors cost along a block.
     copied = None if target.backend.on_gpu else target.stored_output
@@ -64,7 +44,7 @@ class BlockDrafter(Drafter):
 
     def __init__(
         self,
-        layers: BlockLayers,
+        layers: "DFlash",
         embed: Callable[[mx.array], mx.array],
         output: DraftOutput,
         target: LoadedTarget,

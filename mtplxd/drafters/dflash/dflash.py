@@ -80,7 +80,7 @@ class DFlashLayer(DecoderLayer):
 
 
 class DFlash(nn.Module):
-    """DFlash's weights, which DFlash2 and DSpark add to."""
+    """DFlash's weights, which DFlash2 and DSpark add to. They run N blocks of B rows each."""
 
     config_type: ClassVar[type[DFlashConfig]] = DFlashConfig
     layer_type: ClassVar[type[DFlashLayer]] = DFlashLayer
@@ -97,11 +97,13 @@ class DFlash(nn.Module):
         weights.fill(self, stored)
 
     def context(self, aux: mx.array) -> Any:
+        """Auxiliary hidden states [R, H for each captured layer] to rows of context [R, H]."""
         return self.hidden_norm(self.fc(aux))
 
     def __call__(
         self, x: mx.array, contexts: Sequence[mx.array | None], caches: Sequence[LayerBatch]
     ) -> Any:
+        """Embedded blocks [N, B, H], each after its new context, to their rows that draft."""
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer(x, contexts, cache)
         return self.norm(x[:, self.config.first_row :])
@@ -109,6 +111,7 @@ class DFlash(nn.Module):
     def rescore(
         self, logits: mx.array, hidden: mx.array, previous: mx.array
     ) -> tuple[mx.array, mx.array | None]:
+        """One row's scores [N, V] given the tokens before, and its confidence if it has one."""
         return logits, None
 
 

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 import mlx.core as mx
 import mlx.nn as nn
 
-from mtplxd.checkpoints.checkpoint import name_in_head
 from mtplxd.checkpoints.config import Config, text_config
 from mtplxd.drafters.family import Family, require_same
 from mtplxd.drafters.mtp import one_layer
 from mtplxd.errors import ModelError
-from mtplxd.models import weights
+from mtplxd.models import adapters, weights
 from mtplxd.models.reading.tensors import stack_experts
 from mtplxd.models.weights import Weights
 from mtplxd.schema.model import DepthRange
@@ -35,10 +34,9 @@ _TWICE_SHIFTED = {"pre_fc_norm_embedding.weight": 1.2, "layers.0.self_attn.q_nor
 
 
 def _build(model: nn.Module, config: Config, stored: Weights) -> nn.Module:
-    args = getattr(model, "language_model", model).args
+    args = adapters.text_model(model).args
     block = type(model.layers[0])(args, layer_idx=args.full_attention_interval - 1)
     head = one_layer.HeadLayers(block, args.hidden_size, args.rms_norm_eps)
-    stored = {name_in_head(config, name) or name: array for name, array in stored.items()}
     weights.fill(head, as_gains(_with_stacked_experts(stored)))
     return head
 

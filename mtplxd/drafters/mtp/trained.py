@@ -34,13 +34,6 @@ class TrainedHead(one_layer.HeadLayers):
         super().__init__(llama.TransformerBlock(block), block.hidden_size, block.rms_norm_eps)
         self.args = block
 
-    def __call__(
-        self, embedded: mx.array, hidden: mx.array, mask: Any = "causal", cache: Any = None
-    ) -> mx.array:
-        """The next tokens' embeddings and the hidden states, [B, S, H] each, to the head's own."""
-        output: mx.array = self.norm(self.layers[0](self.join(embedded, hidden), mask, cache))
-        return output
-
 
 def save_head(
     folder: Path,

@@ -92,7 +92,7 @@ class _Follower:
                 for change in message["changes"]:
                     self._change(change)
                 if message["action"] == "pass":
-                    self._pass(message, link)
+                    self._pass(message)
             if message["action"] == "stop":
                 return
             if message["action"] == "rest":
@@ -102,15 +102,10 @@ class _Follower:
                 time.sleep(REST_SECONDS)
             is_trimmed = message["action"] == "rest"
 
-    def _pass(self, message: Message, link: Link) -> None:
+    def _pass(self, message: Message) -> None:
         spans = [Span(self._caches[n], rows, undo) for n, rows, undo in message["spans"]]
-        positions, tokens, x = message["positions"], None, None
-        if message["tokens"] is not None:
-            tokens = mx.array(message["tokens"], mx.int32)
-        if message["embeddings"]:
-            width, dtype = message["embeddings"]
-            x = link.share(mx.zeros((len(positions), width), getattr(mx, dtype)))
-        hidden = self._target.forward(ForwardBatch(spans, positions, tokens, x))
+        tokens = mx.array(message["tokens"], mx.int32)
+        hidden = self._target.forward(ForwardBatch(spans, message["positions"], tokens))
         mx.eval(hidden, [span.cache.arrays() for span in spans])
 
     def _change(self, change: Change) -> None:

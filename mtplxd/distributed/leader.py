@@ -90,19 +90,18 @@ class Leader:
 
     def run(self, model: LanguageModel, batch: ForwardBatch) -> mx.array:
         """Run one pass on all ranks. Graphs that differed would hang, so nothing is left lazy."""
-        spans, positions, tokens, x, *_ = batch
+        spans, positions, tokens, embeddings, *_ = batch
+        assert tokens is not None and embeddings is None  # Ranks take no images.
         message = Message(
             action="pass",
             spans=[(cache.number, rows, reversible) for cache, rows, reversible in spans],
             positions=list(positions),
-            tokens=None if tokens is None else to_ints(tokens),
-            embeddings=None if x is None else (x.shape[1], str(x.dtype).rpartition(".")[2]),
+            tokens=to_ints(tokens),
         )
         own = [span._replace(cache=span.cache.own) for span in spans]
         with self._link.exclusive():
             self._send(message)
-            x = None if x is None else self._link.share(x)
-            hidden = model.forward(ForwardBatch(own, positions, tokens, x))
+            hidden = model.forward(ForwardBatch(own, positions, tokens))
             mx.eval(hidden)
             self._last_pass = monotonic()
         return hidden

@@ -85,11 +85,6 @@ class Link:
             frame += self._sum(data[_FRAME_BYTES:], rest)
         return _unframed(frame)
 
-    def share(self, array: mx.array) -> mx.array:
-        """Rank 0's array, on every rank. The others pass zeros."""
-        mx.eval(total := mx.distributed.all_sum(array, group=self.group))
-        return total
-
     def gather(self, message: Any) -> list[Any]:
         """Each rank's message, on every rank."""
         data = _framed(message)
@@ -97,10 +92,11 @@ class Link:
         return list(map(_unframed, self._gather(data, size)))
 
     def _sum(self, data: bytes, size: int) -> bytes:
-        return bytes(self.share(_padded(data, size)))[:size]
+        # `bytes` would wait with the GIL held, and no thread could notice a silence.
+        mx.eval(total := mx.distributed.all_sum(_padded(data, size), group=self.group))
+        return bytes(total)[:size]
 
     def _gather(self, data: bytes, size: int) -> list[bytes]:
-        # `bytes` would wait with the GIL held, and no thread could notice a silence.
         mx.eval(gathered := mx.distributed.all_gather(_padded(data, size), group=self.group))
         joined = bytes(gathered)
         step = len(joined) // self.size
@@ -136,7 +132,6 @@ class Message(TypedDict, total=False):
 
     action: Literal["pass", "rest", "stop"]
     changes: list[Change]  # since the last message, and to be made first
-    tokens: list[int] | None
+    tokens: list[int]
     positions: list[int]
-    embeddings: tuple[int, str] | None  # the width and type of those that follow the message
     spans: list[tuple[int, int, bool]]  # a cache's number, its rows, and whether reversible

@@ -61,16 +61,13 @@ def replies(engine, prompt):
     }
 
 
-def placed_logits(model, settings):
-    """From embeddings, at positions with a repeat and a gap."""
+def placed_logits(model):
+    """At positions with a repeat and a gap."""
     import mlx.core as mx
 
-    from mtplxd.checkpoints.config import read_config, text_config
     from mtplxd.models.protocols import ForwardBatch, Span
 
-    width = text_config(read_config(Path(settings.model)))["hidden_size"]
-    embeddings = mx.random.normal((3, width), key=mx.random.key(0))
-    batch = ForwardBatch([Span(model.target.new_cache(), 3)], [2, 2, 9], None, embeddings)
+    batch = ForwardBatch([Span(model.target.new_cache(), 3)], [2, 2, 9], mx.array([5, 60, 7]))
     return model.target.logits(model.target.forward(batch))[-1].tolist()
 
 
@@ -81,7 +78,7 @@ def run_case(settings, prompt, load):
     found = {}
 
     def load_and_place(settings):
-        found["placed"] = placed_logits(model := load(settings), settings)
+        found["placed"] = placed_logits(model := load(settings))
         return model
 
     options = {"make_controller": fresh_controller, "remembered_tokens": 0}

@@ -44,7 +44,6 @@ def build_model(
     adapters.adapt_weights(model, backend)
     halves = Halves(model, parts)
     trial = Trial(halves)
-    trial.record_own_pass()
     try:
         with adapters.restored_on_error(model):
             packed = PackedModel(halves, backend, kv_bits)

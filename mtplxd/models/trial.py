@@ -27,12 +27,9 @@ class Trial:
     """One model's trial. Each method returns an error as a share of what a layer adds."""
 
     def __init__(self, halves: Halves) -> None:
+        """Make it before the model's layers are adapted."""
         self._halves = halves
         self._tokens = mx.array(random.Random(0).choices(range(halves.parts.vocab_size), k=_ROWS))
-        self._own: Streams = []
-
-    def record_own_pass(self) -> None:
-        """Call this before the model's layers are adapted."""
         self._own = self._own_pass(_ROWS, [])
 
     def packed_error(self, packed: LanguageModel) -> float:

@@ -123,12 +123,9 @@ def materialize(module: nn.Module) -> int:
 
     Returns their size in bytes.
     """
-    total = 0
     for each in module.modules():
-        arrays = {key: value for key, value in each.items() if isinstance(value, mx.array)}
-        mx.eval(arrays)
-        total += sum(_bytes_in_use(one) for key, one in arrays.items() if not key.startswith("_"))
-    return total
+        mx.eval([value for value in each.values() if isinstance(value, mx.array)])
+    return nbytes(module)
 
 
 def describe_quantization(config: Mapping[str, Any]) -> str | None:

@@ -10,11 +10,10 @@ import mlx.core as mx
 import numpy as np
 
 from mtplxd import cpu
-from mtplxd.checkpoints.hub import locate
-from mtplxd.drafters.discovery import read_checkpoint
 from mtplxd.drafters.mtp.trained import save_head
 from mtplxd.errors import UsageError
-from mtplxd.models.backend import current_backend, default_model
+from mtplxd.loader.loading import find_checkpoint
+from mtplxd.models.backend import current_backend
 from mtplxd.settings import Settings
 from mtplxd.training.config import TrainingConfig
 from mtplxd.training.corpus import Corpus
@@ -48,13 +47,12 @@ def train_head(
     workspace = Workspace(out)
     workspace.check()
     documents = read_documents(data) if data else None
-    model, trusted = settings.model or default_model(), settings.trust_remote_code
-    stored = read_checkpoint(model, locate(model, with_code=trusted))
+    stored = find_checkpoint(settings)
     cpu.use_fast_blas()
     if not current_backend().on_gpu:
         # Each batch needs the same large buffers, and fresh pages are slow.
         mx.set_cache_limit(current_backend().capacity() // 3)
-    teacher = Teacher(stored, trust_remote_code=trusted)
+    teacher = Teacher(stored, trust_remote_code=settings.trust_remote_code)
     config = config.fitted(teacher)
     given = digest = None
     if documents:
@@ -62,7 +60,7 @@ def train_head(
         length, limit = config.row_length, config.tokens
         given = to_rows(documents, teacher.tokenizer, length=length, limit=limit, seed=config.seed)
 
-    target = {"id": model, "fingerprint": stored.fingerprint}
+    target = {"id": stored.name, "fingerprint": stored.fingerprint}
     identity = {"model": target["fingerprint"], "data": digest, **asdict(config)}
     for name in ("steps", "train_minutes", "write_minutes"):  # which a resumed run may change
         del identity[name]
@@ -86,12 +84,10 @@ def train_head(
         progress("Measuring", 0, "")
         acceptance = trainer.acceptance(held_out, min(config.batch_size, 8))
         progress("Measuring", 1, "")
-        report = Report(
-            model, str(out), tokens, int(held_out.counted.sum()), len(vocabulary), steps, acceptance
-        )
         done = {"data": digest, "trained_tokens": tokens, "trained_steps": steps}
         save_head(out, trainer.head, vocabulary.tolist(), target, asdict(config) | done, acceptance)
-    return report
+    judged = int(held_out.counted.sum())
+    return Report(stored.name, str(out), tokens, judged, len(vocabulary), steps, acceptance)
 
 
 def _train(

@@ -12,9 +12,8 @@ from mtplxd.schema.model import MAX_ROUND_TOKENS
 GROWTH = 256  # tokens
 # A window's keys start at a multiple of this, so that the native kernel sums them in one order.
 _ALIGNMENT = 16
-_ROLLBACK_SLACK = (
-    MAX_ROUND_TOKENS  # tokens before a window that a draft model's rollback may need again
-)
+# The tokens before a window that a draft model's rollback may need again.
+_ROLLBACK_SLACK = MAX_ROUND_TOKENS
 
 
 def round_up(size: int, step: int) -> int:

@@ -2,6 +2,8 @@ from dataclasses import replace
 
 import pytest
 
+from mtplxd.engine.kv import memory
+from mtplxd.engine.request import Request
 from mtplxd.loader.loading import load_model
 from mtplxd.models.protocols import Footprint
 from mtplxd.settings import Settings
@@ -98,6 +100,13 @@ def test_the_self_test(monkeypatch, head, passed, line):
     assert report.passed == report.model_dump(mode="json")["passed"] == passed
     assert line in report.text()
     assert "1 to 8 cost 1.00 1.20 1.40 1.60 1.80" in report.text()
+
+
+def test_a_peak_includes_the_weights_that_are_mapped(tmp_path):
+    settings = tiny_model(tmp_path, hidden_size=256, intermediate_size=4096).settings(quantize="8")
+    with open_bench(settings) as bench:
+        before = memory.in_use()
+        assert bench.run(fixed(0), Request("short", [5], max_tokens=1)).peak_bytes > before
 
 
 def test_the_self_test_notices_rows_that_depend_on_their_batch_and_a_plan_that_is_too_low(tmp_path):

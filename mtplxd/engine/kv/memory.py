@@ -81,6 +81,11 @@ def in_use() -> int:
     return mx.get_active_memory() + heap.mapped_bytes()
 
 
+def peak() -> int:
+    """The most that was `in_use` since MLX's peak was reset."""
+    return mx.get_peak_memory() + heap.mapped_bytes()
+
+
 def shortage() -> int:
     """The bytes to give back so that the machine or container is no longer short; usually 0."""
     try:

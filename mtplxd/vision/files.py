@@ -9,7 +9,7 @@ from io import BytesIO
 from typing import Self
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from mtplxd.errors import RequestError
 
@@ -61,9 +61,10 @@ class ImageFile:
             image.load()
 
     def decode(self) -> Image.Image:
-        """The first frame, upright, in RGB, on white."""
+        """The first frame, upright, in sRGB, on white."""
         with _opened(self.param, self.data) as image:
             image.load()
+        profile, is_grey = image.info.get("icc_profile"), Image.getmodebase(image.mode) == "L"
         if image.mode.startswith("I"):  # Pillow would clip 16 bits of grey, and not scale them.
             grey = np.asarray(image)
             is_clear = grey == image.info.get("transparency", -1)
@@ -71,6 +72,12 @@ class ImageFile:
         if image.has_transparency_data:
             clear, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
             image.paste(clear, mask=clear)
+        mode = "L" if is_grey else "CMYK" if image.mode == "CMYK" else "RGB"  # of its profile
+        image = image if image.mode == mode else image.convert(mode)
+        if profile:
+            with suppress(ImageCms.PyCMSError):  # Viewers pass over a broken profile.
+                spaces = BytesIO(profile), ImageCms.createProfile("sRGB")
+                image = ImageCms.profileToProfile(image, *spaces, outputMode="RGB") or image
         image = image if image.mode == "RGB" else image.convert("RGB")
         turn = _UPRIGHT.get(self.orientation)
         return image if turn is None else image.transpose(turn)

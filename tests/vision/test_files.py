@@ -1,5 +1,6 @@
 """Image files as people have them, and the sizes that they become."""
 
+import struct
 from contextlib import suppress
 from functools import cache
 
@@ -34,6 +35,35 @@ def palette():
     return image
 
 
+def profile(space, connection, **tags):
+    """An ICC profile, of version 2."""
+    start, table = 132 + 12 * len(tags), struct.pack(">I", len(tags))
+    for name, content in tags.items():
+        table += name.encode() + struct.pack(">II", start, len(content))
+        start += len(content)
+    header = struct.pack(">I4xI4s4s4s12x4s", start, 2 << 24, b"mntr", space, connection, b"acsp")
+    return header.ljust(128, b"\0") + table + b"".join(tags.values())
+
+
+def xyz(*values):
+    return b"XYZ \0\0\0\0" + struct.pack(">3i", *(round(65536 * each) for each in values))
+
+
+# Display P3, as phones save photos. Its (184, 49, 41) is sRGB's (200, 30, 30).
+SRGB_CURVE = b"para\0\0\0\0\0\3\0\0" + struct.pack(">5i", 157286, 62119, 3417, 5072, 2651)
+P3 = profile(
+    b"RGB ",
+    b"XYZ ",
+    rXYZ=xyz(0.5151, 0.2412, -0.0011),
+    gXYZ=xyz(0.2920, 0.6922, 0.0419),
+    bXYZ=xyz(0.1571, 0.0666, 0.7841),
+    **dict.fromkeys(("rTRC", "gTRC", "bTRC"), SRGB_CURVE),
+)
+LINEAR_GREY = profile(b"GRAY", b"XYZ ", kTRC=b"curv" + bytes(8))
+# A press on which any full ink prints grey: a table of L, a and b for the 16 corners.
+RAMP, CORNERS = bytes(range(256)), bytes([255, 128, 128, *[108, 128, 128] * 15])
+PRESS = b"mft1\0\0\0\0\4\3\2\0" + struct.pack(">i12xi12xi", *[65536] * 3)
+PRESS = profile(b"CMYK", b"Lab ", A2B0=PRESS + 4 * RAMP + CORNERS + 3 * RAMP)
 COLOURS = halves("RGB", RED, WHITE)
 ANIMATED = {"save_all": True, "append_images": [halves("RGB", GREY, GREY)]}
 FILES = {
@@ -52,6 +82,12 @@ FILES = {
     "grey": (saved(halves("L", 100, 255), "JPEG"), GREY),
     "16 bits": (saved(halves("I;16", 100 * 257, 65535)), GREY),
     "16 bits, clear": (saved(halves("I;16", 100 * 257, 7), transparency=7), GREY),
+    "Display P3": (saved(halves("RGB", (184, 49, 41), WHITE), "JPEG", icc_profile=P3), RED),
+    "clear P3": (saved(halves("RGBA", (184, 49, 41, 255), 0), icc_profile=P3), RED),
+    "linear grey": (saved(halves("LA", (33, 255), 0), icc_profile=LINEAR_GREY), GREY),
+    "for a press": (saved(halves("CMYK", (255, 0, 0, 0), 0), "JPEG", icc_profile=PRESS), GREY),
+    "broken profile": (saved(COLOURS, icc_profile=P3[:140]), RED),
+    "another mode's profile": (saved(COLOURS, icc_profile=LINEAR_GREY), RED),
     "broken EXIF": (saved(COLOURS, "JPEG", exif=b"Exif\0\0MM\0*\xff\xff\xff\xffjunk"), RED),
 }
 

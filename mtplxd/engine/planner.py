@@ -9,7 +9,7 @@ import structlog
 
 from mtplxd.controller import DepthController
 from mtplxd.controller.acceptance import match_classes
-from mtplxd.controller.chooser import RUN
+from mtplxd.controller.chooser import RUN, Chooser
 from mtplxd.controller.costs import PLAIN, Costs, Work
 from mtplxd.controller.cutoff import Cutoff, margin_class
 from mtplxd.controller.value import expected_tokens, thresholds
@@ -107,21 +107,24 @@ class Planner:
             expected_tokens(each.policy.head.chances()[: plan.depth])[-1] if plan.depth else 1
             for each, plan in zip(batch, plans, strict=True)
         ]
-        speed = sum(yields) / seconds
+        tokens = sum(yields)
+        speed = tokens / seconds
         for index, sequence in enumerate(batch):
             if _fixed_depth(sequence, settings) is not None:
                 continue
             drafts, worth = self._ngram_drafts(sequence)
-            others, base = sum(yields) - yields[index], rows - depth
+            if not drafts:
+                continue
+            others, base = tokens - yields[index], rows - depth
             speeds = [
                 (others + worth[n]) / (drafting + costs.seconds(Work(0, base + n), size))
                 for n in range(1, len(worth))
             ]
-            width = speeds.index(max(speeds)) + 1 if speeds else 0
+            width = speeds.index(max(speeds)) + 1
             # A wrong guess is soon corrected, but in a plain batch it costs every request.
             doubt = costs.doubt(Work(0, base + width)) if size > 1 and not depth else 0
-            if width and speeds[width - 1] > speed * (1 + doubt):
-                speed, yields[index], rows = speeds[width - 1], worth[width], base + width
+            if speeds[width - 1] > speed * (1 + doubt):
+                speed, tokens, rows = speeds[width - 1], others + worth[width], base + width
                 plans[index] = DraftChoice("copy", ngram_drafts=tuple(drafts[:width]))
 
     def _ngram_drafts(self, sequence: SequenceState) -> tuple[list[int], list[float]]:
@@ -163,10 +166,10 @@ class Planner:
             for each in batch
             if each.backlog > _SHORT_BACKLOG and each.remaining > 1 and each.drafter_fits
         ]
-        if not behind:
-            return []
-        controller = self._controller
-        chooser = controller.chooser(len(batch), *_situation(batch))
+        controller, fixed = self._controller, {s: _fixed_depth(s, settings) for s in behind}
+        if None not in fixed.values():
+            return [each for each in behind if fixed[each]]
+        chooser = self._chooser(batch)
         every = controller.estimates_for(chooser, [each.policy for each in batch])
         best = max(
             every[depth].tokens_per_second / (1 + chooser.costs.doubt(Work(depth)))
@@ -176,8 +179,8 @@ class Planner:
         is_probe = price * sum(each.backlog for each in behind) <= chooser.spare_seconds
 
         def pays(sequence: SequenceState) -> bool:
-            if (fixed := _fixed_depth(sequence, settings)) is not None:
-                return fixed > 0
+            if fixed[sequence] is not None:
+                return bool(fixed[sequence])
             if not controller.adaptive:
                 return controller.start_depth > 0
             return is_probe or price * sequence.backlog < saved * self._tokens_left(sequence)
@@ -186,7 +189,7 @@ class Planner:
 
     def caught_up(self, batch: Sequence[SequenceState], tokens: int, seconds: float) -> None:
         self._catch_ups.append(seconds / tokens)
-        self._controller.chooser(len(batch), *_situation(batch)).spend(seconds)
+        self._chooser(batch).spend(seconds)
 
     def _tokens_left(self, sequence: SequenceState) -> int:
         """The further tokens that four in five replies get, once they have come this far."""
@@ -196,8 +199,10 @@ class Planner:
         return min(sequence.remaining, likely)
 
     def plain_seconds(self, batch: Sequence[SequenceState]) -> float:
-        chooser = self._controller.chooser(len(batch), *_situation(batch))
-        return chooser.costs.seconds(PLAIN, len(batch))
+        return self._chooser(batch).costs.seconds(PLAIN, len(batch))
+
+    def _chooser(self, batch: Sequence[SequenceState]) -> Chooser:
+        return self._controller.chooser(len(batch), *_situation(batch))
 
     def learn(
         self, sequence: SequenceState, plan: DraftChoice, output: RunnerOutput, new_ids: list[int]

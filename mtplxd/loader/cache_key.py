@@ -47,13 +47,13 @@ def watch_files(settings: Settings, model: str) -> Callable[[], bool]:
 def cache_key(checkpoints: list[str], target: LanguageModel, settings: Settings) -> str:
     """`checkpoints` are the identities of the target, and of the drafter if it has one."""
     device = mx.device_info().get("device_name"), os.environ.get("MLX_ENABLE_TF32")
-    parts = checkpoints, target.cache_format, settings.quantize, settings.kv_bits, device, _code()
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+    parts = checkpoints, target.cache_format, settings.quantize, settings.kv_bits, device
+    return hashlib.sha256(repr((*parts, code_digest())).encode()).hexdigest()
 
 
 @cache
-def _code() -> str:
-    """A digest of the code that computes caches, which can change under one version number."""
+def code_digest() -> str:
+    """A digest of the code that runs a model, which can change under one version number."""
     digest = hashlib.sha256(f"{version('mlx')} {version('mlx-lm')}".encode())
     for pattern in (
         "checkpoints/*.py",

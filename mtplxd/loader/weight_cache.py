@@ -23,10 +23,11 @@ import xxhash
 
 from mtplxd import cpu
 from mtplxd.checkpoints.checkpoint import Checkpoint
+from mtplxd.errors import MtplxError
 from mtplxd.host.hardware import huge_file_bytes
-from mtplxd.loader.cache_key import checkpoint_identity
+from mtplxd.loader.cache_key import checkpoint_identity, code_digest
 from mtplxd.models import weights
-from mtplxd.paths import state_dir, tag_of, temporary_beside
+from mtplxd.paths import state_dir, tag_of, temporary_beside, write_atomically
 
 FORMAT_VERSION = 2  # Raise it with any change to how weights are quantized or tiled.
 MOST_BYTES = 32 * 10**9
@@ -138,6 +139,7 @@ class MappedEntry(Entry):
         for layer in self._layers:
             start += cpu.tile(layer, file.mapping, start).nbytes
         self._model.mapped_file = file
+        self._model.verdict = Verdict(self._folder / f"{self._key}-verdict")
 
     def _write(self, path: Path) -> None:
         pending = bytearray()
@@ -178,6 +180,30 @@ class MappedFile:
         before = huge_file_bytes()
         self.mapping.fill(descriptor, False)
         return (huge_file_bytes() - before) / self.nbytes
+
+
+class Verdict:
+    """The file that names the path to which a trial admitted an entry's model.
+
+    A trial reads all weights four times, and the native kernels give it the same result each time.
+    """
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+
+    def read(self, kv_bits: int | None) -> str | None:
+        with suppress(OSError, ValueError):
+            conditions, _, path = self._file.read_text().rpartition(" ")
+            if conditions == self._conditions(kv_bits):
+                return path
+        return None
+
+    def write(self, kv_bits: int | None, path: str) -> None:
+        with suppress(MtplxError):
+            write_atomically(self._file, f"{self._conditions(kv_bits)} {path}")
+
+    def _conditions(self, kv_bits: int | None) -> str:
+        return f"{code_digest()} {cpu.variant()} kv{kv_bits}"
 
 
 def mapped_files(modules: Iterable[nn.Module], weight_bytes: int) -> list[MappedFile]:

@@ -40,12 +40,23 @@ def build_model(
     """Take over a loaded model, and admit it to each faster path by a trial pass."""
     is_rounded = any("scales" in each for each in model.modules()) or kv_bits is not None
     is_rounded |= parts.dtype != mx.float32 and not backend.native
-    tolerance = _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE
     adapters.adapt_weights(model, backend)
-    halves = Halves(model, parts)
+    halves, verdict = Halves(model, parts), getattr(model, "verdict", None)
+    if verdict and (path := verdict.read(kv_bits)) in ("fused", "packed"):
+        packed = PackedModel(halves, backend, kv_bits)
+        return (_fused(halves, kv_bits) if path == "fused" else None) or packed
+    built = _by_trial(halves, backend, kv_bits, _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE)
+    if verdict:
+        verdict.write(kv_bits, built.path)
+    return built
+
+
+def _by_trial(
+    halves: Halves, backend: Backend, kv_bits: int | None, tolerance: float
+) -> LanguageModel:
     trial = Trial(halves)
     try:
-        with adapters.restored_on_error(model):
+        with adapters.restored_on_error(halves.model):
             packed = PackedModel(halves, backend, kv_bits)
             error = trial.packed_error(packed)
             if not error <= tolerance:

@@ -13,6 +13,7 @@ from mtplxd.engine.kv import memory
 from mtplxd.engine.request import Request
 from mtplxd.loader import weight_cache
 from mtplxd.loader.loading import load_model
+from mtplxd.models.trial import Trial
 from tests.support.daemon import wait_until
 from tests.support.driver import Driver
 from tests.support.engines import engine_for
@@ -45,7 +46,7 @@ def start(tiny, bits="8"):
 
 
 def entries(home):
-    return sorted((home / "weights").iterdir())
+    return sorted(each for each in (home / "weights").iterdir() if each.suffix)
 
 
 def test_only_the_first_start_quantizes(tmp_path, home):
@@ -136,6 +137,24 @@ def test_stored_weights_give_the_logits_of_unstored_ones(tmp_path, monkeypatch, 
     monkeypatch.setattr(weight_cache, "FORMAT_VERSION", 99)
     monkeypatch.setattr(weight_cache, "LEAST_BYTES", 10**9)
     assert stored == [start(tiny, bits)[0]] * 2
+
+
+@only_mapped
+def test_a_trial_is_repeated_only_when_its_result_may_have_changed(tmp_path, home, monkeypatch):
+    def path_and_trials(**settings):
+        trials.clear()
+        model = load_model(tiny.settings(quantize="8", head="none", **settings))
+        return model.info.path, len(trials)
+
+    tiny, trials, record = tiny_model(tmp_path), [], Trial.record_own_pass
+    monkeypatch.setattr(Trial, "record_own_pass", lambda own: trials.append(record(own)))
+    assert [path_and_trials() for _ in range(2)] == [("fused", 1), ("fused", 0)]
+    (verdict,) = (home / "weights").glob("*-verdict")
+    verdict.write_bytes(b"\xff fused")
+    assert path_and_trials() == path_and_trials(kv_bits=8) == ("fused", 1)
+    monkeypatch.setattr(weight_cache, "code_digest", lambda: "with a fault in the fused stack")
+    monkeypatch.setattr(Trial, "fused_error", lambda *_: 1.0)
+    assert [path_and_trials(kv_bits=8) for _ in range(2)] == [("packed", 1), ("packed", 0)]
 
 
 @only_mapped

@@ -128,7 +128,8 @@ def warm_up(model: LoadedModel) -> None:
     sampling = SamplingParams(temperature=1.0, top_p=0.9, top_k=20, seed=0)
     runner.open(0, Request("warm-up", token_ids, sampling=sampling))
     runner.caches.create(0)
-    for depth in (0, 0, min(2, model.info.depths.maximum)):
+    # Only a GPU has other kernels for one row, and elsewhere a step costs a reading of the weights.
+    for depth in (0, *[0] * model.backend.on_gpu, min(2, model.info.depths.maximum)):
         runner.start(ScheduledBatch([ScheduledRequest(0, position, token_ids, depth=depth)]))
         (output,) = runner.finish()
         rows, token_ids = len(token_ids), [output.sampled[0].id]

@@ -44,8 +44,10 @@ def serve(args: Namespace) -> None:
         gc.freeze()
         gc.enable()
         telemetry, leader = Telemetry(), last.enter_context(Leader()) if rank == 0 else None
-        engine = create_engine(settings, telemetry, load=leader.load if leader else load_any)
-        run_until_signalled(Daemon(settings, engine, telemetry, leader), listeners)
+        load = leader.load if leader else load_any
+        # No name holds the first engine, so that its tokenizer is freed when `use` replaces it.
+        daemon = Daemon(settings, create_engine(settings, telemetry, load=load), telemetry, leader)
+        run_until_signalled(daemon, listeners)
 
 
 def stop(args: Namespace) -> None:

@@ -35,6 +35,9 @@ from mtplxd.schema.model import MAX_ROUND_TOKENS, DepthRange
 # With another vocabulary, a small model's attention soon costs more than its weights, and gains
 # little from far back. So past the first number of pieces, it starts again from the last ones.
 _MOST_PIECES, _KEPT_PIECES = 4096, 2048
+# English and code take about 1.1 pieces a token. A script that the draft model spells out takes
+# over 2, each with a pass of its own, and a short reply would end before the controller noticed.
+_RECENT_TOKENS, _SPELLED_OUT_PIECES = 8, 16
 
 
 def open_checked(
@@ -234,6 +237,10 @@ class RetokenizingState(DraftModelState):
     first: int = 0  # the index in `text` at which the pieces start
     speculated: list[int] = field(default_factory=list)  # in the cache, after the pieces
     has_target_rows = False
+
+    @property
+    def knows_script(self) -> bool:
+        return len(self.translation.to_pieces(self.text[-_RECENT_TOKENS:])) < _SPELLED_OUT_PIECES
 
     def observe(self, token_ids: Sequence[int], hidden: mx.array) -> None:
         new = self.translation.to_pieces(token_ids)

@@ -48,6 +48,7 @@ class Planner:
         self._catch_ups: deque[float] = deque(maxlen=3)  # seconds for each token
         self._cutoff: tuple[object, Cutoff | None] = None, None  # stands for a run of steps
         self._reply_lengths: deque[int] = deque(maxlen=32)
+        self._copying: set[int] = set()  # the sequences that the last plan gave n-gram drafts
 
     def plan(
         self, batch: Sequence[SequenceState], settings: Settings, *, timed: bool
@@ -98,8 +99,13 @@ class Planner:
     ) -> None:
         """Replace the plans of those sequences for which n-gram drafts are faster."""
         size, depth = len(batch), max(plan.depth for plan in plans)
+        is_plain_batch, copying, self._copying = size > 1 and not depth, self._copying, set()
+        # Only long matches pay in a plain batch, and looking for them at every step costs 2%.
+        may_begin = not (is_plain_batch and self._controller.steps % RUN)
+        if not (may_begin or copying):
+            return
         seconds, rows = costs.seconds(Work(depth), size), size * depth
-        if size > 1 and not depth and costs.seconds(Work(0, 7), size) * size > seconds * (size + 6):
+        if is_plain_batch and costs.seconds(Work(0, 7), size) * size > seconds * (size + 6):
             return  # Not even the longest match could pay.
         # The drafter's passes go on for the other sequences.
         drafting = seconds - costs.seconds(Work(0, rows), size) if size > 1 else 0
@@ -110,7 +116,8 @@ class Planner:
         tokens = sum(yields)
         speed = tokens / seconds
         for index, sequence in enumerate(batch):
-            if _fixed_depth(sequence, settings) is not None:
+            is_due = may_begin or sequence.number in copying
+            if not is_due or _fixed_depth(sequence, settings) is not None:
                 continue
             drafts, worth = self._ngram_drafts(sequence)
             if not drafts:
@@ -122,10 +129,11 @@ class Planner:
             ]
             width = speeds.index(max(speeds)) + 1
             # A wrong guess is soon corrected, but in a plain batch it costs every request.
-            doubt = costs.doubt(Work(0, base + width)) if size > 1 and not depth else 0
+            doubt = costs.doubt(Work(0, base + width)) if is_plain_batch else 0
             if speeds[width - 1] > speed * (1 + doubt):
                 speed, tokens, rows = speeds[width - 1], others + worth[width], base + width
                 plans[index] = DraftChoice("copy", ngram_drafts=tuple(drafts[:width]))
+                self._copying.add(sequence.number)
 
     def _ngram_drafts(self, sequence: SequenceState) -> tuple[list[int], list[float]]:
         """The drafts on offer, and the tokens that a round yields with 0, 1, ... of them."""
@@ -183,7 +191,8 @@ class Planner:
                 return bool(fixed[sequence])
             if not controller.adaptive:
                 return controller.start_depth > 0
-            return is_probe or price * sequence.backlog < saved * self._tokens_left(sequence)
+            repays = price * sequence.backlog < saved * self._tokens_left(sequence)
+            return (is_probe or repays) and sequence.drafter_knows_script
 
         return list(filter(pays, behind))
 
@@ -240,6 +249,8 @@ class Planner:
 def _within_reach(sequence: SequenceState, depth: int, why: DepthReason) -> DraftChoice:
     if sequence.backlog > _SHORT_BACKLOG:
         return DraftChoice("drafter behind")
+    if depth and why != "fixed" and not sequence.drafter_knows_script:
+        return DraftChoice("nothing to draft")
     reach = min(depth, sequence.remaining - 1)  # A round also yields the target's own token.
     return DraftChoice(why if reach or not depth else "nothing to draft", reach)
 

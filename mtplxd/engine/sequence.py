@@ -99,6 +99,10 @@ class SequenceState:
         return self._caches.backlog(self.number)
 
     @property
+    def drafter_knows_script(self) -> bool:
+        return self._caches.knows_script(self.number)
+
+    @property
     def needs_more_memory(self) -> bool:
         """Whether the next round could outgrow the tokens that are reserved."""
         return len(self.token_ids) + min(self.remaining, MAX_ROUND_TOKENS) > self.reserved_tokens

@@ -179,6 +179,11 @@ class DrafterState(Protocol):
         """The tokens that the drafter must prefill, in passes of its own, before it can draft."""
         return 0
 
+    @property
+    def knows_script(self) -> bool:
+        """Whether the drafter's vocabulary has words for the end of the text."""
+        return True
+
     def observe(self, token_ids: Sequence[int], hidden: mx.array) -> None:
         """Note tokens that the target has committed, and their hidden states.
 

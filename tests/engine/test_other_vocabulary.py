@@ -17,6 +17,7 @@ from mtplxd.engine.request import Request, SamplingParams
 from mtplxd.loader.inspection import inspect
 from mtplxd.loader.loading import load_model
 from mtplxd.models import backend
+from mtplxd.settings import Settings
 from tests.support.driver import Driver, assert_close
 from tests.support.engines import engine_for
 from tests.support.hub import local_hub
@@ -118,6 +119,18 @@ def test_it_drafts_on_after_the_prefix_cache_and_the_disk_cache(tmp_path):
     assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 89, 89]
     assert len({usage.accepted_draft_tokens for usage in usages}) == 1
     assert usages[0].accepted_draft_tokens > 5
+
+
+@pytest.mark.parametrize(("pieces", "depth", "drafts"), [(1, None, 1), (2, None, 0), (2, 2, 1)])
+def test_text_that_it_spells_out_is_drafted_only_at_a_fixed_depth(tmp_path, pieces, depth, drafts):
+    settings = foreign_pair(tmp_path)
+    write_merging_tokenizer(tmp_path / "small/model", "bytes", merges=0)
+    to_pieces = load_model(settings).drafter.translation.to_pieces
+    token = next(token for token in range(320) if len(to_pieces([token])) == pieces)
+    with engine_for(settings, context_drafts=False) as engine:
+        engine.controller.settings = Settings(adaptive_ev_warmup_full_depth_cycles=0)
+        reply = engine.run(Request("test", [token] * 8, 4, draft_block_size=depth, ignore_eos=True))
+    assert (reply.rounds[0].source == "head") == drafts
 
 
 def test_a_large_model_gets_the_general_drafter_and_offline_decodes_plainly(tmp_path, monkeypatch):

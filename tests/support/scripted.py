@@ -200,6 +200,7 @@ class Stateless:
     """The state of a drafter that needs none but a count of its rounds."""
 
     nbytes = backlog = rounds = 0
+    knows_script = True
     cache = None
     can_catch_up = False
 

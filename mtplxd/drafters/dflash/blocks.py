@@ -106,7 +106,7 @@ class BlockDrafter(Drafter):
         spans = [Span(s.cache, n + self._block, True) for s, n in zip(states, counts, strict=True)]
         tokens = mx.array([token for last in last_tokens for token in (last, *self._masks)])
         blocks = self._embed(tokens).reshape(len(states), self._block, -1)
-        hidden = self._layers(
+        hidden: mx.array = self._layers(
             blocks, contexts, begin_pass(ForwardBatch.appending(spans), self._operations)
         )
         for state in states:

@@ -12,12 +12,7 @@ from typing import Any
 import structlog
 
 from mtplxd.checkpoints import pooling
-from mtplxd.checkpoints.checkpoint import (
-    SIDECARS,
-    read_index,
-    shard_files,
-    sidecar_names,
-)
+from mtplxd.checkpoints.checkpoint import SIDECARS, read_index, shard_files, sidecar_names
 from mtplxd.checkpoints.config import read_config, refuse_other_formats
 from mtplxd.errors import ModelError
 from mtplxd.settings.values import HUB_ID

@@ -35,9 +35,7 @@ class DraftOutput:
 
     def rare_share(self, before: float, token_ids: Sequence[int]) -> float:
         """The recent share of rare tokens, after these."""
-        if not self.rare:
-            return 0.0
-        for token in token_ids[-4 * _RARE_HORIZON :]:
+        for token in token_ids[-4 * _RARE_HORIZON :] if self.rare else ():
             before += ((token in self.rare) - before) / _RARE_HORIZON
         return before
 

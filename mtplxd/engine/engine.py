@@ -93,7 +93,7 @@ class Engine:
         collector = BlockingCollector(on_tokens)
         handle = self.submit(request, collector)
         try:
-            return collector.wait()
+            return collector.result()
         finally:
             handle.cancel()
 
@@ -218,10 +218,6 @@ class Engine:
 
     def stuck(self) -> bool:
         return self._watchdog.stuck()
-
-    def is_outdated(self) -> bool:
-        """Whether the model's files have changed, so that only a new engine can load them."""
-        return self.lifecycle.is_outdated()
 
     def lacks_memory(self) -> bool:
         """Whether this engine waits for other models to free memory."""

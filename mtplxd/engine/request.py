@@ -1,7 +1,8 @@
 """What goes into the engine and what comes out: plain values and small protocols."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, Literal, NamedTuple, Protocol, Self
@@ -181,39 +182,29 @@ class Completion(NamedTuple):
     outcome: Outcome
 
 
-class BlockingCollector:
-    """A `Listener` that gathers a reply until `wait` returns it."""
+class BlockingCollector(Future[Completion]):
+    """A `Listener` whose result is the whole reply. A shutdown may report an end of its own."""
 
     def __init__(self, on_tokens: OnTokens | None = None) -> None:
+        super().__init__()
         self._forward = on_tokens
         self._tokens: list[int] = []
         self._rounds: list[Round] = []
-        self._result: Outcome | Exception | None = None
-        self._done = threading.Event()
 
     def on_tokens(self, tokens: Sequence[Token], round: Round | None) -> None:
         self._tokens += [token.id for token in tokens]
         if round:
             self._rounds.append(round)
-        if self._forward and self._result is None:
+        if self._forward and not self.done():
             try:
                 self._forward(tokens, round)
             except Exception as error:  # the caller's own, so it is raised on the caller's thread
-                self._end(error)
+                self.on_error(error)
 
     def on_finish(self, outcome: Outcome) -> None:
-        self._end(outcome)
+        with suppress(InvalidStateError):
+            self.set_result(Completion(self._tokens, self._rounds, outcome))
 
-    def on_error(self, error: MtplxError) -> None:
-        self._end(error)
-
-    def wait(self) -> Completion:
-        self._done.wait()
-        if isinstance(self._result, Exception):
-            raise self._result
-        assert self._result
-        return Completion(self._tokens, self._rounds, self._result)
-
-    def _end(self, result: Outcome | Exception) -> None:
-        self._result = self._result or result
-        self._done.set()
+    def on_error(self, error: Exception) -> None:
+        with suppress(InvalidStateError):
+            self.set_exception(error)

@@ -100,7 +100,7 @@ class SequenceState:
 
     @property
     def drafter_knows_script(self) -> bool:
-        return self._caches.knows_script(self.number)
+        return not (drafter := self._caches[self.number].drafter) or drafter.knows_script
 
     @property
     def needs_more_memory(self) -> bool:

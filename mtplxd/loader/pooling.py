@@ -76,8 +76,7 @@ def _load(name: str, folder: Path, config: PoolingConfig, settings: Settings) ->
     else:
         parts = find_parts(model)
         decoder = build_model(model, parts, backend)
-        dtype = parts.dtype
-        vocab_size = parts.vocab_size
+        dtype, vocab_size = parts.dtype, parts.vocab_size
         pooler, path = DecoderPooler(decoder, config.mode, backend), decoder.path
         passes = footprint(model, stored.config, parts, backend, None, path)
     trial: Any = list(pooler.run([np.zeros((2, 2), np.int32)]))[-1]

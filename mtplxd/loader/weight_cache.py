@@ -194,8 +194,7 @@ class Verdict:
     def read(self, kv_bits: int | None) -> str | None:
         with suppress(OSError, ValueError):
             conditions, _, path = self._file.read_text().rpartition(" ")
-            if conditions == self._conditions(kv_bits):
-                return path
+            return path if conditions == self._conditions(kv_bits) else None
         return None
 
     def write(self, kv_bits: int | None, path: str) -> None:

@@ -202,7 +202,7 @@ class Bench:
         while queue.busy:
             scheduler.step(settings)
         replies = zip(requests, collectors, strict=True)
-        return [Run(request, each.wait(), memory.peak()) for request, each in replies]
+        return [Run(request, each.result(), memory.peak()) for request, each in replies]
 
     def request(
         self, prompt: Prompt, max_tokens: int, seed: int = 0, padded_to: int = 0

@@ -125,7 +125,7 @@ def run_crowded(engine, requests, chance):
         with lock:
             if request.id not in collectors:
                 arrive()
-        outcomes[request.id] = collectors[request.id].wait().outcome
+        outcomes[request.id] = collectors[request.id].result().outcome
     return sent, outcomes
 
 
@@ -196,7 +196,7 @@ def test_a_batch_gets_the_drafts_that_each_gets_alone(checkpoints, kind):
     requests[0] = replace(requests[0], sampling=penalised)
     with engine_for(checkpoints[kind], prefix_cache_bytes=0, context_drafts=False) as engine:
         alone = [engine.run(each) for each in requests]
-        batched = [collector.wait() for collector in together(engine, requests)]
+        batched = [collector.result() for collector in together(engine, requests)]
     for one, other in zip(alone, batched, strict=True):
         assert [round.drafts for round in one.rounds] == [round.drafts for round in other.rounds]
 
@@ -209,7 +209,7 @@ def test_each_request_rolls_back_by_its_own_rejections(checkpoints):
         oracle.texts = [
             [*each.prompt, *text] for each, text in zip(requests, expected[:2], strict=False)
         ]
-        replies = [collector.wait() for collector in together(engine, requests)]
+        replies = [collector.result() for collector in together(engine, requests)]
     assert [reply.tokens for reply in replies] == expected
     assert [len(reply.rounds) <= 11 for reply in replies] == [True, True, False, False]
 
@@ -229,8 +229,8 @@ def test_a_request_that_breaks_a_shared_pass_fails_alone(checkpoints, kind):
         target.before_pass = fail_at_depth_two
         *good, bad = together(engine, requests)
         with pytest.raises(MtplxError, match="out of luck"):
-            bad.wait()
-        assert [each.wait().tokens for each in good] == expected[:2]
+            bad.result()
+        assert [each.result().tokens for each in good] == expected[:2]
         assert engine.status == "ready"
 
 
@@ -275,8 +275,8 @@ def test_a_request_whose_grammar_breaks_fails_alone_and_costs_the_others_nothing
         target.read.clear()
         good, bad = together(engine, [request("a"), request("b", grammar=Breaking())])
         with pytest.raises(MtplxError, match="division"):
-            bad.wait()
-        assert good.wait().tokens == expected
+            bad.result()
+        assert good.result().tokens == expected
     assert max(target.read[3:]) <= 8  # Nothing was read again.
 
 
@@ -290,5 +290,5 @@ def test_requests_share_passes_again_after_one_has_failed(checkpoints, failures,
     requests = [Request(str(token), [token] * 3, 200, **options) for token in (7, 8)]
     with engine_for(checkpoints["dense"], target.install) as engine:
         expected, target.before_pass = [engine.run(each).tokens for each in requests], fail
-        assert [each.wait().tokens for each in together(engine, requests)] == expected
+        assert [each.result().tokens for each in together(engine, requests)] == expected
     assert target.sequences.count(2) in shared

@@ -54,7 +54,7 @@ def write(head, depth, copying):
     """Two replies in one batch."""
     requests = [Request(str(n), [0], TOKENS, SamplingParams(1.0, seed=n), depth) for n in (7, 8)]
     with running(Chain(HEADS[head]), context_drafts=copying) as engine:
-        return [collector.wait() for collector in together(engine, requests)]
+        return [collector.result() for collector in together(engine, requests)]
 
 
 @pytest.mark.parametrize("depth", [3, None])

@@ -70,7 +70,7 @@ def test_the_text_is_the_targets_at_any_depth_and_load(tmp_path, monkeypatch, ki
     ]
     with engine_for(pair(tmp_path, **KINDS[kind]), context_drafts=False) as engine:
         expected = [engine.run(replace(each, draft_block_size=0)).tokens for each in asked]
-        replies = [collector.wait() for collector in together(engine, asked)]
+        replies = [collector.result() for collector in together(engine, asked)]
         replies += [engine.run(each) for each in asked[:2]]
     assert [reply.tokens for reply in replies] == expected + expected[:2]
     usage = replies[2].outcome.usage

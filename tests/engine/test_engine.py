@@ -70,9 +70,9 @@ def test_a_short_request_is_not_stuck_behind_a_long_one(model, length, reply):
         gate.reached.wait()
         short = start(engine, "short", 4, max_tokens=5)
         gate.open()
-        assert short.wait().tokens == REPLY[:5]
+        assert short.result().tokens == REPLY[:5]
         long.cancel()
-        assert long.wait().outcome.finish_reason == "cancelled"
+        assert long.result().outcome.finish_reason == "cancelled"
 
 
 @pytest.mark.parametrize("length", [3, 5000], ids=["round", "chunk"])
@@ -83,7 +83,7 @@ def test_a_cancel_stops_the_work_within_one_step(model, length):
         gate.reached.wait()
         first.cancel()
         gate.open()
-        assert first.wait().outcome.finish_reason == "cancelled"
+        assert first.result().outcome.finish_reason == "cancelled"
         assert len(gate.passes) == 3
         tokens, _, outcome = engine.run(request(length=length))
     assert tokens == REPLY
@@ -98,8 +98,10 @@ def test_the_queue_is_bounded_and_a_cancelled_request_leaves_it_unread(model):
             start(engine, "refused")
         second.cancel()
         gate.open()
-        assert second.wait().outcome.finish_reason == "cancelled"
-        assert first.wait().tokens == third.wait().tokens == engine.run(request()).tokens == REPLY
+        assert second.result().outcome.finish_reason == "cancelled"
+        assert (
+            first.result().tokens == third.result().tokens == engine.run(request()).tokens == REPLY
+        )
     assert model.prompts == ["AAA", "AAAAA", "AAA"]
 
 
@@ -111,7 +113,7 @@ def test_a_live_change_applies_from_the_next_round(model):
         changed = Settings(draft_block_size=3)
         engine.update(changed)
         gate.open()
-        tokens, rounds, _ = reply.wait()
+        tokens, rounds, _ = reply.result()
         assert engine.controller.settings is changed
     assert ([round.depth for round in rounds[:4]], tokens) == ([1, 1, 3, 3], REPLY)
 
@@ -136,7 +138,7 @@ def test_a_long_step_is_stuck_and_idleness_is_not(model):
         reply = start(engine)
         eventually(engine.stuck)
         gate.open()
-        reply.wait()
+        reply.result()
         eventually(lambda: not engine.stuck())
 
 
@@ -147,7 +149,7 @@ def test_stopping_fails_what_is_unfinished_even_if_the_thread_hangs(model):
         gate.reached.wait()
         assert not engine.stop(timeout=0.01)
         with pytest.raises(UnavailableError):
-            reply.wait()
+            reply.result()
         with pytest.raises(UnavailableError):
             start(engine)
         gate.open()
@@ -259,7 +261,7 @@ def test_a_reload_that_hangs_is_stuck(model):
         reply = start(engine)
         eventually(engine.stuck)
         loads.release()
-        assert reply.wait().tokens == REPLY
+        assert reply.result().tokens == REPLY
 
 
 def test_what_was_learned_is_saved_at_the_end_and_warm_up_teaches_nothing(model, monkeypatch):
@@ -302,7 +304,7 @@ def test_a_request_waits_for_the_memory_that_another_holds(model):
     with running(model, limits=small(300), draft_block_size=0, prefix_cache_bytes=0) as engine:
         replies = [start(engine, name, 150, max_tokens=20) for name in "ab"]
         gate.open()
-        assert [reply.wait().tokens for reply in replies] == [REPLY[:20]] * 2
+        assert [reply.result().tokens for reply in replies] == [REPLY[:20]] * 2
     assert gate.passes == [150, *[1] * 19] * 2
 
 

@@ -59,7 +59,7 @@ def test_a_request_that_gives_way_for_memory_goes_on_later_with_its_text(
         expected = [engine.run(each).tokens for each in requests]
         starts = []
         target.before_pass = lambda _, spans: starts.extend(s for s in spans if not s.cache.offset)
-        replies = [collector.wait() for collector in together(engine, requests)]
+        replies = [collector.result() for collector in together(engine, requests)]
     assert [reply.tokens for reply in replies] == expected
     assert max(target.sequences) == 2
     # The less urgent one read its text twice. The other kept every round.

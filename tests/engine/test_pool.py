@@ -58,7 +58,7 @@ def start(engine, length, max_tokens, name="test"):
 
 def finished(collector):
     assert collector._done.wait(30), "it never ended"
-    return collector.wait()
+    return collector.result()
 
 
 def meet(shelf):

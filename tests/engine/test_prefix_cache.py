@@ -137,7 +137,7 @@ def test_a_cancelled_prompt_leaves_an_entry_the_size_of_what_was_read(checkpoint
         tickets = queue.Queue()
         target.before_pass = lambda *_: tickets.get().cancel()
         tickets.put(engine.submit(request([7] * 30_000), collector))
-        collector.wait()
+        collector.result()
         assert 0 < telemetry._memory[1] < target.cache_bytes(30_000) / 10
 
 
@@ -146,5 +146,5 @@ def test_requests_that_run_at_once_share_a_prompt_only_within_a_client(checkpoin
     clients = enumerate(["ann", "bob", "ann"])
     requests = [Request(str(number), [7] * 300, 8, client=client) for number, client in clients]
     with engine_for(checkpoints[kind]) as engine:
-        replies = [collector.wait() for collector in together(engine, requests)]
+        replies = [collector.result() for collector in together(engine, requests)]
     assert [cached(reply) for reply in replies] == [0, 0, 299]

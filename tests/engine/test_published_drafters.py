@@ -45,7 +45,7 @@ def test_one_seed_gives_one_text_at_every_depth_and_in_a_batch(served):
     sampling = SamplingParams(temperature=1.5, top_k=40, presence_penalty=0.3, seed=4)
     requests = [replace(wanted, sampling=sampling, draft_block_size=n) for n in (0, 1, 99, None)]
     alone = [engine.run(each) for each in requests]
-    shared = [each.wait() for each in together(engine, requests)]
+    shared = [each.result() for each in together(engine, requests)]
     assert all(each.tokens == alone[0].tokens for each in alone + shared)
     assert drafts(shared[2]) == drafts(alone[2])
     assert len(drafts(alone[2])[0]) == engine.info.depths.maximum

@@ -62,7 +62,7 @@ def test_without_margins_a_batch_under_the_controller_has_one_sync_too(checkpoin
         monkeypatch.setattr(
             mx, "eval", lambda *trees: (syncs.append(len(target.read)), evaluate(*trees))
         )
-        rounds = [round for each in together(engine, requests) for round in each.wait().rounds]
+        rounds = [round for each in together(engine, requests) for round in each.result().rounds]
     assert any(round.source == "head" for round in rounds)
     assert 3 in target.sequences
     assert len(syncs) <= len(target.read) + len(requests)  # and one for each state that is left

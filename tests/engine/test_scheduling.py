@@ -24,7 +24,7 @@ def request(name, length=3, tokens=10, **fields):
 
 
 def finish(collectors):
-    return [collector.wait() for collector in collectors]
+    return [collector.result() for collector in collectors]
 
 
 def test_running_requests_share_each_pass_at_their_own_depths():
@@ -68,7 +68,7 @@ def test_a_long_prompt_is_read_though_short_ones_never_stop_coming():
         (long,) = together(engine, [request("l", 2000, tokens=1, priority=1)])
         send_another()
         send_another()
-        done.append(long.wait())
+        done.append(long.result())
     assert done[0].tokens == UNREPEATED[:1]
 
 
@@ -174,5 +174,5 @@ def test_a_batch_whose_rows_are_too_dear_looks_for_no_matches(monkeypatch):
     dear = DepthController(0, start=Start(round_cost=(1, 3)))
     with create_engine(Settings(), make_controller=lambda *_: dear, load=model.load) as engine:
         replies = together(engine, [request(name, tokens=60) for name in "abcdefgh"])
-        assert [reply.wait().tokens for reply in replies] == [UNREPEATED[:60]] * 8
+        assert [reply.result().tokens for reply in replies] == [UNREPEATED[:60]] * 8
     assert len(looked) < 20

@@ -72,7 +72,7 @@ def test_a_batch_with_penalties_drafts_as_its_requests_do_alone(tmp_path, uncomp
     ]
     with engine_for(settings, context_drafts=False) as engine:
         alone = [engine.run(request) for request in requests]
-        batched = [each.wait() for each in together(engine, requests)]
+        batched = [each.result() for each in together(engine, requests)]
         plain = engine.run(replace(requests[2], draft_block_size=0))
     assert plain.tokens == alone[2].tokens
     for one, other in zip(alone, batched, strict=True):

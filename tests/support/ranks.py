@@ -51,7 +51,7 @@ def replies(engine, prompt):
         Request("hot", prompt[1:], 12, hot, draft_block_size=2, ignore_eos=True),
         Request("long", long, 4, draft_block_size=2, ignore_eos=True, boundaries=[200]),
     ]
-    done = [collector.wait() for collector in together(engine, requests)]
+    done = [collector.result() for collector in together(engine, requests)]
     done.append(engine.run(Request("next", [*long[:200], 9, 8, 7], 4, ignore_eos=True)))
     return {
         "tokens": [each.tokens for each in done],

@@ -112,7 +112,7 @@ def test_the_bits_are_the_same_at_any_depth_load_chunking_and_cache_state(
                 own = replace(requests[index], id=str(next(NUMBERS)), draft_block_size=depth)
                 engine.submit(own, collector)
             for index, collector, found in zip(indices, collectors, sent, strict=True):
-                usage = collector.wait().outcome.usage
+                usage = collector.result().outcome.usage
                 assert_same(found, expected[index])
                 cached += usage.prompt_tokens_details.cached_tokens
                 accepted += usage.accepted_draft_tokens
@@ -145,7 +145,7 @@ def test_an_image_is_encoded_once_for_each_client_wherever_it_stands():
         assert not watched.tower._stored and "pil" not in vars(engine.lifecycle.image_processor)
         requests = [request_for(engine, asking(text, A, "and", A)) for text in "abc"]
         for collector in together(engine, requests[:2]):
-            collector.wait()
+            collector.result()
         engine.run(requests[2])
         assert watched.images == 1
         engine.run(replace(requests[2], client="another"))
@@ -169,7 +169,7 @@ def test_other_replies_go_on_between_pieces_and_a_cancel_stops_the_encoding(monk
 
         endless = replace(TEXT, max_tokens=20_000, draft_block_size=0)
         engine.submit(endless, BlockingCollector(note))
-        assert waiting.wait().outcome.finish_reason == "cancelled"
+        assert waiting.result().outcome.finish_reason == "cancelled"
         so_far = len(at_tokens)
         wait_until(lambda: len(at_tokens) > so_far + 3)
         assert set(at_tokens) == set(range(11))
@@ -189,7 +189,7 @@ def test_images_are_in_the_memory_plan():
     with engine_for(settings("idefics3"), watched.install, {"cache_bytes": needed}) as engine:
         others = [request_for(engine, asking(noise(seed))) for seed in (4, 5)]
         collectors = together(engine, [request, *others])
-        first, *_ = (each.wait().tokens for each in collectors)
+        first, *_ = (each.result().tokens for each in collectors)
         assert first == [token.id for token in expected]
         assert watched.tower._layers
         engine.run(replace(TEXT, prompt=[5] * (engine.info.context_length - 4)))

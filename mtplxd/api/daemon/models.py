@@ -191,7 +191,7 @@ class ModelRegistry:
         """The model itself, or else one for the files that have taken the place of its own."""
         identity = self._models.get(model) or _identity(model.id)
         same = (each for each, other in self._models.items() if other == identity)
-        current = (each for each in same if not each.engine.is_outdated())
+        current = (each for each in same if not each.engine.lifecycle.is_outdated())
         return next(current, None) or self._add(model.id, identity)
 
     def replace(self, old: ServedModel, new: ServedModel) -> None:

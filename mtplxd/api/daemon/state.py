@@ -122,7 +122,7 @@ class Daemon:
     async def choose(self, name: object) -> ServedModel:
         """The model for a request. One that was unloaded is loaded from its files as they are."""
         model = self.models.choose(name)
-        if model.engine.status == "unloaded" and model.engine.is_outdated():
+        if model.engine.status == "unloaded" and model.engine.lifecycle.is_outdated():
             # A client that gives up must not undo the load, or none might ever see its end.
             await asyncio.shield(self._renew(model))
         return self.models.choose(name)

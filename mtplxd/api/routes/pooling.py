@@ -3,9 +3,7 @@
 import asyncio
 import json
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from collections.abc import Mapping
 from functools import partial
 
 import structlog
@@ -17,8 +15,8 @@ from mtplxd.api.daemon.state import DAEMON, REQUEST_ID, Daemon
 from mtplxd.api.http import bodies
 from mtplxd.api.routes.generation import receive
 from mtplxd.api.routes.openapi import Route
-from mtplxd.engine.request import Outcome, Request, Round, Token
-from mtplxd.errors import MtplxError, RequestError
+from mtplxd.engine.request import BlockingCollector, Request
+from mtplxd.errors import RequestError
 from mtplxd.models.protocols import Pooled
 from mtplxd.pooling.processor import PoolingProcessor
 from mtplxd.schema import routes
@@ -42,24 +40,9 @@ _EXAMPLES = {
 log = structlog.get_logger()
 
 
-class _Result(Future[Outcome]):
-    """A `Listener` for a request that has only an end. A shutdown may report one first."""
-
-    def on_tokens(self, tokens: Sequence[Token], round: Round | None) -> None:
-        """A pooling model writes none."""
-
-    def on_finish(self, outcome: Outcome) -> None:
-        with suppress(InvalidStateError):
-            self.set_result(outcome)
-
-    def on_error(self, error: MtplxError) -> None:
-        with suppress(InvalidStateError):
-            self.set_exception(error)
-
-
 async def pool(kind: type[Body], task: Capability, request: web.Request) -> web.StreamResponse:
     """Tokenize the inputs, submit them as one request, and send what the model makes of them."""
-    daemon, request_id, result = request.app[DAEMON], request[REQUEST_ID], _Result()
+    daemon, request_id, result = request.app[DAEMON], request[REQUEST_ID], BlockingCollector()
     async with receive(request) as (raw, model):
         await _require(daemon, model, task)
         engine, seconds = model.engine, len(raw) * limits.PREPARE_SECONDS_A_BYTE
@@ -71,7 +54,7 @@ async def pool(kind: type[Body], task: Capability, request: web.Request) -> web.
             handle = engine.submit(Request.for_pooling(request_id, inputs), result)
             daemon.collectors.add(result)
         try:
-            outcome = await asyncio.wrap_future(result)
+            outcome = (await asyncio.wrap_future(result)).outcome
         finally:
             handle.cancel()
             daemon.collectors.remove(result)

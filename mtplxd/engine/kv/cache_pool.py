@@ -68,10 +68,6 @@ class CachePool:
         cache = self._caches.get(number)
         return cache.drafter.backlog if cache and cache.drafter else 0
 
-    def knows_script(self, number: int) -> bool:
-        drafter = self._caches[number].drafter
-        return not drafter or drafter.knows_script
-
     def catch_up(self, number: int, tokens: int) -> None:
         """Prefill some of the drafter's backlog, and wait for that."""
         drafter = self._caches[number].drafter

@@ -83,7 +83,7 @@ class ModelLifecycle:
         self.scheduler: Scheduler | PoolingScheduler | None = None  # while it is loaded
         self.loads = 0
         self.is_loading = False
-        self.is_outdated: Callable[[], bool] = lambda: False  # since the first load
+        self.is_outdated: Callable[[], bool] = lambda: False  # Its files have changed since.
         self.failure: str | None = None  # of the latest load on demand
         self.last_work = self._last_save = self._last_trim = monotonic()
         self._config, self._reservation, self._input_queue = config, reservation, input_queue

@@ -112,9 +112,6 @@ class SimulatedRunner(CachePool):
         cast(LayerCaches, self[sequence].target).offset += num_rows
         self._unread[sequence] += num_rows
 
-    def knows_script(self, sequence: int) -> bool:
-        return True
-
     def backlog(self, sequence: int) -> int:
         return self._unread.get(sequence, 0) if self._machine.catch_up else 0
 

@@ -259,10 +259,10 @@ def test_replies_go_on_during_a_restore_and_twins_share_it(dense, monkeypatch):
         asked = [request(TEXT), request(TEXT), request(TEXT[:99:-1]), request(TEXT[:300])]
         one, twin, other, cancelled = together(engine, asked)
         cancelled.cancel()
-        assert len(other.wait().tokens) == 6
-        assert cancelled.wait().outcome.finish_reason == "cancelled"
+        assert len(other.result().tokens) == 6
+        assert cancelled.result().outcome.finish_reason == "cancelled"
         may_read.set()
-        assert [(each.tokens, cached(each)) for each in (one.wait(), twin.wait())] == [
+        assert [(each.tokens, cached(each)) for each in (one.result(), twin.result())] == [
             (expected, len(TEXT) - 1)
         ] * 2
     assert len(reads) == len(set(reads))

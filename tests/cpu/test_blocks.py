@@ -8,7 +8,9 @@ from mlx_lm.models import llama, olmo2, qwen2, qwen3, smollm3
 
 from mtplxd import cpu
 from mtplxd.cpu.library import native, threads
+from mtplxd.loader.loading import load_model
 from mtplxd.models.protocols import ForwardBatch, Span
+from tests.support.models import golden_copy
 
 SHAPES = {
     "model_type": "tiny",
@@ -127,6 +129,22 @@ def test_a_copy_shares_every_page_until_it_writes_to_one():
     mx.synchronize()
     assert mx.get_active_memory() - before == pytest.approx(10 * cache.nbytes / 5, rel=0.05)
     assert mx.array_equal(read(fused, x[290:], cache), in_passes(fused, x, [300])[290:])
+
+
+def test_the_last_two_holders_of_a_delta_state_may_share_a_pass(kernels, tmp_path):
+    target = load_model(golden_copy("qwen3_5_hf", tmp_path, head="none")).target
+    assert target.path == "fused"
+
+    def last_rows(*spans):
+        tokens = mx.concatenate([TOKENS[: span.rows] for span in spans])
+        return target.forward(ForwardBatch.appending(spans, tokens))[-2:].tolist()
+
+    for _ in range(20):
+        first, alone = target.new_cache(), target.new_cache()
+        last_rows(Span(first, 9), Span(alone, 9))
+        # One thread is busy with the prompt, so the other runs the later twin before the earlier.
+        twins = last_rows(Span(target.new_cache(), 300), Span(first, 1), Span(first.copy(), 1))
+        assert twins == 2 * last_rows(Span(alone, 1))
 
 
 def test_a_pass_refuses_rows_that_do_not_fit_its_caches():

@@ -186,6 +186,8 @@ mx::array FusedStack::run(const mx::array& x, const std::vector<int>& positions,
     std::vector<std::pair<const char*, char*>> page_copies;
   };
   auto job = std::make_shared<Job>();
+  // Spans run side by side, so a state that one of them reads counts as shared for the later ones.
+  std::vector<SharedBuffer> read_states;
   auto hold = [&](const Buffer& buffer) { return memory(job->held.emplace_back(buffer)); };
   for (const auto& [cache, rows, reversible] : arguments) {
     Span& span = job->spans.emplace_back(Span{rows, cache->offset});
@@ -201,6 +203,7 @@ mx::array FusedStack::run(const mx::array& x, const std::vector<int>& positions,
     span.settled = reversible ? cache->kept_ : cache->taped_ + rows;
     span.state = (float*)hold(*cache->state_);
     if (span.settled && cache->state_.use_count() > 1) {
+      read_states.push_back(cache->state_);
       cache->state_ = std::make_shared<Buffer>(allocate(state_bytes()));
     }
     span.next_state = (float*)hold(*cache->state_);

@@ -36,47 +36,58 @@ INLINE const Scale* scales_in_page(const Attention& job, size_t offset, int posi
   return (const Scale*)scales + channel / SCALED * PAGE + position % PAGE;
 }
 
-template <int COUNT, class Stored>
-INLINE void score_tiles(const Attention& job, int length, size_t stride) {
-  const int group = HAS_SCALES<Stored> ? SCALED : job.key_size;
-  for (int first = 0; first < length; first += TILE) {
-    const Stored* keys = in_page<Stored>(job, job.key_offset, first);
-    // The processor foresees neither the jump to the next page nor the order of the values.
-    const int ahead =
-        smaller(first + (HAS_SCALES<Stored> ? 4 : 2) * TILE, length - 1) / TILE * TILE;
-    const Stored* later = in_page<Stored>(job, job.key_offset, ahead);
-    const Stored* values = in_page<Stored>(job, job.value_offset, first);
-    for (int start = 0; start < job.key_size; start += group) {
-      Floats scores[COUNT][PER_TILE];
-      UNROLLED for (int q = 0; q < COUNT; q++) {
-        UNROLLED for (int v = 0; v < PER_TILE; v++) scores[q][v] = Floats{};
+// Calls body.operator()<tiles>(start) along `size`, which is a multiple of TILE.
+template <class Body>
+INLINE void for_tiles(int size, Body body) {
+  int start = 0;
+  for (; start + WIDE * TILE <= size; start += WIDE * TILE) body.template operator()<WIDE>(start);
+  if (WIDE > 1 && start < size) body.template operator()<1>(start);
+}
+
+// The scores of TILES tiles of one page, from the position `first` on.
+template <int COUNT, class Stored, int TILES>
+INLINE void score_tiles(const Attention& job, int first, int length, size_t stride) {
+  constexpr int VECTORS = TILES * PER_TILE, STEP = HAS_SCALES<Stored> ? 4 : 1;  // to a prefetch
+  const int group = HAS_SCALES<Stored> ? SCALED : job.key_size, tile_size = job.key_size * TILE;
+  const Stored* keys = in_page<Stored>(job, job.key_offset, first);
+  // The processor foresees neither the jump to the next page nor the order of the values.
+  int ahead = smaller(first + (HAS_SCALES<Stored> ? 4 : 2) * TILE, length - 1);
+  ahead -= ahead % (TILES * TILE);
+  const Stored* later = in_page<Stored>(job, job.key_offset, ahead);
+  const Stored* values = in_page<Stored>(job, job.value_offset, first);
+  for (int start = 0; start < job.key_size; start += group) {
+    Floats scores[COUNT][VECTORS];
+    UNROLLED for (int q = 0; q < COUNT; q++) {
+      UNROLLED for (int v = 0; v < VECTORS; v++) scores[q][v] = Floats{};
+    }
+    for (int channel = start; channel < smaller(start + group, job.key_size); channel += STEP) {
+      UNROLLED for (int at = 0; at < TILES * TILE * STEP; at += 64 / sizeof(Stored)) {
+        __builtin_prefetch(later + channel * TILES * TILE + at);
+        __builtin_prefetch(values + channel * TILES * TILE + at, 0, 2);
       }
-      constexpr int STEP = HAS_SCALES<Stored> ? 4 : 1;  // channels to a prefetch
-      for (int channel = start; channel < smaller(start + group, job.key_size); channel += STEP) {
-        __builtin_prefetch(later + channel * TILE);
-        __builtin_prefetch(values + channel * TILE, 0, 2);
-        UNROLLED for (int i = 0; i < STEP; i++, keys += TILE) {
-          Floats key[PER_TILE];
-          UNROLLED for (int v = 0; v < PER_TILE; v++) key[v] = load_cached(keys + v * LANES);
-          UNROLLED for (int q = 0; q < COUNT; q++) {
-            Floats query = splat(job.queries[q][channel + i]);
-            UNROLLED for (int v = 0; v < PER_TILE; v++) {
-              scores[q][v] = madd(key[v], query, scores[q][v]);
-            }
+      UNROLLED for (int i = 0; i < STEP; i++, keys += TILE) {
+        Floats key[VECTORS];
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+          key[v] = load_cached(keys + v / PER_TILE * tile_size + v % PER_TILE * LANES);
+        }
+        UNROLLED for (int q = 0; q < COUNT; q++) {
+          Floats query = splat(job.queries[q][channel + i]);
+          UNROLLED for (int v = 0; v < VECTORS; v++) {
+            scores[q][v] = madd(key[v], query, scores[q][v]);
           }
         }
       }
-      UNROLLED for (int v = 0; v < PER_TILE; v++) {
-        Floats scale = splat(job.scale);
-        if constexpr (HAS_SCALES<Stored>) {
-          __builtin_prefetch(scales_in_page(job, job.key_offset, ahead, start));
-          __builtin_prefetch(scales_in_page(job, job.value_offset, first, start), 0, 2);
-          scale *= load_scales(scales_in_page(job, job.key_offset, first, start) + v * LANES);
-        }
-        UNROLLED for (int q = 0; q < COUNT; q++) {
-          float* to = job.scores + q * stride + first + v * LANES;
-          store(to, start ? madd(scores[q][v], scale, load<Floats>(to)) : scores[q][v] * scale);
-        }
+    }
+    UNROLLED for (int v = 0; v < VECTORS; v++) {
+      Floats scale = splat(job.scale);
+      if constexpr (HAS_SCALES<Stored>) {
+        __builtin_prefetch(scales_in_page(job, job.key_offset, ahead, start));
+        __builtin_prefetch(scales_in_page(job, job.value_offset, first, start), 0, 2);
+        scale *= load_scales(scales_in_page(job, job.key_offset, first, start) + v * LANES);
+      }
+      UNROLLED for (int q = 0; q < COUNT; q++) {
+        float* to = job.scores + q * stride + first + v * LANES;
+        store(to, start ? madd(scores[q][v], scale, load<Floats>(to)) : scores[q][v] * scale);
       }
     }
   }
@@ -149,33 +160,34 @@ INLINE void mix_values(const Attention& job, int length, size_t stride) {
                                      : (const Stored*)job.values.channels + first * value_stride;
     const float* weights = HAS_SCALES<Stored> ? scaled : job.scores + first;
     const int count = smaller(PAGE, length - first);
-    for (int channel = 0; channel < job.value_size; channel += TILE) {
+    for_tiles(job.value_size, [&]<int TILES>(int channel) INLINED {
+      constexpr int VECTORS = TILES * PER_TILE;
       if (HAS_SCALES<Stored> && channel % SCALED == 0) {
         scale_weights<COUNT>(job, first, count, channel, stride, scaled);
       }
-      Floats mixed[COUNT][PER_TILE];
+      Floats mixed[COUNT][VECTORS];
       UNROLLED for (int q = 0; q < COUNT; q++) {
-        UNROLLED for (int v = 0; v < PER_TILE; v++) {
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
           mixed[q][v] = first ? load<Floats>(job.outputs[q] + channel + v * LANES) : Floats{};
         }
       }
       for (int place = 0; place < count; place++) {
         const Stored* from = values + place * value_stride + channel;
-        Floats value[PER_TILE];
-        UNROLLED for (int v = 0; v < PER_TILE; v++) value[v] = load_cached(from + v * LANES);
+        Floats value[VECTORS];
+        UNROLLED for (int v = 0; v < VECTORS; v++) value[v] = load_cached(from + v * LANES);
         UNROLLED for (int q = 0; q < COUNT; q++) {
           Floats weight = splat(weights[q * weight_stride + place]);
-          UNROLLED for (int v = 0; v < PER_TILE; v++) {
+          UNROLLED for (int v = 0; v < VECTORS; v++) {
             mixed[q][v] = madd(value[v], weight, mixed[q][v]);
           }
         }
       }
       UNROLLED for (int q = 0; q < COUNT; q++) {
-        UNROLLED for (int v = 0; v < PER_TILE; v++) {
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
           store(job.outputs[q] + channel + v * LANES, mixed[q][v]);
         }
       }
-    }
+    });
   }
 }
 
@@ -185,7 +197,9 @@ __attribute__((noinline)) void attend_queries(const Attention job) {
   for (int q = 0; q < COUNT; q++) length = larger(length, job.visible[q]);
   const int padded = (length + TILE - 1) / TILE * TILE;
   if (job.pages) {
-    score_tiles<COUNT, Stored>(job, length, padded);
+    for_tiles(padded, [&]<int TILES>(int first) INLINED {
+      score_tiles<COUNT, Stored, TILES>(job, first, length, padded);
+    });
   } else {
     score_rows<COUNT, Stored>(job, length, padded);
   }
@@ -227,8 +241,7 @@ void to_int8(const float* x, int size, int8_t* out, Scale* scales) {
     *scales = (__builtin_bit_cast(uint32_t, maximum(tops) / 127) + 0xffff) >> 16;
     const float inverse = 1 / load_scale(scales);
     for (int i = start; i < end; i += LANES) {
-      store(out + i,
-            __builtin_convertvector((Ints)(load<Floats>(x + i) * inverse + ROUNDER), Int8s));
+      store(out + i, low_bits<Int8s>((Ints)(load<Floats>(x + i) * inverse + ROUNDER)));
     }
   }
 }

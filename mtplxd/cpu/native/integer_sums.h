@@ -39,13 +39,14 @@ void prepare_groups(const Matrix& matrix, const float* row, uint32_t* prepared) 
     for (int i = 0; i < size; i += LANES) top = larger(magnitude(load<Floats>(row + i)), top);
     const float scale = larger(maximum(top), 1e-30f) / ((1 << (WIDTH - 1)) - 1);
     const float inverse = 1 / scale;
-    Level levels[128];
+    Level unordered[128];
+    Level* levels = PARTS == 1 ? (Level*)prepared : unordered;
     for (int i = 0; i < size; i += LANES) {
       const Floats level = load<Floats>(row + i) * inverse + ROUNDER;
       total += level - ROUNDER;
-      store(levels + i, __builtin_convertvector((Ints)level, Levels));
+      store(levels + i, low_bits<Levels>((Ints)level));
     }
-    for (int i = 0; i < size; i += 32 / BITS) {
+    for (int i = 0; PARTS > 1 && i < size; i += 32 / BITS) {
       UNROLLED for (int j = 0; j < 32 / BITS; j++) {
         ((Level*)prepared)[i + j % PARTS * PER_WORD + j / PARTS] = levels[i + j];
       }

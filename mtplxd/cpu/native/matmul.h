@@ -104,7 +104,8 @@ void multiply_tile(const Matrix& matrix, int tile, const uint32_t* x, int rows, 
   const int passes = (rows + MOST - 1) / MOST;
   const size_t step = (4 * TILE + passes - 1) / passes;
   // One pass reads just ahead of itself. Several share the fetching of the next tile.
-  const size_t lead = passes > 1 ? matrix.tile_words : rows == 1 && LANES == 8 ? 256 : 512;
+  const size_t near = LANES == 16 ? 4096 : rows == 1 && LANES == 8 ? 256 : 512;  // as timed
+  const size_t lead = passes > 1 ? matrix.tile_words : near;
   const char* ahead = (const char*)(matrix.words + tile * matrix.tile_words + lead);
   for (int pass = 0, first = 0; pass < passes; pass++) {
     int count = (rows - first) / (passes - pass);

@@ -12,6 +12,7 @@ namespace {
 
 // Rows that meet the same weights, few enough to stay in the second-level cache.
 constexpr int BAND_ROWS = 48;  // a multiple of each variant's rows per pass
+constexpr int BAND_INPUTS = 8192;  // Shorter rows leave room for more.
 struct Band {
   const Matrix* matrix;
   int first, rows;
@@ -40,16 +41,17 @@ void multiply_prepared(const Device& device, std::span<const Matrix> matrices, c
                        int rows, float* out, bool accumulate) {
   int tiles = 0;
   for (const Matrix& matrix : matrices) tiles += divide_up(matrix.outputs, TILE);
-  device.pool.run(divide_up(rows, BAND_ROWS) * tiles, [&](int piece) {
+  const int band = BAND_ROWS * std::max(1, BAND_INPUTS / matrices[0].inputs);
+  device.pool.run(divide_up(rows, band) * tiles, [&](int piece) {
     const Matrix* matrix = matrices.data();
-    const size_t first = piece / tiles * BAND_ROWS;
+    const size_t first = piece / tiles * band;
     float* to = out + first * matrix->stride;
     int tile = piece % tiles;
     for (; tile * TILE >= matrix->outputs; matrix++) {
       tile -= divide_up(matrix->outputs, TILE), to += matrix->outputs;
     }
     device.kernels.multiply(*matrix, tile, x + first * matrix->inputs,
-                            std::min<int>(BAND_ROWS, rows - first), to, accumulate);
+                            std::min<int>(band, rows - first), to, accumulate);
   });
 }
 
@@ -146,7 +148,7 @@ void Rotation::add_position(int position, const float* angles) {
   }
 }
 
-void Rotation::apply(int row, float* channels) const {
+void Rotation::apply(int row, float* __restrict channels) const {
   const size_t pairs = rope_.frequencies.size();
   const float *cosines = cosines_.data() + row * pairs, *sines = sines_.data() + row * pairs;
   auto turn = [&](int i, float& a, float& b) {

@@ -36,6 +36,8 @@ constexpr int LANES = 4, MAX_ROWS = 3, MAX_INTEGER_ROWS = 3;
 #endif
 constexpr int MAX_QUERIES = MAX_ROWS;
 constexpr int PER_TILE = TILE / LANES;
+// Where a tile is one vector, two go side by side, so that each broadcast serves two products.
+constexpr int WIDE = PER_TILE == 1 ? 2 : 1;
 constexpr float INF = __builtin_inff();
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
@@ -71,6 +73,12 @@ INLINE Floats splat(float x) { return x - Floats{}; }
 
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
+// In two steps, since GCC would otherwise take the lanes to bytes one by one.
+template <class Narrow>
+INLINE Narrow low_bits(Ints x) {
+  return __builtin_convertvector(__builtin_convertvector(x, Halves), Narrow);
+}
+
 // Has x computed by here. Compilers would reorder long integer sums, and run out of registers.
 template <class Vector>
 INLINE void pin(Vector& x) {
@@ -100,29 +108,21 @@ INLINE void for_vectors(int size, Body body) {
   if (start < size) body(start, size - start);
 }
 
-// Folds the lanes by halves.
-template <int N = LANES, class Fold>
-INLINE float reduce(const float* lanes, Fold fold) {
-  if constexpr (N == 4) {
-    return fold(fold(lanes[0], lanes[2]), fold(lanes[1], lanes[3]));
-  } else {
-    typedef float Half __attribute__((vector_size(2 * N)));
-    float folded[N / 2];
-    Half low, high;
-    __builtin_memcpy(&low, lanes, sizeof low);
-    __builtin_memcpy(&high, lanes + N / 2, sizeof high);
-    low = fold(low, high);
-    __builtin_memcpy(folded, &low, sizeof low);
-    return reduce<N / 2>(folded, fold);
-  }
+// Folds the lanes by halves. Were they taken apart in memory, a caller's loop would keep x there.
+template <int HALF = LANES / 2, class Fold>
+INLINE float reduce(Floats x, Fold fold) {
+  Floats other{};
+  UNROLLED for (int i = 0; i < LANES; i++) other[i] = x[i ^ HALF];
+  if constexpr (HALF > 1) return reduce<HALF / 2>(fold(x, other), fold);
+  return fold(x, other)[0];
 }
 
 INLINE float sum(Floats x) {
-  return reduce((const float*)&x, [](auto a, auto b) { return a + b; });
+  return reduce(x, [](Floats a, Floats b) INLINED { return a + b; });
 }
 
 INLINE float maximum(Floats x) {
-  return reduce((const float*)&x, [](auto a, auto b) { return a > b ? a : b; });
+  return reduce(x, [](Floats a, Floats b) INLINED { return larger(a, b); });
 }
 
 // madd is a * b + c. madd_pairs does the same for each lane's two int16 halves, and adds both.

@@ -68,7 +68,7 @@ INLINE void score_tiles(const Attention& job, int first, int length, size_t stri
       UNROLLED for (int i = 0; i < STEP; i++, keys += TILE) {
         Floats key[VECTORS];
         UNROLLED for (int v = 0; v < VECTORS; v++) {
-          key[v] = load_cached(keys + v / PER_TILE * tile_size + v % PER_TILE * LANES);
+          key[v] = load_cached(keys + place_of(v, tile_size));
         }
         UNROLLED for (int q = 0; q < COUNT; q++) {
           Floats query = splat(job.queries[q][channel + i]);

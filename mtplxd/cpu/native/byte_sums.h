@@ -98,30 +98,30 @@ constexpr auto prepare_runs = prepare_groups<8, int8_t>;
 #endif
 
 // As sum_group, for int8 inputs in groups of 32 or 64.
-template <int BITS, int ROWS>
-INLINE void sum_byte_group(const uint32_t*& line, int lines, Inputs<ROWS>& x, Prefetcher& prefetch,
-                           Ints (&sums)[ROWS][PER_TILE]) {
+template <int BITS, int ROWS, int VECTORS>
+INLINE void sum_byte_group(const uint32_t*& line, size_t tile_words, int lines, Inputs<ROWS>& x,
+                           Prefetcher& prefetch, Ints (&sums)[ROWS][VECTORS]) {
   constexpr int PARTS = 8 / BITS, WORDS = RUN * PARTS + HAS_MULTIPLES<BITS>;
   UNROLLED for (int run = 0; run < 2 * BITS / RUN; run++, line += RUN * TILE) {
     if (run * RUN == BITS && lines == BITS) break;
-    Ints shorts[ROWS][PER_TILE] = {};
+    Ints shorts[ROWS][VECTORS] = {};
     auto& partial = BYTE_SUMS == ByteSums::shorts ? shorts : sums;
     UNROLLED for (int j = 0; j < RUN * PARTS; j++) {
       if (j % PARTS == 0) prefetch();
-      Ints weights[PER_TILE];
-      UNROLLED for (int v = 0; v < PER_TILE; v++) {
-        const Words word = load<Words>(line + j / PARTS * TILE + v * LANES);
+      Ints weights[VECTORS];
+      UNROLLED for (int v = 0; v < VECTORS; v++) {
+        const Words word = load<Words>(line + j / PARTS * TILE + place_of(v, tile_words));
         pin(weights[v] = (Ints)(BITS == 8 ? word : word >> j % 2 * 4 & 0x0f0f0f0f));
       }
       UNROLLED for (int r = 0; r < ROWS; r++) {
-        UNROLLED for (int v = 0; v < PER_TILE; v++) {
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
           pin(partial[r][v] = madd_bytes(weights[v], x.word(r, run * WORDS + j), partial[r][v]));
         }
       }
     }
     UNROLLED for (int r = 0; r < (BYTE_SUMS == ByteSums::shorts ? ROWS : 0); r++) {
       const Ints multiples = BITS == 8 ? x.word(r, run * WORDS + RUN) : Ints{} + 0x10001;
-      UNROLLED for (int v = 0; v < PER_TILE; v++) {
+      UNROLLED for (int v = 0; v < VECTORS; v++) {
         pin(sums[r][v] = madd_pairs(shorts[r][v], multiples, sums[r][v]));
       }
     }

@@ -9,7 +9,7 @@
 
 namespace mtplx {
 
-constexpr int TILE = 16;
+constexpr int TILE = 16, PAIR = 2 * TILE;
 constexpr int PAGE = 64;  // tokens in a page of keys and values
 
 // A weight matrix in tiles of TILE outputs. A tile is a run of lines, and a line holds one 32-bit
@@ -76,7 +76,8 @@ struct Kernels {
   int max_queries;
   // Turns a row of inputs into what `multiply` reads: matrix.inputs words at most.
   void (*prepare)(const Matrix&, const float* row, uint32_t* prepared);
-  void (*multiply)(const Matrix&, int tile, const uint32_t* prepared, int rows, float* out,
+  // The products of one pair of tiles. The last pair may have only one.
+  void (*multiply)(const Matrix&, int pair, const uint32_t* prepared, int rows, float* out,
                    bool accumulate);
   void (*quantize)(const float* group, int size, int bits, bool wide_scales, bool fit,
                    uint32_t* words, float* scale, float* bias);

@@ -16,32 +16,32 @@ void prepare(const Matrix& matrix, const float* row, uint32_t* prepared) {
   kernel(matrix, row, prepared);
 }
 
-template <int BITS, bool BYTES, int ROWS>
+template <int BITS, bool BYTES, int ROWS, int VECTORS>
 INLINE void sum_quantized(const Matrix matrix, const uint32_t* line, const uint32_t* first,
-                          Prefetcher& prefetch, Floats (&totals)[ROWS][PER_TILE]) {
+                          Prefetcher& prefetch, Floats (&totals)[ROWS][VECTORS]) {
   constexpr bool SCALED_BY_ROW = BYTES && HAS_MULTIPLES<BITS>;
   Inputs<ROWS> x;
   UNROLLED for (int r = 0; r < ROWS; r++) x.rows[r] = first + size_t(r) * matrix.inputs;
   for (int done = 0; done < matrix.inputs; done += matrix.group, x.skip(2)) {
-    Ints sums[ROWS][PER_TILE] = {};
+    Ints sums[ROWS][VECTORS] = {};
     if constexpr (BYTES) {
-      sum_byte_group<BITS>(line, matrix.group * BITS / 32, x, prefetch, sums);
+      sum_byte_group<BITS>(line, matrix.tile_words, matrix.group * BITS / 32, x, prefetch, sums);
     } else {
       sum_group<BITS>(line, matrix.group * BITS / 32, x, prefetch, sums);
     }
     prefetch();
-    Floats scales[PER_TILE], biases[PER_TILE];
-    UNROLLED for (int v = 0; v < PER_TILE; v++) {
-      Words word = load<Words>(line + v * LANES);
+    Floats scales[VECTORS], biases[VECTORS];
+    UNROLLED for (int v = 0; v < VECTORS; v++) {
+      const uint32_t* own = line + place_of(v, matrix.tile_words);
+      const Words word = load<Words>(own);
       scales[v] = (Floats)(matrix.wide_scales ? word : word << 16);
-      biases[v] =
-          (Floats)(matrix.wide_scales ? load<Words>(line + TILE + v * LANES) : word & 0xffff0000);
+      biases[v] = (Floats)(matrix.wide_scales ? load<Words>(own + TILE) : word & 0xffff0000);
       if (BYTES && BYTE_SUMS == ByteSums::centered) biases[v] += 128 * scales[v];
     }
     line += matrix.wide_scales ? 2 * TILE : TILE;
     UNROLLED for (int r = 0; r < ROWS; r++) {
       const Floats scale = (Floats)x.word(r, 0), total = (Floats)x.word(r, 1);
-      UNROLLED for (int v = 0; v < PER_TILE; v++) {
+      UNROLLED for (int v = 0; v < VECTORS; v++) {
         Floats product = __builtin_convertvector(sums[r][v], Floats);
         if (!SCALED_BY_ROW) product *= scale;
         totals[r][v] = madd(product, scales[v], madd(biases[v], total, totals[r][v]));
@@ -49,7 +49,7 @@ INLINE void sum_quantized(const Matrix matrix, const uint32_t* line, const uint3
     }
   }
   UNROLLED for (int r = 0; r < (SCALED_BY_ROW ? ROWS : 0); r++) {
-    UNROLLED for (int v = 0; v < PER_TILE; v++) totals[r][v] *= (Floats)x.word(r, -2);
+    UNROLLED for (int v = 0; v < VECTORS; v++) totals[r][v] *= (Floats)x.word(r, -2);
   }
 }
 
@@ -71,13 +71,16 @@ INLINE void sum_floats(const Matrix& matrix, const uint32_t* line, const uint32_
   }
 }
 
-template <int BITS, bool BYTES, int ROWS>
+template <int BITS, bool BYTES, int ROWS, int VECTORS>
 __attribute__((noinline)) void multiply_rows(const Matrix& matrix, int tile, const uint32_t* x,
                                              Prefetcher prefetch, float* out, bool accumulate) {
-  Floats totals[ROWS][PER_TILE];
+  Floats totals[ROWS][VECTORS];
   UNROLLED for (int r = 0; r < ROWS; r++) {
-    __builtin_prefetch(out + size_t(r) * matrix.stride + tile * TILE, 1);
-    UNROLLED for (int v = 0; v < PER_TILE; v++) totals[r][v] = Floats{};
+    UNROLLED for (int v = 0; v < VECTORS; v++) {
+      float* to = out + size_t(r) * matrix.stride + tile * TILE + v * LANES;
+      if (v % PER_TILE == 0) __builtin_prefetch(to, 1);
+      totals[r][v] = Floats{};
+    }
   }
   const uint32_t* line = matrix.words + tile * matrix.tile_words;
   if constexpr (BITS <= 8) {
@@ -85,7 +88,7 @@ __attribute__((noinline)) void multiply_rows(const Matrix& matrix, int tile, con
   } else {
     sum_floats<BITS>(matrix, line, x, prefetch, totals);
   }
-  UNROLLED for (int v = 0; v < PER_TILE; v++) {
+  UNROLLED for (int v = 0; v < VECTORS; v++) {
     int column = tile * TILE + v * LANES, left = matrix.outputs - column;
     UNROLLED for (int r = 0; r < ROWS; r++) {
       float* to = out + size_t(r) * matrix.stride + column;
@@ -97,35 +100,50 @@ __attribute__((noinline)) void multiply_rows(const Matrix& matrix, int tile, con
   }
 }
 
-template <int BITS, bool BYTES = false>
-void multiply_tile(const Matrix& matrix, int tile, const uint32_t* x, int rows, float* out,
-                   bool accumulate) {
-  constexpr int MOST = BITS <= 8 ? MAX_INTEGER_ROWS : MAX_ROWS;
+template <int BITS, bool BYTES, int TILES>
+INLINE void multiply_tiles(const Matrix& matrix, int tile, const uint32_t* x, int rows, float* out,
+                           bool accumulate) {
+  constexpr int MOST = TILES > 1 ? MAX_WIDE_ROWS : BITS <= 8 ? MAX_INTEGER_ROWS : MAX_ROWS;
   const int passes = (rows + MOST - 1) / MOST;
-  const size_t step = (4 * TILE + passes - 1) / passes;
-  // One pass reads just ahead of itself. Several share the fetching of the next tile.
-  const size_t near = LANES == 16 ? 4096 : rows == 1 && LANES == 8 ? 256 : 512;  // as timed
-  const size_t lead = passes > 1 ? matrix.tile_words : near;
+  const size_t step = (4 * TILES * TILE + passes - 1) / passes;
+  // One pass reads some way ahead of itself. Several share the fetching of the next tiles.
+  const size_t near = LANES == 16 ? 512 * rows : rows == 1 && LANES == 8 ? 256 : 512;
+  const size_t lead = passes > 1 ? TILES * matrix.tile_words : near;
   const char* ahead = (const char*)(matrix.words + tile * matrix.tile_words + lead);
   for (int pass = 0, first = 0; pass < passes; pass++) {
     int count = (rows - first) / (passes - pass);
     Prefetcher prefetch{ahead + pass * step * (matrix.tile_words / TILE), step};
     with_constant<MOST>(count, [&]<int ROWS>() {
-      multiply_rows<BITS, BYTES, ROWS>(matrix, tile, x + size_t(first) * matrix.inputs, prefetch,
-                                       out + size_t(first) * matrix.stride, accumulate);
+      multiply_rows<BITS, BYTES, ROWS, TILES * PER_TILE>(
+          matrix, tile, x + size_t(first) * matrix.inputs, prefetch,
+          out + size_t(first) * matrix.stride, accumulate);
     });
     first += count;
   }
 }
 
-void multiply(const Matrix& matrix, int tile, const uint32_t* x, int rows, float* out,
+template <int BITS, bool BYTES = false>
+void multiply_pair(const Matrix& matrix, int pair, const uint32_t* x, int rows, float* out,
+                   bool accumulate) {
+  const bool is_whole = (2 * pair + 1) * TILE < matrix.outputs;
+  if constexpr (BYTES && WIDE > 1) {
+    if (is_whole && rows > MAX_INTEGER_ROWS) {
+      return multiply_tiles<BITS, BYTES, WIDE>(matrix, 2 * pair, x, rows, out, accumulate);
+    }
+  }
+  for (int tile = 2 * pair; tile <= 2 * pair + is_whole; tile++) {
+    multiply_tiles<BITS, BYTES, 1>(matrix, tile, x, rows, out, accumulate);
+  }
+}
+
+void multiply(const Matrix& matrix, int pair, const uint32_t* x, int rows, float* out,
               bool accumulate) {
   const bool bytes = takes_bytes(matrix);
-  auto kernel = matrix.bits == 4    ? (bytes ? multiply_tile<4, HAS_BYTE_SUMS> : multiply_tile<4>)
-                : matrix.bits == 8  ? (bytes ? multiply_tile<8, HAS_BYTE_SUMS> : multiply_tile<8>)
-                : matrix.bits == 16 ? multiply_tile<16>
-                                    : multiply_tile<32>;
-  kernel(matrix, tile, x, rows, out, accumulate);
+  auto kernel = matrix.bits == 4    ? (bytes ? multiply_pair<4, HAS_BYTE_SUMS> : multiply_pair<4>)
+                : matrix.bits == 8  ? (bytes ? multiply_pair<8, HAS_BYTE_SUMS> : multiply_pair<8>)
+                : matrix.bits == 16 ? multiply_pair<16>
+                                    : multiply_pair<32>;
+  kernel(matrix, pair, x, rows, out, accumulate);
 }
 
 // The nearest bfloat16 that is at least as far from zero.

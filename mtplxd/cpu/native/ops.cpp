@@ -27,10 +27,10 @@ void add_bands(std::vector<Band>& bands, const Matrix& matrix, int first, int ro
 void multiply_bands(const Device& device, const std::vector<Band>& bands, const uint32_t* x,
                     float* out) {
   if (bands.empty()) return;
-  const int tiles = divide_up(bands[0].matrix->outputs, TILE);
-  device.pool.run(bands.size() * tiles, [&](int piece) {
-    const auto& [matrix, first, rows] = bands[piece / tiles];
-    device.kernels.multiply(*matrix, piece % tiles, x + size_t(first) * matrix->inputs, rows,
+  const int pairs = divide_up(bands[0].matrix->outputs, PAIR);
+  device.pool.run(bands.size() * pairs, [&](int piece) {
+    const auto& [matrix, first, rows] = bands[piece / pairs];
+    device.kernels.multiply(*matrix, piece % pairs, x + size_t(first) * matrix->inputs, rows,
                             out + size_t(first) * matrix->outputs, false);
   });
 }
@@ -39,18 +39,18 @@ void multiply_bands(const Device& device, const std::vector<Band>& bands, const 
 
 void multiply_prepared(const Device& device, std::span<const Matrix> matrices, const uint32_t* x,
                        int rows, float* out, bool accumulate) {
-  int tiles = 0;
-  for (const Matrix& matrix : matrices) tiles += divide_up(matrix.outputs, TILE);
+  int pairs = 0;
+  for (const Matrix& matrix : matrices) pairs += divide_up(matrix.outputs, PAIR);
   const int band = BAND_ROWS * std::max(1, BAND_INPUTS / matrices[0].inputs);
-  device.pool.run(divide_up(rows, band) * tiles, [&](int piece) {
+  device.pool.run(divide_up(rows, band) * pairs, [&](int piece) {
     const Matrix* matrix = matrices.data();
-    const size_t first = piece / tiles * band;
+    const size_t first = piece / pairs * band;
     float* to = out + first * matrix->stride;
-    int tile = piece % tiles;
-    for (; tile * TILE >= matrix->outputs; matrix++) {
-      tile -= divide_up(matrix->outputs, TILE), to += matrix->outputs;
+    int pair = piece % pairs;
+    for (; pair * PAIR >= matrix->outputs; matrix++) {
+      pair -= divide_up(matrix->outputs, PAIR), to += matrix->outputs;
     }
-    device.kernels.multiply(*matrix, tile, x + first * matrix->inputs,
+    device.kernels.multiply(*matrix, pair, x + first * matrix->inputs,
                             std::min<int>(band, rows - first), to, accumulate);
   });
 }

@@ -37,7 +37,7 @@ constexpr int LANES = 4, MAX_ROWS = 3, MAX_INTEGER_ROWS = 3;
 constexpr int MAX_QUERIES = MAX_ROWS;
 constexpr int PER_TILE = TILE / LANES;
 // Where a tile is one vector, two go side by side, so that each broadcast serves two products.
-constexpr int WIDE = PER_TILE == 1 ? 2 : 1;
+constexpr int WIDE = PER_TILE == 1 ? 2 : 1, MAX_WIDE_ROWS = 6;
 constexpr float INF = __builtin_inff();
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
@@ -72,6 +72,11 @@ INLINE T smaller(T a, T b) {
 INLINE Floats splat(float x) { return x - Floats{}; }
 
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+// Where a vector lies among those of tiles side by side, which are `stride` apart.
+INLINE size_t place_of(int vector, size_t stride) {
+  return vector / PER_TILE * stride + vector % PER_TILE * LANES;
+}
 
 // In two steps, since GCC would otherwise take the lanes to bytes one by one.
 template <class Narrow>

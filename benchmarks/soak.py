@@ -241,7 +241,8 @@ def measure_load(args, flags):
         client, process = MTPLXClient(daemon.client.address, timeout=HANG_SECONDS), daemon.process
         requests = [make_request(rng, scale.lengths, n < 2) for n in range(DISTINCT_REQUESTS)]
         cases = [(request, ask(client, request, draft_block_size=0)) for request in requests]
-        warm_up = run(range(-min(max(50, args.requests // 10), 5000), 0), waves=2)
+        # The stored responses and the remembered replies take about 10,000 to reach their limits.
+        warm_up = run(range(-max(50, args.requests // 10), 0), waves=2)
         before = settled(client, process)
         started = time.perf_counter()
         results = run(range(args.requests), min(WAVES, -(-args.requests // 500)))

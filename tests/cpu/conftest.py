@@ -1,3 +1,4 @@
+import mlx.core as mx
 import pytest
 
 from mtplxd import cpu
@@ -8,6 +9,7 @@ from mtplxd.cpu.library import native, threads
 def needs_kernels():
     if not cpu.active():
         pytest.skip("the native CPU kernels are not in use")
+    mx.random.seed(0)  # for the weights of new layers
 
 
 @pytest.fixture(scope="module", params=["avx512", "avxvnni", "avx2", "dotprod", "neon", "portable"])

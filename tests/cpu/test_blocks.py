@@ -64,7 +64,7 @@ def in_passes(fused, x, sizes):
         (llama, None, {"rope_scaling": LLAMA3_ROPE | {"rope_type": "yarn"}}),
         (smollm3, None, {"no_rope_layer_interval": 2}),
         (qwen2, 4, {}),
-        (qwen3, None, {"head_dim": 32}),
+        (qwen3, None, {"head_dim": 48}),
     ],
 )
 def test_fused_blocks_match_mlx_lm(kernels, family, bits, changes):

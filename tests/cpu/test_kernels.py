@@ -84,14 +84,16 @@ def test_a_rows_bits_do_not_depend_on_the_other_rows(kernels, packing):
 
 
 @pytest.mark.parametrize("packing", [(64, 8), (32, 8), (64, 4), (32, 4), (128, 4)])
-def test_wide_matrices_round_their_inputs_little_and_row_by_row(kernels, packing):
-    layer = stored(nn.Linear(640, 50), mx.bfloat16, packing)
+@pytest.mark.parametrize("outputs", [40, 50])
+def test_wide_matrices_round_their_inputs_little_and_row_by_row(kernels, packing, outputs):
+    layer = stored(nn.Linear(640, outputs), mx.bfloat16, packing)
     packed, x = PackedLinear(layer), normal(20, 640)
     layer.set_dtype(mx.float32)
     whole, expected = packed(x), layer(x)
     assert (whole - expected).square().mean().sqrt() < 0.01 * expected.square().mean().sqrt()
     for rows in range(1, 14):
         assert mx.array_equal(packed(x[-rows:]), whole[-rows:])
+    assert mx.array_equal(packed(mx.tile(x, (30, 1)))[-40:], mx.tile(whole, (2, 1)))  # two bands
 
 
 @pytest.mark.parametrize("bits", [4, 8])

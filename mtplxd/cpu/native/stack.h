@@ -63,8 +63,8 @@ class FusedStack : public std::enable_shared_from_this<FusedStack> {
  public:
   FusedStack(const std::vector<BlockDescription>&, const Norm& final_norm, Precision);
 
-  // The hidden states and the auxiliary ones, or a placeholder if they are not wanted. The caches are no part of
-  // MLX's graph, so the caller must queue each result for evaluation before it starts another pass.
+  // The hidden states and the auxiliary ones, or a placeholder if they are not wanted. The caches
+  // are no part of MLX's graph, so the caller must queue each result before it starts another pass.
   mx::array run(const mx::array& x, const std::vector<int>& positions,
                 const std::vector<float>& angles, const std::vector<SpanArguments>&,
                 const std::vector<int>& aux_layers, bool wants_hidden) const;

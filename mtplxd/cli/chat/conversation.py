@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _LEAVE = ("/exit", "/quit", "/bye")
 _COMMANDS = ("/new", "/clear", "/help", "/image", "/model", "/think", "/think off", *_LEAVE)
 _FIELDS = ("max_tokens", "temperature", "seed", "draft_block_size", "thinking", "thinking_budget")
+_REPLY_TOKENS = 1024  # of room, below which a context counts as full
 _RESTART_SECONDS = 30.0  # for a daemon to listen again. Its model may then take any time to load.
 
 
@@ -114,7 +115,7 @@ class _Conversation:
         self.fields = {field: getattr(args, field) for field in _FIELDS}
         self._client = client
         self._system = [{"role": "system", "content": args.system}] if args.system else []
-        self._is_live = is_live
+        self._is_live, self._lacks_room = is_live, False
 
     def list_models(self) -> None:
         states = {
@@ -152,7 +153,8 @@ class _Conversation:
         """
         images, self.images = self.images, []  # One that is refused must not be sent for ever.
         content = [*images, {"type": "text", "text": text}] if images else text
-        kept = earlier = self.messages
+        earlier = self.messages
+        kept = _later_half(earlier) if self._lacks_room and len(earlier) > 2 else earlier
         while True:
             try:
                 self._ask_through_restart([*kept, {"role": "user", "content": content}])
@@ -160,7 +162,7 @@ class _Conversation:
             except APIError as error:
                 if error.code != "context_length_exceeded" or not kept:
                     raise
-                kept = kept[len(kept) - len(kept) // 4 * 2 :]
+                kept = _later_half(kept)
         if kept is not earlier:
             note("The context is full, so the oldest messages were forgotten.")
 
@@ -194,13 +196,11 @@ class _Conversation:
         finally:
             if answer:  # What was shown stays in the conversation, even if it was stopped.
                 self.messages = [*messages, {"role": "assistant", "content": answer}]
-        note(_summary(chunk, finish_reason, self._context_length()))
-
-    def _context_length(self) -> int | None:
+        context, used = 0, chunk["usage"]["total_tokens"]
         with suppress(MtplxError):  # The reply is whole, whatever has become of the daemon.
-            if model := self._client.stats(self.model).model:
-                return model.context_length
-        return None
+            context = getattr(self._client.stats(self.model).model, "context_length", 0)
+        self._lacks_room = 0 <= context - used < min(context // 5, _REPLY_TOKENS)
+        note(_summary(chunk, finish_reason, context))
 
     def _display(self) -> "ReplyPrinter | LiveReply":
         if not self._is_live:
@@ -210,7 +210,11 @@ class _Conversation:
         return LiveReply(self._client, self.fields.get("model"))
 
 
-def _summary(last: ChatChunk, finish: str | None, context: int | None) -> str:
+def _later_half(messages: Messages) -> Messages:
+    return messages[len(messages) - len(messages) // 4 * 2 :]
+
+
+def _summary(last: ChatChunk, finish: str | None, context: int) -> str:
     usage, timings = last["usage"], last["timings"]
     parts = [
         f"{usage['completion_tokens']} tokens",

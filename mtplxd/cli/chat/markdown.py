@@ -4,7 +4,6 @@ from itertools import pairwise
 from typing import ClassVar
 
 from markdown_it import MarkdownIt
-from markdown_it.token import Token
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.markdown import CodeBlock, Markdown, MarkdownElement
@@ -55,7 +54,8 @@ class GrowingMarkdown(GrowingText):
                 final += self._cut(lines[start:end], lines[end:], at_gap=True)
             return final + self.take_final(height)
         if starts and len(self.rest()) > height:
-            items = [token.map[0] for token in tokens if _is_item(token) and token.map]
+            outer = (token for token in tokens if token.level == 1)
+            items = [each.map[0] for each in outer if each.type == "list_item_open" and each.map]
             if len(items) > 1:
                 return self._cut(lines[: items[-1]], lines[items[-1] :], at_gap=False)
             end = starts[0] + tokens[0].content.count("\n")  # One line of code stays.
@@ -103,10 +103,6 @@ class _Markdown(Markdown):
         for token in (child for block in self.parsed for child in block.children or ()):
             if token.type == "softbreak":  # Models break the lines of a poem or an address so.
                 token.type = "hardbreak"
-
-
-def _is_item(token: Token) -> bool:
-    return token.type == "list_item_open" and token.level == 1
 
 
 def _lines_of(console: Console, content: RenderableType) -> Lines:

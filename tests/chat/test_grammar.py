@@ -165,6 +165,13 @@ def test_tool_choice_changes_no_prompt_and_a_mask_holds_the_reply_to_it(name):
     assert decoded(bench.parse(call, **fields)[0]) == [("read_file", {"path": "a"})]
 
 
+def test_a_gpt_oss_call_may_name_its_tool_before_its_channel():
+    call = ' to=functions.read_file<|channel|>commentary json<|message|>{"path": "a"}'
+    bench = quirk_bench("harmony")
+    assert allows(bench, call, tools=TOOLS, tool_choice=only(*TOOLS[1:]))
+    assert not allows(bench, call, tools=TOOLS, tool_choice=only(TOOLS[2]))
+
+
 def test_a_barred_call_cannot_open_with_its_closing_tag():
     assert not allows(family_bench("json"), "</tool_call>", tools=TOOLS, tool_choice="none")
 

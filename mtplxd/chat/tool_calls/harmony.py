@@ -31,7 +31,9 @@ class Harmony(CallFormat):
     openers = (" to=",)
     closer = CALL
     markup = f"{NEXT}{THOUGHT}<|constrain|>"
-    frame = ("<|channel|>commentary to=functions.", f" <|constrain|>json{BODY}", "")
+    frame = ("<|channel|>commentary to=functions.", "", "")
+    # The recipient may also come before the channel, as the template writes it.
+    label = f'"<|channel|>commentary"? " " "<|constrain|>"? "json{BODY}"'
     separator = None
 
     def _triggers(self) -> Sequence[str]:

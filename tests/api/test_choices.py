@@ -59,7 +59,7 @@ def test_streamed_choices_each_follow_the_schema(daemon, model):
 def test_the_most_choices_follow_a_schema_in_one_sandbox():
     model, sandboxes = ScriptedModel("42 and more"), set()
     with running_daemon(model.load) as daemon:
-        zygote = daemon.daemon.chat.template(None)[1]._zygote
+        zygote = daemon.daemon.chat._compiler._zygote
         model.before_pass = lambda tokens: sandboxes.update(zygote.grown_bytes)
         reply = daemon.client.chat_completion(HELLO, n=128, json_schema={"enum": [42]})
     assert [choice["message"]["content"] for choice in reply["choices"]] == ["42"] * 128

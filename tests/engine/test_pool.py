@@ -52,13 +52,12 @@ def engines(shelf, models_that_fit, tokens):
 
 def start(engine, length, max_tokens, name="test"):
     collector = BlockingCollector()
-    collector.cancel = engine.submit(Request(name, [32] * length, max_tokens), collector).cancel
+    collector.stop = engine.submit(Request(name, [32] * length, max_tokens), collector).cancel
     return collector
 
 
 def finished(collector):
-    assert collector._done.wait(30), "it never ended"
-    return collector.result()
+    return collector.result(timeout=30)
 
 
 def meet(shelf):
@@ -92,7 +91,7 @@ def test_weights_and_caches_stay_within_the_budget_and_every_request_ends(seed):
             length, most = dice.randint(3, 120), dice.randint(1, 60)
             asked.append((start(dice.choice(every), length, most, str(number)), most))
             if dice.random() < 0.15:
-                dice.choice(asked)[0].cancel()
+                dice.choice(asked)[0].stop()
             if dice.random() < 0.3:
                 finished(dice.choice(asked)[0])
         for collector, most in asked:

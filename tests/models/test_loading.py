@@ -136,7 +136,8 @@ def test_a_trained_head_drafts_as_it_was_trained(tmp_path):
     for choice in ("auto", "full"):
         sequence = Driver(load_model(tiny.settings(head=str(folder), draft_lm_head=choice)), PROMPT)
         following = stock.model.embed_tokens(mx.array([PROMPT[1:] + sequence.tokens]))
-        expected = stock.lm_head(layers(following, stock.model(mx.array([PROMPT]))))[0, -1:]
+        joined = layers.join(following, stock.model(mx.array([PROMPT])))
+        expected = stock.lm_head(layers.norm(layers.layers[0](joined, "causal")))[0, -1:]
         if choice == "auto":
             expected = mx.where(mx.array([i in vocabulary for i in range(320)]), expected, -mx.inf)
         assert_close(sequence.draft(1)[1], expected, 0.02)

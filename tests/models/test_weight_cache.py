@@ -146,8 +146,8 @@ def test_a_trial_is_repeated_only_when_its_result_may_have_changed(tmp_path, hom
         model = load_model(tiny.settings(quantize="8", head="none", **settings))
         return model.info.path, len(trials)
 
-    tiny, trials, record = tiny_model(tmp_path), [], Trial.record_own_pass
-    monkeypatch.setattr(Trial, "record_own_pass", lambda own: trials.append(record(own)))
+    tiny, trials, record = tiny_model(tmp_path), [], Trial.__init__
+    monkeypatch.setattr(Trial, "__init__", lambda *given: trials.append(record(*given)))
     assert [path_and_trials() for _ in range(2)] == [("fused", 1), ("fused", 0)]
     (verdict,) = (home / "weights").glob("*-verdict")
     verdict.write_bytes(b"\xff fused")

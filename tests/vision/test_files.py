@@ -60,8 +60,9 @@ P3 = profile(
     **dict.fromkeys(("rTRC", "gTRC", "bTRC"), SRGB_CURVE),
 )
 LINEAR_GREY = profile(b"GRAY", b"XYZ ", kTRC=b"curv" + bytes(8))
-# A press on which any full ink prints grey: a table of L, a and b for the 16 corners.
-RAMP, CORNERS = bytes(range(256)), bytes([255, 128, 128, *[108, 128, 128] * 15])
+# A press on which any colour prints grey: a table of L, a and b for the 16 corners.
+RAMP = bytes(range(256))
+CORNERS = bytes([255, 128, 128, *[0, 128, 128, 108, 128, 128] * 7, 0, 128, 128])
 PRESS = b"mft1\0\0\0\0\4\3\2\0" + struct.pack(">i12xi12xi", *[65536] * 3)
 PRESS = profile(b"CMYK", b"Lab ", A2B0=PRESS + 4 * RAMP + CORNERS + 3 * RAMP)
 COLOURS = halves("RGB", RED, WHITE)

@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from mtplxd.host.descriptors import FileLimitHook
+from mtplxd.host.imports import ImportHook
 
 if TYPE_CHECKING:
     from mtplxd.client import AsyncMTPLXClient, MTPLXClient, image_part
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["AsyncMTPLXClient", "MTPLXClient", "__version__", "image_part"]
 
-sys.meta_path.insert(0, FileLimitHook())
+sys.meta_path.insert(0, ImportHook())
 
 
 def __getattr__(name: str) -> object:

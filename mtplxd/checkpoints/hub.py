@@ -5,11 +5,14 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from glob import escape
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hf
 import structlog
+from huggingface_hub import constants, errors
 
 from mtplxd.checkpoints import pooling
 from mtplxd.checkpoints.checkpoint import SIDECARS, read_index, shard_files, sidecar_names
@@ -61,8 +64,6 @@ def split_revision(name: str) -> tuple[str, str | None]:
 
 def cached_repositories() -> list[str]:
     """The ids of the repositories of which the cache has anything. It reads no file."""
-    from huggingface_hub import constants
-
     folders = Path(constants.HF_HUB_CACHE).glob("models--*")
     return [each.name.removeprefix("models--").replace("--", "/") for each in folders]
 
@@ -145,29 +146,23 @@ def locate_description(name: str, *, download: bool = True) -> Path:
 
 def remote_weights(name: str) -> dict[str, int]:
     """The sizes of a repository's safetensors files."""
-    from huggingface_hub import HfApi
-
     repository, revision = split_revision(name)
     with _explained(name):
-        files = HfApi().list_repo_tree(repository, recursive=True, revision=revision)
+        files = hf.HfApi().list_repo_tree(repository, recursive=True, revision=revision)
         return {f.path: getattr(f, "size", 0) for f in files if f.path.endswith(".safetensors")}
 
 
 def remote_tensors(name: str, file: str) -> list[str]:
     """The names in a file's header, which is all of it that is fetched."""
-    from huggingface_hub import HfApi
-
     repository, revision = split_revision(name)
     with _explained(name):
-        header = HfApi().parse_safetensors_file_metadata(repository, file, revision=revision)
+        header = hf.HfApi().parse_safetensors_file_metadata(repository, file, revision=revision)
         return list(header.tensors)
 
 
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
     """Turn whatever a transfer raises into one line."""
-    from huggingface_hub import errors
-
     try:
         yield
     except errors.GatedRepoError as error:
@@ -216,16 +211,11 @@ def _fetch(
     download: bool,
     complete: Callable[[Path], bool] = lambda folder: True,
 ) -> Path:
-    from huggingface_hub import errors, snapshot_download
-
     repository, revision = split_revision(name)
 
     def snapshot(*, local: bool) -> Path:
-        return Path(
-            snapshot_download(
-                repository, revision=revision, allow_patterns=list(patterns), local_files_only=local
-            )
-        )
+        fetch = partial(hf.snapshot_download, repository, revision=revision, local_files_only=local)
+        return Path(fetch(allow_patterns=list(patterns)))
 
     with _explained(name):
         try:

@@ -4,7 +4,9 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import huggingface_hub as hf
+from huggingface_hub import constants, errors
 
 from mtplxd.checkpoints import hub
 from mtplxd.checkpoints.config import read_config
@@ -15,9 +17,6 @@ from mtplxd.models.backend import current_backend, default_model
 from mtplxd.models.reading.config import model_classes
 from mtplxd.paths import files_made_from
 from mtplxd.settings import Settings
-
-if TYPE_CHECKING:
-    from huggingface_hub import CachedRepoInfo, DeleteCacheStrategy, HFCacheInfo
 
 # Caches and other programs need the rest of the memory.
 _WEIGHTS_SHARE = 0.65
@@ -38,7 +37,7 @@ class Downloaded:
 class Removal:
     """The downloads to delete, with the files that were made from them."""
 
-    plan: "DeleteCacheStrategy"
+    plan: hf.DeleteCacheStrategy
     folders: list[Path]
     kept: list[Path]  # the user's own files among them
 
@@ -201,14 +200,12 @@ def _require_runnable(name: str, folder: Path) -> None:
         model_classes(name, config)
 
 
-def _scan() -> "HFCacheInfo | None":
-    from huggingface_hub import constants, errors, scan_cache_dir
-
+def _scan() -> hf.HFCacheInfo | None:
     try:
-        return scan_cache_dir(constants.HF_HUB_CACHE)
+        return hf.scan_cache_dir(constants.HF_HUB_CACHE)
     except errors.CacheNotFound:
         return None
 
 
-def _repositories(cache: "HFCacheInfo | None") -> Iterator["CachedRepoInfo"]:
+def _repositories(cache: hf.HFCacheInfo | None) -> Iterator[hf.CachedRepoInfo]:
     return (each for each in (cache.repos if cache else ()) if each.repo_type == "model")

@@ -117,7 +117,7 @@ def against_auto(args, running, count):
 def beside(args):
     encode = spec_bench.encoder(locate(args.model))
     questions = iter(spec_bench.sample(args.spec_bench, 80)["qa"])
-    long = encode(background(20_000))[:2000]
+    long = encode(background(40_000))[:4000]
 
     def first_tokens(count):
         waits = []

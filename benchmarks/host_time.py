@@ -41,8 +41,10 @@ from mtplxd.host.terminal import table
 from mtplxd.loader.engines import create_engine
 from mtplxd.loader.loading import load_model
 from mtplxd.models import backend
+from mtplxd.models.halves import Halves
 from mtplxd.models.layers.batch import LayerBatch
 from mtplxd.models.operations import GpuOperations
+from mtplxd.models.trial import Trial
 from mtplxd.settings import Settings
 
 PROMPT = "Write a Python function that merges two sorted lists, and explain it."
@@ -77,6 +79,7 @@ class Meter:
         self._round = Counter()
         self._rounds = []
         self._started = 0.0
+        self._last_product = 0
         self._part = "target"
         self._built = self._queued = self._seen = 0.0  # a GPU's seconds, and the host's clock
 
@@ -119,8 +122,19 @@ class Meter:
 
     def product(self, x, weight, scales, biases=None, **packing):
         """Stands in for `mx.quantized_matmul`, and only counts what that would read."""
-        self._round["bytes"] += weight.nbytes + scales.nbytes + biases.nbytes
+        self._last_product = weight.nbytes + scales.nbytes + biases.nbytes
+        self._round["bytes"] += self._last_product
         return mx.zeros((*x.shape[:-1], len(weight)), x.dtype)
+
+    def without_logits(self, function):
+        """The pass for hidden states ends in a product for logits, which is never evaluated."""
+
+        def call(*args):
+            hidden = function(*args)
+            self._round["bytes"] -= self._last_product
+            return hidden
+
+        return call
 
     def sorting(self, function):
         def call(array, *args, **kwargs):
@@ -214,6 +228,9 @@ def count_reads(model):
     mx.disable_compile()  # A compiled function would be counted only when it is traced.
     with ExitStack() as stack:
         stack.enter_context(patch.object(mx, "quantized_matmul", meter.product))
+        # Weights of zeros would fail the trial, and run on the fallback path.
+        stack.enter_context(patch.object(Trial, "packed_error", return_value=0))
+        stack.enter_context(patch.object(Halves, "hidden", meter.without_logits(Halves.hidden)))
         for name in SORTS:
             stack.enter_context(patch.object(mx, name, meter.sorting(getattr(mx, name))))
         engine = stack.enter_context(metered_engine(meter, model, mlx_operations=True))

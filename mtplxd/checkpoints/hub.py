@@ -212,14 +212,12 @@ def _fetch(
     complete: Callable[[Path], bool] = lambda folder: True,
 ) -> Path:
     repository, revision = split_revision(name)
-
-    def snapshot(*, local: bool) -> Path:
-        fetch = partial(hf.snapshot_download, repository, revision=revision, local_files_only=local)
-        return Path(fetch(allow_patterns=list(patterns)))
-
+    snapshot = partial(
+        hf.snapshot_download, repository, revision=revision, allow_patterns=list(patterns)
+    )
     with _explained(name):
         try:
-            cached = snapshot(local=True)
+            cached = Path(snapshot(local_files_only=True))
         except errors.LocalEntryNotFoundError:
             cached = None
     if cached and complete(cached):
@@ -228,4 +226,4 @@ def _fetch(
         raise NotDownloadedError(name)
     log.info(f"downloading {name}")
     with _explained(name):
-        return snapshot(local=False)
+        return Path(snapshot(local_files_only=False))

@@ -195,9 +195,9 @@ def _in_checkpoint(name: str, folder: Path, config: Config) -> DrafterCheckpoint
     tensors = of_head(
         sorted({*(folder / file for file in shards), *folder.glob("model*.safetensors")})
     )
-    return (
-        DrafterCheckpoint(name, "the target's shards", family, config, tensors) if tensors else None
-    )
+    if not tensors:
+        return None
+    return DrafterCheckpoint(name, "the target's shards", family, config, tensors)
 
 
 def _check_contract(name: str, folder: Path) -> None:

@@ -123,13 +123,14 @@ class Runner:
 
 
 def warm_up(model: LoadedModel) -> None:
-    """Pay for first use, such as compiling kernels, with a prefill, a plain step and a round."""
+    """Pay for first use, such as compiling kernels, with a prefill and a step or two."""
     runner, position, token_ids = Runner(model), 0, [0, 1]
     sampling = SamplingParams(temperature=1.0, top_p=0.9, top_k=20, seed=0)
     runner.open(0, Request("warm-up", token_ids, sampling=sampling))
     runner.caches.create(0)
     # Only a GPU has other kernels for one row, and elsewhere a step costs a reading of the weights.
-    for depth in (0, *[0] * model.backend.on_gpu, min(2, model.info.depths.maximum)):
+    plain = (0, 0) if model.backend.on_gpu else (0,)
+    for depth in (*plain, min(2, model.info.depths.maximum)):
         runner.start(ScheduledBatch([ScheduledRequest(0, position, token_ids, depth=depth)]))
         (output,) = runner.finish()
         rows, token_ids = len(token_ids), [output.sampled[0].id]
